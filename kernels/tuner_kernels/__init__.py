@@ -1,0 +1,20 @@
+"""Triton attention and GEMM ops that run from pinned config tables. Only the names in `__all__` are public."""
+
+try:
+    import triton  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "Triton is not installed: install torch's build for your GPU, or with no GPU run `pip install triton`",
+        name="triton",
+    ) from error
+
+from tuner_kernels import interpreter_fixes
+from tuner_kernels.attention.ops import flash_attn_func
+from tuner_kernels.gemm.ops import fused_gemm
+from tuner_kernels.hardware import Hardware
+from tuner_kernels.tables import use_table
+from tuner_kernels.template import Key, Template
+
+interpreter_fixes.apply()
+
+__all__ = ["Hardware", "Key", "Template", "flash_attn_func", "fused_gemm", "use_table"]

@@ -1,0 +1,1 @@
+"""Attention: ops, templates, launchers and references."""

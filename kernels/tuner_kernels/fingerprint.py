@@ -1,0 +1,196 @@
+"""A template's version: a hash of the source that its `launch` can reach.
+
+It covers helpers and constants, and ignores paths, comments, layout and the Python version. Triton's own cache key
+changes with line numbers and knows nothing of host code.
+"""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import importlib
+import inspect
+import linecache
+import re
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from tuner_kernels.template import Template
+
+# Results are keyed by the Triton version, and the others do not change what a kernel is.
+_LIBRARIES = {"numpy", "torch", "triton", *sys.stdlib_module_names}
+_NOT_CODE = {"type_comment", "type_params", "kind", "ctx", "returns"}
+_MISSING = object()
+
+
+def fingerprint(template: Template) -> str:
+    return hashlib.sha256("\n".join(_Walk().value(template.launch)).encode()).hexdigest()[:16]
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self._seen: dict[int, object] = {}
+
+    def value(self, x: Any) -> Iterator[str]:
+        if x is None or isinstance(x, int | float | complex | str | bytes | range):
+            yield repr(x)
+        elif isinstance(x, types.ModuleType | PurePath):
+            return
+        elif isinstance(x, tuple):
+            for item in x:
+                yield from self.value(item)
+        elif isinstance(x, set | frozenset):
+            yield from sorted("".join(_Walk().value(item)) for item in x)
+        elif id(x) not in self._seen:
+            self._seen[id(x)] = x
+            yield from self._object(x)
+
+    def _object(self, x: Any) -> Iterator[str]:
+        if isinstance(x, list | Mapping):
+            yield from self.value(tuple(x.items() if isinstance(x, Mapping) else x))
+        elif isinstance(x, functools.partial):
+            yield from self.value((x.func, x.args, x.keywords))
+        elif isinstance(x, types.MethodType):
+            yield from self.value((x.__func__, x.__self__))
+        elif isinstance(x, property | functools.cached_property):
+            yield from self.value(x.fget if isinstance(x, property) else x.func)
+        elif isinstance(x, type) and not _in_library(x):
+            members = [(name, member) for name, member in sorted(vars(x).items()) if _is_written(name, member)]
+            yield from self.value((x.__name__, x.__bases__, *members))
+        elif isinstance(x, types.FunctionType) and x.__globals__.get("__name__", "").split(".")[0] not in _LIBRARIES:
+            yield from self._function(x)
+        elif isinstance(x, Template):
+            yield from self.value(x.launch)
+        elif not isinstance(x, type) and not _in_library(type(x)):
+            slots = {name: getattr(x, name, None) for name in getattr(x, "__slots__", ())}
+            yield from self.value((type(x), getattr(x, "__dict__", slots)))
+        else:
+            yield from self._library_object(x)
+
+    def _library_object(self, x: Any) -> Iterator[str]:
+        """What a library's wrapper holds: a jit function's source, a heuristic's rules, a constexpr's value."""
+        state = {} if isinstance(x, type) else getattr(x, "__dict__", {})
+        if isinstance(x, staticmethod | classmethod):
+            yield from self.value(x.__func__)
+        elif isinstance(x, types.SimpleNamespace):
+            yield from self.value(state)
+        elif held := [state[name] for name in ("fn", "values", "value", "__wrapped__", "_init_fn") if name in state]:
+            yield from self.value(tuple(held))
+        elif hasattr(x, "__name__"):
+            yield str(x.__name__)
+        elif type(x).__module__.split(".")[0] in ("numpy", "torch", "triton"):
+            yield re.sub(r" at 0x\w+", "", str(x))
+
+    def _function(self, function: types.FunctionType) -> Iterator[str]:
+        node = _definition(function.__code__)
+        scope = dict(function.__globals__)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):
+                scope[name] = cell.cell_contents
+        if node is None:
+            # With no source, as in generated methods, only what it names and holds can be seen.
+            yield from self.value((function.__name__, tuple(scope.get(name) for name in function.__code__.co_freevars)))
+            return
+        yield _normal_form(node)
+        yield from self.value((function.__defaults__, function.__kwdefaults__))
+        for name in (*function.__code__.co_varnames, *function.__code__.co_cellvars, "__file__", "__name__"):
+            scope.pop(name, None)
+        scope |= _imports(node, function.__globals__.get("__package__"))
+        for path in dict.fromkeys(_names(node)):
+            if (target := _resolve(path, scope)) is not _MISSING:
+                yield from self.value(target)
+
+
+def _in_library(kind: type) -> bool:
+    return (kind.__module__ or "").split(".")[0] in _LIBRARIES
+
+
+def _is_written(name: str, member: Any) -> bool:
+    """Whether a class member comes from its author, and not from Python or a decorator, which vary by version."""
+    code = getattr(inspect.unwrap(member), "__code__", None) if callable(member) else None
+    if code is not None:
+        return not code.co_filename.startswith("<") and member.__globals__.get("__name__") not in _LIBRARIES
+    return not name.startswith("__") and name not in ("_abc_impl", "_is_protocol", "_is_runtime_protocol")
+
+
+def _definition(code: types.CodeType) -> ast.AST | None:
+    source = "".join(linecache.getlines(code.co_filename))
+    found = [
+        node
+        for node in _definitions(source)
+        if getattr(node, "name", "<lambda>") == code.co_name
+        and min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) == code.co_firstlineno
+    ]
+    # Lambdas can share a line: ours is the innermost whose body holds most of this code's instructions.
+    spots = [(line, column) for line, _, column, _ in code.co_positions() if line and column]
+
+    def held(node: Any) -> int:
+        body = node.body if isinstance(node, ast.Lambda) else node
+        return sum((body.lineno, body.col_offset) <= spot < (body.end_lineno, body.end_col_offset) for spot in spots)
+
+    return max(reversed(found), key=held, default=None)
+
+
+@functools.lru_cache(64)
+def _definitions(source: str) -> list[ast.FunctionDef | ast.Lambda]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+
+
+def _normal_form(node: Any) -> str:
+    if isinstance(node, list):
+        return "[" + ",".join(_normal_form(item) for item in node if not _says_nothing(item)) + "]"
+    if not isinstance(node, ast.AST):
+        return repr(node)
+    fields = [(name, value) for name, value in ast.iter_fields(node) if name not in _NOT_CODE]
+    parts = [f"{name}={_normal_form(value)}" for name, value in fields if value is not None and value != []]
+    if isinstance(node, ast.JoinedStr):
+        # Some Python versions pad an f-string with empty pieces.
+        parts = [_normal_form(piece) for piece in node.values if getattr(piece, "value", None) != ""]
+    return f"{type(node).__name__}({','.join(parts)})"
+
+
+def _says_nothing(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _names(node: ast.AST) -> Iterator[tuple[str, ...]]:
+    """The dotted names that the code reads, annotations aside."""
+    path, root = [], node
+    while isinstance(root, ast.Attribute):
+        path.append(root.attr)
+        root = root.value
+    if isinstance(root, ast.Name):
+        yield (root.id, *reversed(path))
+        return
+    for field, value in ast.iter_fields(root):
+        for child in value if isinstance(value, list) else [value]:
+            if isinstance(child, ast.AST) and field not in ("annotation", "returns"):
+                yield from _names(child)
+
+
+def _resolve(path: tuple[str, ...], scope: dict[str, Any]) -> Any:
+    target = scope.get(path[0], _MISSING)
+    for attribute in path[1:]:
+        if not isinstance(target, types.ModuleType) or target.__name__.split(".")[0] in _LIBRARIES:
+            break
+        target = getattr(target, attribute, _MISSING)
+    return target
+
+
+def _imports(node: ast.AST, package: str | None) -> dict[str, Any]:
+    """What import statements inside a function bind."""
+    bound: dict[str, Any] = {}
+    for statement in ast.walk(node):
+        with contextlib.suppress(ImportError):
+            if isinstance(statement, ast.Import):
+                for alias in statement.names:
+                    module, top = importlib.import_module(alias.name), alias.name.split(".")[0]
+                    bound[alias.asname or top] = module if alias.asname else sys.modules[top]
+            elif isinstance(statement, ast.ImportFrom):
+                names = [alias.name for alias in statement.names]
+                module = __import__(statement.module or "", {"__package__": package}, {}, names, statement.level)
+                bound |= {alias.asname or alias.name: getattr(module, alias.name, None) for alias in statement.names}
+    return bound

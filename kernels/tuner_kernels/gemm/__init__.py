@@ -1,0 +1,1 @@
+"""Fused GEMM: op, template, launcher and reference."""

@@ -1,0 +1,46 @@
+"""All that differs between vendors at run time, one module each."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from tuner_kernels.hardware import Hardware
+from tuner_kernels.template import Config, Shape, Space
+from tuner_kernels.vendors import amd, intel, interpreter, nvidia
+from tuner_kernels.vendors.plan import Plan, Vendor
+
+VENDORS: dict[str, Vendor] = {"xpu": intel, "cuda": nvidia, "hip": amd, "cpu": interpreter}
+
+
+@functools.cache
+def hardware_of(device: torch.device) -> Hardware:
+    # ROCm's torch calls its devices "cuda", and meta tensors, which only ever compile, need no real figures.
+    backend = {"cuda": "hip" if torch.version.hip else "cuda", "meta": "cpu"}.get(device.type, device.type)
+    if backend not in VENDORS:
+        raise ValueError(f"tensors on {device} are not supported: use an xpu or cuda device")
+    return VENDORS[backend].describe(device.index or 0)
+
+
+@dataclass(frozen=True)
+class Planner:
+    """A built-in template's space, default, picks and legality, from its own rule and the vendor's plan."""
+
+    family: str
+    rule: Callable[[Config, Shape], bool]
+
+    def space(self, shape: Shape, hardware: Hardware) -> Space:
+        return self._plan(hardware).space
+
+    def legal(self, config: Config, shape: Shape, hardware: Hardware) -> bool:
+        return self.rule(config, shape) and self._plan(hardware).fits(config, shape, hardware)
+
+    def picks(self, shape: Shape, hardware: Hardware) -> list[Config]:
+        return [config for config in self._plan(hardware).picks(shape, hardware) if self.legal(config, shape, hardware)]
+
+    def default(self, shape: Shape, hardware: Hardware) -> Config:
+        return self.picks(shape, hardware)[0]
+
+    def _plan(self, hardware: Hardware) -> Plan:
+        return VENDORS[hardware.backend].plan(self.family, hardware)

@@ -1,0 +1,39 @@
+"""Triton's interpreter. Its spaces reach every code path of the kernels, on tiles that suit small shapes."""
+
+from tuner_kernels.hardware import Hardware
+from tuner_kernels.template import Space
+from tuner_kernels.vendors.plan import Plan, configs
+
+_STYLES = ["pointers", "descriptors", "tma"]
+_ATTENTION: Space = {
+    "BLOCK_M": [16, 32, 64, 128],
+    "BLOCK_N": [16, 32, 64, 128],
+    "num_stages": [2],
+    "num_warps": [4],
+    "LOADS": _STYLES,
+    "PEEL": [0, 1],
+}
+_GEMM: Space = {
+    "BLOCK_M": [16, 32, 64, 128],
+    "BLOCK_N": [32, 64, 128],
+    "BLOCK_K": [32, 64, 128],
+    "num_stages": [2],
+    "num_warps": [4],
+    "LOADS": _STYLES,
+    "GROUP_M": [1, 4],
+    "PERSISTENT": [0, 1],
+    "SUBTILE": [1, 2],
+}
+_PLANS = {
+    "attention": Plan(_ATTENTION, lambda *_: configs(_ATTENTION, (64, 64, 2, 4, "pointers", 1)), lambda *_: True),
+    "gemm": Plan(_GEMM, lambda *_: configs(_GEMM, (64, 64, 64, 2, 4, "pointers", 4, 0, 1)), lambda *_: True),
+}
+
+
+def describe(index: int) -> Hardware:
+    # Three cores make a persistent program loop even on a small shape.
+    return Hardware("cpu", "cpu", "interpreter", cores=3, shared_bytes=2**31, max_warps=64)
+
+
+def plan(family: str, hardware: Hardware) -> Plan:
+    return _PLANS[family]

@@ -1,0 +1,95 @@
+"""NVIDIA GPUs."""
+
+from typing import Any
+
+import torch
+
+from tuner_kernels.hardware import Hardware
+from tuner_kernels.template import Config, Shape, Space
+from tuner_kernels.vendors import footprint
+from tuner_kernels.vendors.plan import Plan, configs
+
+_ATTENTION: Space = {
+    "BLOCK_M": [16, 32, 64, 128, 256],
+    "BLOCK_N": [16, 32, 64, 128],
+    "num_stages": [1, 2, 3, 4],
+    "num_warps": [4, 8],
+    "LOADS": ["pointers", "tma"],
+    "PEEL": [0, 1],
+}
+_GEMM: Space = {
+    "BLOCK_M": [16, 32, 64, 128, 256],
+    "BLOCK_N": [32, 64, 128, 256],
+    "BLOCK_K": [32, 64, 128, 256],
+    "num_stages": [2, 3, 4, 5, 6],
+    "num_warps": [4, 8],
+    "LOADS": ["pointers", "tma"],
+    "GROUP_M": [8, 16],
+    "PERSISTENT": [0, 1],
+    "SUBTILE": [1, 2],
+}
+
+
+def describe(index: int) -> Hardware:
+    card: Any = torch.cuda.get_device_properties(index)
+    arch = f"{card.major}{card.minor}"
+    return Hardware("cuda", card.name, arch, card.multi_processor_count, card.shared_memory_per_block_optin, 32)
+
+
+def plan(family: str, hardware: Hardware) -> Plan:
+    return _PLANS[family]
+
+
+def _fits(config: Config, shape: Shape, hardware: Hardware, tiles: footprint.Footprint) -> bool:
+    hopper = int(hardware.arch) >= 90
+    tma = config["LOADS"] != "pointers"
+    # Warp-group products read shared memory while the next load lands, so they keep one more buffer.
+    asynchronous = hopper and config["BLOCK_M"] >= 64 and shape["dtype"] != "fp32"
+    buffers = max(config["num_stages"] - (not asynchronous), 1)
+    # fp32 products are unrolled into scalar FMAs, and large tiles of them compile for minutes.
+    per_thread = 64 if shape["dtype"] == "fp32" else 200
+    return (
+        (hopper or not tma)
+        and config["num_warps"] <= hardware.max_warps
+        and buffers * tiles.stage_bytes + tiles.resident_bytes <= hardware.shared_bytes
+        and tiles.accumulators <= per_thread * 32 * config["num_warps"]
+    )
+
+
+def _attention_picks(shape: Shape, hardware: Hardware) -> list[Config]:
+    return configs(
+        _ATTENTION,
+        (64, 64, 3, 4, "tma", 1),
+        (64, 128, 2, 4, "tma", 1),
+        (128, 128, 3, 8, "tma", 1),
+        (64, 128, 1, 4, "tma", 1),
+        (128, 64, 3, 8, "pointers", 1),
+        (64, 64, 3, 4, "pointers", 1),
+        (64, 32, 2, 4, "pointers", 1),
+        (16, 16, 2, 4, "pointers", 0),
+        (16, 16, 1, 4, "pointers", 0),
+    )
+
+
+def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
+    large = [
+        (128, 256, 64, 3, 8, "tma", 8, 1, 1),
+        (128, 256, 64, 4, 8, "tma", 8, 1, 2),
+        (128, 128, 64, 3, 4, "tma", 8, 0, 1),
+        (128, 128, 64, 3, 8, "pointers", 8, 0, 1),
+    ]
+    medium = [(64, 128, 128, 4, 4, "tma", 8, 0, 1), (64, 64, 64, 4, 4, "pointers", 8, 0, 1)]
+    thin = [(16, 32, 128, 5, 4, "pointers", 8, 0, 1)]
+    if shape["m"] <= 32:
+        rows = thin + medium
+    elif shape["b"] * shape["m"] * shape["n"] < hardware.cores * 128 * 192:
+        rows = medium + large
+    else:
+        rows = large + medium
+    return configs(_GEMM, *rows, (32, 32, 32, 2, 4, "pointers", 8, 0, 1))
+
+
+_PLANS = {
+    "attention": Plan(_ATTENTION, _attention_picks, lambda c, s, h: _fits(c, s, h, footprint.attention(c, s))),
+    "gemm": Plan(_GEMM, _gemm_picks, lambda c, s, h: _fits(c, s, h, footprint.gemm(c, s))),
+}

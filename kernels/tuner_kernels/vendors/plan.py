@@ -1,0 +1,29 @@
+"""A vendor's way to tune one family of kernels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tuner_kernels.hardware import Hardware
+from tuner_kernels.template import Config, Shape, Space, Value
+
+
+@dataclass(frozen=True)
+class Plan:
+    space: Space
+    # Hand-picked configs, best first. The first legal one is the default, so the last must fit anywhere.
+    picks: Callable[[Shape, Hardware], Sequence[Config]]
+    fits: Callable[[Config, Shape, Hardware], bool]
+
+
+class Vendor(Protocol):
+    """What each module beside this one provides."""
+
+    def describe(self, index: int) -> Hardware: ...
+
+    def plan(self, family: str, hardware: Hardware) -> Plan: ...
+
+
+def configs(space: Space, *rows: Sequence[Value]) -> list[Config]:
+    """Configs from rows of values in the order of the space's knobs."""
+    return [dict(zip(space, row, strict=True)) for row in rows]
