@@ -1,0 +1,72 @@
+"""The schema. A change here needs a migration."""
+
+from typing import Any, ClassVar
+
+from sqlalchemy import JSON, Double, ForeignKey, Text, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+
+class Base(DeclarativeBase):
+    type_annotation_map: ClassVar = {dict[str, Any]: JSON, list[dict[str, Any]]: JSON, float: Double, str: Text}
+
+
+class SetupRow(Base):
+    __tablename__ = "setups"
+    __table_args__ = (
+        UniqueConstraint(
+            "kernel", "template", "device", "variant", "driver", "triton", "timing", "timer", name="setup"
+        ),
+    )
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    kernel: Mapped[str]
+    template: Mapped[str]
+    device: Mapped[str]
+    variant: Mapped[str]
+    driver: Mapped[str]
+    triton: Mapped[str]
+    timing: Mapped[str]
+    timer: Mapped[str]
+    key_rules: Mapped[dict[str, Any]]
+    # Of the setups of one kernel and device, all but the last searched are stale.
+    searched_at: Mapped[float]
+
+
+class StudyRow(Base):
+    __tablename__ = "studies"
+    __table_args__ = (UniqueConstraint("setup_id", "key", name="study"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    setup_id: Mapped[int] = mapped_column(ForeignKey("setups.id"))
+    # The shape less the keys at their defaults, so that a key added later leaves it as it is.
+    key: Mapped[str]
+    shape: Mapped[dict[str, Any]]
+
+
+class TrialRow(Base):
+    __tablename__ = "trials"
+    __table_args__ = (UniqueConstraint("study_id", "key", name="trial"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    study_id: Mapped[int] = mapped_column(ForeignKey("studies.id"))
+    key: Mapped[str]
+    config: Mapped[dict[str, Any]]
+    status: Mapped[str]
+    phase: Mapped[str]
+    message: Mapped[str]
+    us: Mapped[float | None]
+    timeout_s: Mapped[float | None]
+    compile_s: Mapped[float]
+    check_s: Mapped[float]
+    time_s: Mapped[float]
+    facts: Mapped[dict[str, Any]]
+    finished_at: Mapped[float]
+
+
+class FinalRow(Base):
+    __tablename__ = "finals"
+
+    study_id: Mapped[int] = mapped_column(ForeignKey("studies.id"), primary_key=True)
+    finalists: Mapped[list[dict[str, Any]]]
+    default_config: Mapped[dict[str, Any]]
+    held_at: Mapped[float]

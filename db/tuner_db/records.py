@@ -1,0 +1,126 @@
+"""What goes into the store and comes out of it."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+Status = Literal["ok", "wrong", "invalid", "crash", "timeout"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+
+Config = dict[str, Any]
+
+
+def canonical(values: Mapping[str, Any]) -> str:
+    """The text by which a config or a shape is known."""
+    return json.dumps(values, sort_keys=True, separators=(",", ":"))
+
+
+def spelled(values: Mapping[str, Any]) -> str:
+    """A config or a shape as the command line takes it."""
+    return ",".join(f"{name}={value}" for name, value in values.items())
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a result belongs to, but for its shape."""
+
+    kernel: str
+    template: str  # hash of the source that `launch` reaches
+    device: str  # the model's name
+    variant: str  # what tells apart devices of one name
+    driver: str
+    triton: str
+    timing: str  # "device" or "interpreter"
+    timer: str  # how the times were taken
+
+    @property
+    def interpreted(self) -> bool:
+        return self.timing == "interpreter"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    phase: str  # "compile" or "run"
+    message: str = ""
+    us: float | None = None
+    timeout_s: float | None = None
+    compile_s: float = 0.0
+    check_s: float = 0.0
+    time_s: float = 0.0
+    # What the launch showed: warps, stages, shared memory, registers, spills, host-side knobs.
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: Config
+    outcome: Outcome
+    finished_at: float
+
+
+@dataclass(frozen=True)
+class Finalist:
+    config: Config
+    us: float
+    # The median's 95% interval.
+    low_us: float
+    high_us: float
+
+
+@dataclass(frozen=True)
+class Final:
+    finalists: list[Finalist]  # the winner first
+    default: Config
+    held_at: float
+
+
+@dataclass(frozen=True)
+class Study:
+    """One shape's search under one setup."""
+
+    id: int
+    setup: Setup
+    shape: dict[str, Any]
+    # How the template fills in keys that are left out: {"defaults": ..., "same_as": ...}.
+    key_rules: dict[str, dict[str, Any]]
+    stale: bool
+    trials: list[Trial]  # in the order in which they ended
+    final: Final | None
+
+    def trial(self, config: Config) -> Trial | None:
+        return next((trial for trial in self.trials if trial.config == config), None)
+
+    @property
+    def best(self) -> Finalist | None:
+        """The final's winner, unless it has failed since."""
+        return self._standing(self.final.finalists[0].config) if self.final else None
+
+    @property
+    def default(self) -> Finalist | None:
+        return self._standing(self.final.default) if self.final else None
+
+    @property
+    def gain(self) -> float | None:
+        best, default = self.best, self.default
+        return default.us / best.us if best and default else None
+
+    @property
+    def counts(self) -> dict[Status, int]:
+        counted = Counter(trial.outcome.status for trial in self.trials)
+        return {status: counted[status] for status in STATUSES}
+
+    @property
+    def short_shape(self) -> dict[str, Any]:
+        """The shape less the keys that go without saying."""
+        same = {name: self.shape[other] for name, other in self.key_rules["same_as"].items() if other in self.shape}
+        implied = self.key_rules["defaults"] | same
+        return {name: value for name, value in self.shape.items() if name not in implied or implied[name] != value}
+
+    def _standing(self, config: Config) -> Finalist | None:
+        trial = self.trial(config)
+        if not (self.final and trial and trial.outcome.status == "ok"):
+            return None
+        return next((finalist for finalist in self.final.finalists if finalist.config == config), None)

@@ -1,0 +1,117 @@
+"""Reads and writes results. Every method is one transaction."""
+
+import dataclasses
+import time
+from collections import defaultdict
+from typing import Any, Self
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.sqlite import insert
+
+from tuner_db.engine import Database
+from tuner_db.models import FinalRow, SetupRow, StudyRow, TrialRow
+from tuner_db.records import Config, Final, Finalist, Outcome, Setup, Study, Trial, canonical
+
+
+class Store:
+    def __init__(self, location: str, *, create: bool = False) -> None:
+        self._database = Database(location, create=create)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._database.close()
+
+    def begin_study(self, setup: Setup, key_rules: dict[str, dict[str, Any]], shape: dict[str, Any]) -> int:
+        """Finds or adds the study, and makes its setup the current one for that kernel and device."""
+        identity = dataclasses.asdict(setup)
+        defaults = key_rules["defaults"]
+        key = canonical({name: value for name, value in shape.items() if (name, value) not in defaults.items()})
+        with self._database.transaction(write=True) as connection:
+            # Later than every other search, even if the clock was set back.
+            latest = connection.scalar(sa.select(sa.func.max(SetupRow.searched_at))) or 0.0
+            news = {"key_rules": key_rules, "searched_at": max(time.time(), latest + 1e-3)}
+            connection.execute(_upsert(SetupRow, identity, news))
+            setup_id = connection.scalar(sa.select(SetupRow.id).filter_by(**identity))
+            connection.execute(_upsert(StudyRow, {"setup_id": setup_id, "key": key}, {"shape": shape}))
+            return connection.execute(sa.select(StudyRow.id).filter_by(setup_id=setup_id, key=key)).scalar_one()
+
+    def record(self, study_id: int, config: Config, outcome: Outcome, *, retried: bool = False) -> None:
+        """Stores a trial. Unless it is a retry, it replaces only an `ok`, so no other search can hide a failure."""
+        values = dataclasses.asdict(outcome) | {"config": config, "message": _storable(outcome.message)}
+        with self._database.transaction(write=True) as connection:
+            identity = {"study_id": study_id, "key": canonical(config)}
+            only_if = None if retried else TrialRow.status == "ok"
+            connection.execute(_upsert(TrialRow, identity, values | {"finished_at": time.time()}, only_if))
+
+    def record_final(self, study_id: int, finalists: list[Finalist], default: Config) -> None:
+        values = {"finalists": [dataclasses.asdict(finalist) for finalist in finalists], "default_config": default}
+        with self._database.transaction(write=True) as connection:
+            connection.execute(_upsert(FinalRow, {"study_id": study_id}, values | {"held_at": time.time()}))
+
+    def study(self, study_id: int) -> Study:
+        return self._read(StudyRow.id == study_id)[0]
+
+    def studies(self, kernel: str | None = None) -> list[Study]:
+        """Sorted by kernel, device and shape, with the current before the stale."""
+        found = self._read(sa.true() if kernel is None else SetupRow.kernel == kernel)
+        return sorted(found, key=_order)
+
+    def kernels(self) -> list[str]:
+        with self._database.transaction(write=False) as connection:
+            return sorted(connection.scalars(sa.select(SetupRow.kernel).distinct()))
+
+    def _read(self, wanted: sa.ColumnElement[bool]) -> list[Study]:
+        ids = sa.select(StudyRow.id).join(SetupRow).where(wanted)
+        # Rows are turned into records after the transaction, because a reader holds up writers.
+        with self._database.transaction(write=False) as connection:
+            setups = connection.execute(sa.select(SetupRow).order_by(SetupRow.searched_at)).all()
+            studies = connection.execute(sa.select(StudyRow).where(StudyRow.id.in_(ids)).order_by(StudyRow.id)).all()
+            trial_rows = connection.execute(sa.select(TrialRow).where(TrialRow.study_id.in_(ids))).all()
+            final_rows = connection.execute(sa.select(FinalRow).where(FinalRow.study_id.in_(ids))).all()
+
+        by_id = {setup.id: setup for setup in setups}
+        current = set({(setup.kernel, setup.device): setup.id for setup in setups}.values())
+        trials = defaultdict(list)
+        for row in sorted(trial_rows, key=lambda row: (row.finished_at, row.id)):
+            trials[row.study_id].append(Trial(row.config, _record(Outcome, row), row.finished_at))
+        finals = {
+            row.study_id: Final([Finalist(**entry) for entry in row.finalists], row.default_config, row.held_at)
+            for row in final_rows
+        }
+        return [
+            Study(
+                id=row.id,
+                setup=_record(Setup, by_id[row.setup_id]),
+                shape=row.shape,
+                key_rules=by_id[row.setup_id].key_rules,
+                stale=row.setup_id not in current,
+                trials=trials[row.id],
+                final=finals.get(row.id),
+            )
+            for row in studies
+        ]
+
+
+def _upsert(
+    table: type, identity: dict[str, Any], values: dict[str, Any], only_if: sa.ColumnElement[bool] | None = None
+) -> sa.Insert:
+    return (
+        insert(table)
+        .values(identity | values)
+        .on_conflict_do_update(index_elements=list(identity), set_=values, where=only_if)
+    )
+
+
+def _record(kind: Any, row: sa.Row[Any]) -> Any:
+    return kind(*(getattr(row, name) for name in kind.__dataclass_fields__))
+
+
+def _storable(message: str) -> str:
+    return message.encode(errors="replace").decode().replace("\0", "")
+
+
+def _order(study: Study) -> tuple[Any, ...]:
+    shape = [(name, isinstance(value, str), value) for name, value in study.shape.items()]
+    return study.setup.kernel, study.setup.device, shape, study.stale
