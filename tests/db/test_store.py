@@ -1,0 +1,144 @@
+import multiprocessing
+import sqlite3
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from tests.support import NO_RULES, SETUP, store_winner
+from tuner_db import Outcome, Store, StoreError
+from tuner_db.engine import VERSION_TABLE
+from tuner_db.models import Base
+from tuner_reports import render
+
+OK, WRONG = Outcome("ok", "run", us=5.0, facts={"regs": 32}), Outcome("wrong", "run", "off by one")
+
+
+@pytest.fixture
+def db(tmp_path):
+    return str(tmp_path / "a 100% odd?name.db")
+
+
+def test_migrations_build_the_models_schema(db):
+    with Store(db, create=True), sa.create_engine(sa.URL.create("sqlite", database=db)).connect() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+        assert compare_metadata(context, Base.metadata) == []
+
+
+def test_trials_come_back_as_they_went_in(db):
+    with Store(db, create=True) as store:
+        study = store.begin_study(SETUP, NO_RULES, {"m": 1})
+        store.record(study, {"B": 1, "A": "x"}, OK)
+        store.record(study, {"B": 2, "A": None}, WRONG)
+    with Store(db) as store:
+        (found,) = store.studies()
+    assert (found.setup, found.shape) == (SETUP, {"m": 1})
+    assert [(t.config, t.outcome) for t in found.trials] == [({"B": 1, "A": "x"}, OK), ({"B": 2, "A": None}, WRONG)]
+
+
+def test_only_a_retry_replaces_a_failure(db):
+    with Store(db, create=True) as store:
+        study = store.begin_study(SETUP, NO_RULES, {})
+        for outcome, retried, kept in [(OK, False, OK), (WRONG, False, WRONG), (OK, False, WRONG), (OK, True, OK)]:
+            store.record(study, {"B": 1}, outcome, retried=retried)
+            assert [trial.outcome for trial in store.study(study).trials] == [kept]
+
+
+def test_a_winner_that_fails_later_is_no_longer_best(db):
+    study = store_winner(db, {}, {"B": 1})
+    with Store(db) as store:
+        store.record(study, {"B": 1}, WRONG)
+        assert store.study(study).best is None
+
+
+def test_a_key_added_later_finds_the_old_study(db):
+    with Store(db, create=True) as store:
+        old = store.begin_study(SETUP, NO_RULES, {"m": 1})
+        rules = {"defaults": {"act": "none"}, "same_as": {}}
+        assert store.begin_study(SETUP, rules, {"m": 1, "act": "none"}) == old
+        assert store.begin_study(SETUP, rules, {"m": 1, "act": "relu"}) != old
+
+
+@pytest.mark.parametrize("field", ["template", "driver", "triton", "timing", "timer", "variant"])
+def test_the_last_searched_setup_is_current(db, field):
+    def stale():
+        with Store(db) as store:
+            return {study.shape["m"] for study in store.studies() if study.stale}
+
+    store_winner(db, {"m": 1}, {"B": 1})
+    store_winner(db, {"m": 2}, {"B": 1}, device="Card B", **{field: "other"})
+    store_winner(db, {"m": 3}, {"B": 1}, kernel="attn", **{field: "other"})
+    assert stale() == set()
+    store_winner(db, {"m": 4}, {"B": 1}, **{field: "other"})
+    assert stale() == {1}
+    store_winner(db, {"m": 5}, {"B": 1})
+    assert stale() == {4}
+
+
+def sql(path, statement):
+    with sqlite3.connect(path) as connection:
+        connection.execute(statement)
+    connection.close()
+
+
+def newer(path):
+    store_winner(path, {}, {"B": 1})
+    sql(path, f"UPDATE {VERSION_TABLE} SET version_num = '9999'")
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (newer, "newer release"),
+        (lambda path: sql(path, "CREATE TABLE studies (id)"), "not a tuner database"),
+        (lambda path: path.write_text("notes\n" * 1000), "not a database"),
+        (lambda path: path.write_text("x"), "not a tuner database"),
+    ],
+)
+def test_other_files_are_refused_and_left_untouched(tmp_path, make, words):
+    path = tmp_path / "file.db"
+    make(path)
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match=words):
+        Store(str(path), create=True)
+    assert path.read_bytes() == before
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_locations(tmp_path):
+    for location in (tmp_path / "no.db", tmp_path, "mysql://someone:secret@host/db", "sqlite://"):
+        with pytest.raises(StoreError) as refusal:
+            Store(str(location))
+        assert "secret" not in str(refusal.value)
+    assert not list(tmp_path.iterdir())
+    with Store(f"sqlite:///{tmp_path}/url.db", create=True):
+        assert (tmp_path / "url.db").exists()
+
+
+def write(db, writer, start):
+    start.wait()
+    with Store(db, create=True) as store:
+        study = store.begin_study(SETUP, NO_RULES, {"m": writer % 4})
+        store.record(study, {"B": "shared"}, OK)
+        for trial in range(5):
+            store.record(study, {"B": f"{writer}.{trial}"}, OK)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_32_writers_start_on_a_new_file_while_reports_are_made(db):
+    context = multiprocessing.get_context("fork")
+    start = context.Barrier(33)
+    writers = [context.Process(target=write, args=(db, writer, start)) for writer in range(32)]
+    for writer in writers:
+        writer.start()
+    start.wait()
+    while True:
+        writing = any(writer.is_alive() for writer in writers)
+        with Store(db, create=True) as store:
+            studies = store.studies()
+        assert "Tuning report" in render(studies)
+        if not writing:
+            break
+    assert [writer.exitcode for writer in writers] == [0] * 32
+    assert [len(study.trials) for study in studies] == [8 * 5 + 1] * 4

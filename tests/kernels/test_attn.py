@@ -1,0 +1,125 @@
+import itertools
+import random
+
+import pytest
+import torch
+
+from tests.kernels.support import assert_matches, random_config, scattered, wide
+from tuner.measure.problem import poisoned
+from tuner_kernels import flash_attn_func
+from tuner_kernels.attention import keys, reference
+from tuner_kernels.attention.dense import attn
+from tuner_kernels.attention.scoring import Scoring
+from tuner_kernels.dtypes import DTYPES
+
+
+def qkv(device, b=1, sq=20, sk=20, h=2, hkv=1, d=16, dv=None, dtype=torch.float16):
+    sizes = (b, sq, h, d), (b, sk, hkv, d), (b, sk, hkv, dv or d)
+    return [torch.randn(size, device=device).to(dtype) for size in sizes]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_shapes_options_and_configs(device, seed):
+    chance = random.Random(seed)
+    hkv, d = chance.choice([1, 2]), chance.choice([16, 20, 40, 64, 96, 128, 256])
+    sizes = {"b": chance.choice([1, 2]), "h": hkv * chance.choice([1, 3]), "hkv": hkv, "d": d}
+    sizes |= {
+        "dv": chance.choice([d, 24, 64]),
+        "sq": chance.choice([1, 17, 64, 131]),
+        "sk": chance.choice([1, 33, 128, 201]),
+    }
+    dtype = chance.choice(list(DTYPES))
+    q, k, v = (scattered(chance, x) for x in qkv(device, **sizes, dtype=DTYPES[dtype]))
+    left, right = chance.choice(
+        [(-1, -1), (-1, 0), (-1, 0), (0, 0), (70, 0), (5, 40), (-1, 9), (30, -1), (2**40, 2**40)]
+    )
+    scoring = Scoring(chance.choice([d**-0.5, d**-0.5, -0.1, 0.0]), left, right, chance.choice([0.0, 0.0, 2.0, 50.0]))
+
+    with poisoned():
+        out, lse = flash_attn_func(
+            q, k, v, softmax_scale=scoring.scale, window_size=(left, right), softcap=scoring.softcap,
+            return_attn_probs=True, config=random_config(chance, attn, sizes | {"dtype": dtype}, device),
+        )  # fmt: skip
+
+    exact, exact_lse = reference.dense(*wide(q, k, v), scoring)
+    assert_matches(out, exact)
+    torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_reference_agrees_with_torch(causal):
+    q, k, v = qkv("cpu", b=2, h=4, hkv=2, dv=24, dtype=torch.float64)
+    theirs = torch.nn.functional.scaled_dot_product_attention(
+        *(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal, enable_gqa=True
+    )
+    ours, _ = reference.dense(q, k, v, Scoring(0.25, right=0 if causal else -1))
+    torch.testing.assert_close(ours, theirs.transpose(1, 2))
+
+
+@pytest.mark.parametrize("peel", [0, 1])
+def test_window_that_misses_whole_key_tiles(device, peel):
+    q, k, v = qkv(device, sq=256, sk=256)
+    config = {"BLOCK_M": 128, "BLOCK_N": 32, "PEEL": peel}
+    out = flash_attn_func(q, k, v, causal=True, window_size=(15, 0), config=config)
+    assert_matches(out, reference.dense(*wide(q, k, v), Scoring(0.25, 15, 0))[0])
+
+
+def test_causal_mask_aligns_bottom_right(device):
+    q, k, v = qkv(device, sq=8, sk=4)
+    out, lse = flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
+    assert (out[:, :4] == 0).all()
+    assert (lse[..., :4] == -torch.inf).all()
+    torch.testing.assert_close(out[0, 4], v[0, 0].expand(2, -1))
+
+
+@pytest.mark.parametrize("draw", [torch.rand, torch.randn])
+def test_fp32_is_not_tf32(device, draw):
+    q, k, v = (draw(1, 256, 1, 64, device=device) for _ in range(3))
+    assert_matches(flash_attn_func(q, k, v), reference.dense(*wide(q, k, v), Scoring(0.125))[0])
+
+
+def test_nothing_to_attend_to(device):
+    out, lse = flash_attn_func(*qkv(device, sk=0), return_attn_probs=True)
+    assert (out == 0).all()
+    assert (lse == -torch.inf).all()
+    assert flash_attn_func(*qkv(device, sq=0)).shape == (1, 0, 2, 16)
+
+
+def test_visible_pairs_are_counted_exactly():
+    for sq, sk, left, right in itertools.product([1, 5, 9], [1, 5, 9], [-1, 0, 3, 20], [-1, 0, 2, 20]):
+        ahead = [j - (i + sk - sq) for i in range(sq) for j in range(sk)]
+        count = sum((right < 0 or a <= right) and (left < 0 or -a <= left) for a in ahead)
+        assert keys.pairs(sq, sk, Scoring(1.0, left, right)) == count
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        (lambda q, k, v: {"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
+        (lambda q, k, v: {"qv": q}, NotImplementedError, "qv"),
+        (lambda q, k, v: {"casual": True}, TypeError, "casual"),
+        (lambda q, k, v: {"q": q.requires_grad_()}, NotImplementedError, "gradient"),
+        (lambda q, k, v: {"k": k.float()}, TypeError, "must match"),
+        (lambda q, k, v: {"q": q.double()}, TypeError, "float64"),
+        (lambda q, k, v: {"q": q[0]}, ValueError, "4 dimensions"),
+        (lambda q, k, v: {"v": v[:, 1:]}, ValueError, "only their head sizes"),
+        (lambda q, k, v: {"q": q[..., :8]}, ValueError, "head size"),
+        (lambda q, k, v: {"q": q[:, :, :3]}, ValueError, "multiple of hkv"),
+        (lambda q, k, v: {"q": torch.cat([q, q])}, ValueError, "batch size"),
+        (lambda q, k, v: {"softcap": -1.0}, ValueError, "softcap"),
+        (lambda q, k, v: {"config": {"BLOCK": 64}}, ValueError, "no knob BLOCK"),
+    ],
+)
+def test_bad_arguments_raise(device, change, error, words):
+    q, k, v = qkv(device, h=4, hkv=2)
+    with pytest.raises(error, match=words):
+        flash_attn_func(**{"q": q, "k": k, "v": v} | change(q, k, v))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("loads", ["pointers", "tma"])
+def test_offsets_past_two_to_the_31(gpu, loads):
+    room = torch.empty(3, 2**30 + 2**20, dtype=torch.float16, device=gpu)
+    q, k, v = (room[:, at : at + 8192].view(3, 64, 2, 64).normal_() for at in (0, 8192, 16384))
+    config = {"LOADS": loads} if gpu.type == "cuda" else None
+    assert_matches(flash_attn_func(q, k, v, config=config), reference.dense(*wide(q, k, v), Scoring(0.125))[0])

@@ -1,0 +1,35 @@
+"""A worker's server that misbehaves on request. It imports no torch, so it starts at once."""
+
+import os
+import signal
+import subprocess
+import time
+
+from tuner_db import Outcome
+
+
+class Server:
+    def __init__(self, start_s, report):
+        time.sleep(start_s)
+        self.report, self.jobs = report, 0
+
+    def pid(self):
+        return os.getpid()
+
+    def job(self, act):
+        self.jobs += 1
+        if act == "abort":
+            print("an illegal memory access", flush=True)
+            os.abort()
+        if act == "slow compiler":
+            subprocess.run(["sleep", "600"])
+        if act == "hang":
+            self.report("run")
+            time.sleep(600)
+        if act == "poison":
+            return Outcome("crash", "run", "the context is lost")
+        if act == "too large" or (act == "leak" and self.jobs == 50):
+            return Outcome("invalid", "run", "OutOfMemoryError: CUDA out of memory")
+        if act == "leak until killed" and self.jobs == 50:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return Outcome("ok", "run", us=1.0, facts={"pid": os.getpid()})

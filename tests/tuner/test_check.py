@@ -1,0 +1,90 @@
+import dataclasses
+
+import pytest
+import torch
+
+from tuner import shapes
+from tuner.measure import problem
+from tuner.measure.check import Expected
+from tuner.measure.problem import Problem, poisoned
+from tuner_kernels.attention import reference
+from tuner_kernels.registry import TEMPLATES
+
+CPU = torch.device("cpu")
+
+
+def problem_of(kernel, text, **changes):
+    template = dataclasses.replace(TEMPLATES[kernel], **changes)
+    return Problem(template, shapes.parse(template, text), CPU, seed=0, float64=True)
+
+
+def test_long_sums_pass_in_any_order_and_a_dropped_part_fails():
+    task = problem_of("gemm", "64x64x32768,dtype=fp16")
+    a, b = task.inputs[:2]
+    for splits in (1, 4, 16):
+        parts = [x.float() @ y.float() for x, y in zip(a.chunk(splits, 2), b.chunk(splits, 1), strict=True)]
+        assert task.fault(sum(parts).half()) is None
+    assert "off by more" in task.fault(sum(parts[:-1]).half())
+
+
+def test_a_small_late_row_is_held_as_tightly_as_a_large_early_one():
+    task = problem_of("attn", "h=1,s=2048,d=64,causal=1")
+    q, k, v = (x.float() for x in task.inputs[:3])
+    right, _ = reference.dense(q, k, v, task.inputs[3])
+    skipping, _ = reference.dense(q[:, 64:], k[:, 64:], v[:, 64:], task.inputs[3])
+    assert task.fault(right.bfloat16()) is None
+    right[:, -16:] = skipping[:, -16:]
+    assert task.fault(right.bfloat16())
+
+
+def test_tf32_does_not_pass_for_fp32_unless_the_template_allows_it():
+    for tolerance, passes in ((None, False), (1e-2, True)):
+        task = problem_of("gemm", "64x64x256,dtype=fp32", tolerance=tolerance)
+        a, b = (x.half().float() for x in task.inputs[:2])
+        assert (task.fault(a @ b) is None) == passes
+
+
+def test_a_small_bias_on_every_value_fails():
+    exact = torch.randn(64, 64, dtype=torch.float64)
+    assert "typical error" in Expected(exact, exact.bfloat16()).fault((exact * 1.015).bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("exact", "actual", "words"),
+    [
+        ([1.0, 2.0], [1.0, torch.nan], "unwritten"),
+        ([1.0, -torch.inf], [1.0, torch.inf], "not finite"),
+        ([1.0, -torch.inf], [1.0, -1e30], "not finite"),
+        ([0.0, 0.0], [0.0, 1e-6], "off by more"),
+        ([1.0, 2.0], [[1.0, 2.0]], "shape"),
+        ([1, 2], [1, 3], r"at [1], is 3 for 2"),
+    ],
+)
+def test_faults_are_named(exact, actual, words):
+    expected = Expected(torch.tensor(exact), torch.tensor(exact))
+    assert expected.fault(torch.tensor(exact)) is None
+    assert words in expected.fault(torch.tensor(actual))
+
+
+@pytest.mark.parametrize(("kernel", "text"), [("gemm", "4000x16x16"), ("attn", "h=1,sq=4000,sk=16,d=16")])
+def test_huge_shapes_check_sampled_rows_and_that_all_were_written(monkeypatch, kernel, text):
+    monkeypatch.setattr(problem, "_HUGE_FLOPS", 1)
+    task = problem_of(kernel, text)
+    right = TEMPLATES[kernel].reference(*task.inputs)
+    assert task._pick(right).shape[1] <= 512
+    assert task.fault(right) is None
+    assert task.fault(right.index_fill(1, torch.tensor([3999]), 9.0))
+    assert all(task.fault(right.index_fill(1, torch.tensor([row]), torch.nan)) for row in range(2000, 2010))
+
+
+def test_inputs_are_restored_and_safe_from_the_reference():
+    task = problem_of("gemm", "8x8x8,dtype=fp32", reference=lambda a, *_: a.mul_(2))
+    assert task.fault(task.inputs[0].mul_(2)) is None
+    task.restore()
+    assert task.fault(task.inputs[0].mul_(2)) is None
+
+
+def test_fresh_outputs_are_poisoned():
+    with poisoned():
+        assert torch.empty(100).isnan().all()
+    assert not torch.are_deterministic_algorithms_enabled()

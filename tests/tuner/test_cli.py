@@ -1,0 +1,68 @@
+import os
+
+import pytest
+
+from tests.support import ROOT, store_winner, tuner
+from tuner import shapes, templates
+from tuner.errors import BadInput
+from tuner.search import limits
+
+GEMM = "search", "--device", "cpu", "--kernel", "gemm", "--shape"
+OWN = "search", "--device", "cpu", "--shape", "n=8", "--kernel"
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ((*OWN, "gem"), "did you mean gemm"),
+        ((*OWN, "missing.py:x"), "no Python file"),
+        ((*OWN, "broken.py:x"), "SyntaxError"),
+        ((*OWN, ROOT / "examples/double.py"), "double.py:double"),
+        ((*OWN, f"{ROOT}/examples/double.py:doubel"), "did you mean double"),
+        ((*GEMM, "m=8,n=8,k=8,bais=1"), "did you mean bias"),
+        ((*GEMM, "8x0x8"), "must be positive"),
+        ((*GEMM, "4096x4096x4096"), "too large for Triton's interpreter"),
+        ((*GEMM, f"{10**30}x8x8"), "cannot fit"),
+        ((*GEMM, "8x8x8", "--trials", 0), "--trials"),
+        ((*GEMM, "8x8x8", "--time", "soon"), "such as 90s"),
+        ((*GEMM, "8x8x8", "--set", "BLOCK_M"), "KNOB=a,b"),
+        ((*GEMM, "8x8x8", "--device", "tpu"), "unknown device"),
+        ((*GEMM, "8x8x8", "--device", "cuda:99"), "no device cuda:99"),
+        ((*GEMM, "8x8x8", "--db", "broken.py"), "not a tuner database"),
+        ((*GEMM, "8x8x8", "--db", "no/such/t.db"), "make the folder"),
+        (("best",), "run `tuner search` first"),
+        (("export", "--out", "t.txt"), ".py or .json"),
+        (("serach",), "serach"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(tmp_path, monkeypatch, args, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "broken.py").write_text("def (")
+    result = tuner(*args)
+    (line,) = result.stderr.splitlines()
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert words in line
+    assert os.listdir() == ["broken.py"]
+
+
+def test_debug_shows_the_traceback():
+    assert "Traceback" in tuner(*OWN, "gem", "--debug").stderr
+
+
+def test_a_shape_must_fit_the_devices_memory():
+    template = templates.load("gemm")
+    limits.check_fits(template, shapes.parse(template, "4096x4096x4096"), "Card", 2**30)
+    with pytest.raises(BadInput, match="cannot fit Card"):
+        limits.check_fits(template, shapes.parse(template, "40000x40000x16"), "Card", 2**30)
+
+
+def test_kernels_and_devices():
+    listing = tuner("kernels", "--device", "cpu").stdout
+    assert all(word in listing for word in ("attn", "gemm", "hkv", "BLOCK_K", "m x n x k"))
+    assert tuner("devices").stdout.splitlines()[-1].startswith("cpu")
+
+
+def test_best_shows_the_winner_and_suggests_a_kernel(tmp_path):
+    store_winner(tmp_path / "t.db", {"m": 64}, {"B": 1}, default={"B": 2})
+    assert "10.00 us  B=1  (2.00x the default)" in tuner("best", "--db", tmp_path / "t.db").stdout
+    assert "did you mean gemm" in tuner("best", "--db", tmp_path / "t.db", "--kernel", "gem").stderr

@@ -1,0 +1,227 @@
+"""The search loop, against a scripted track."""
+
+import math
+import random
+import time
+from concurrent.futures import Future
+
+import pytest
+
+from tests.support import NO_RULES, SETUP
+from tuner.errors import BadInput, TunerError
+from tuner.search import final, loop, space
+from tuner_db import Outcome, Store, Trial, canonical
+from tuner_kernels import Hardware, Template
+
+HARDWARE = Hardware("cuda", "Card A", "90", 100, 200_000, 32)
+SMALL = {"A": [1, 2, 3, 4], "B": [1, 2, 3]}
+LARGE = {"A": [*range(1, 9)], "B": [*range(1, 7)], "C": [*range(1, 6)], "D": [1, 2, 3, 4], "E": ["x", "y"]}
+
+
+def configs(knobs, settings=None, **fields):
+    default = {name: values[0] for name, values in knobs.items()}
+    functions = dict.fromkeys(("inputs", "launch", "reference"), print)
+    template = Template(**{"name": "t", "shape": {}, "space": knobs, "default": default} | functions | fields)
+    return space.build(template, {}, HARDWARE, settings or {})
+
+
+def bowl(config):
+    return 10 + (config["A"] - 3) ** 2 + (config["B"] - 2) ** 2
+
+
+class Track:
+    """`script` gives a config's true time, or its Outcome."""
+
+    def __init__(self, script=bowl, noise=0.0, seed=0, width=1):
+        self.script, self.noise, self.chance, self.width = script, noise, random.Random(seed), width
+        self.tried, self.races = [], 0
+
+    def submit(self, config):
+        self.tried.append(config)
+        future = Future()
+        future.set_result(self.recheck(config))
+        return future
+
+    def recheck(self, config):
+        result = self.script(config)
+        return result if isinstance(result, Outcome) else Outcome("ok", "run", us=self.sample(config))
+
+    def sample(self, config):
+        return self.script(config) * self.chance.gauss(1, self.noise)
+
+    def race(self, entrants):
+        self.races += 1
+        return [[self.sample(config) for _ in range(30)] for config in entrants]
+
+    def abandon(self):
+        pass
+
+
+@pytest.fixture
+def search(tmp_path):
+    with Store(str(tmp_path / "t.db"), create=True) as store:
+
+        def run(knobs, track, shape=0, hints=(), **budget):
+            study = store.begin_study(SETUP, NO_RULES, {"n": shape})
+            built = configs(knobs) if isinstance(knobs, dict) else knobs
+            assert loop.search(store, study, built, track, loop.Budget(**budget), hints) == len(track.tried)
+            return store.study(study)
+
+        yield run
+
+
+@pytest.mark.parametrize(("knobs", "expected"), [(LARGE, 100), (SMALL, 12)])
+def test_never_repeats_a_config(search, knobs, expected):
+    track = Track(width=8)
+    study = search(knobs, track, trials=100)
+    assert len({canonical(config) for config in track.tried}) == len(track.tried) == len(study.trials) == expected
+    assert study.best.us == 10
+
+
+def test_learns_where_the_fast_configs_are(search):
+    track = Track()
+    search(LARGE, track, trials=60)
+    times = sorted(map(bowl, track.tried[-30:]))
+    everything = sorted(map(bowl, configs(LARGE).legal))
+    assert times[15] <= everything[len(everything) // 4]
+
+
+def test_order_is_default_then_hints_then_picks_and_only_legal_configs(search):
+    picks = [{"A": 4, "B": 4}, {"A": 2, "B": 3}, {"A": 4, "B": 1}]
+    built = configs(SMALL, legal=lambda c, s, h: c["A"] * c["B"] != 6, picks=lambda s, h: picks)
+    track = Track()
+    search(built, track, hints=[{"OLD": 1}, {"A": 2, "B": 2}])
+    assert track.tried[:3] == [{"A": 1, "B": 1}, {"A": 2, "B": 2}, {"A": 4, "B": 1}]
+    assert sorted(map(canonical, track.tried)) == sorted(map(canonical, built.legal))
+    assert len(track.tried) == 10
+
+
+def test_the_seed_fixes_the_proposals(search):
+    tracks = [Track() for _ in range(3)]
+    for shape, (track, seed) in enumerate(zip(tracks, (1, 1, 2), strict=True)):
+        search(LARGE, track, shape, trials=15, seed=seed)
+    assert tracks[0].tried == tracks[1].tried != tracks[2].tried
+
+
+def test_resuming_counts_stored_trials_and_keeps_a_settled_final(search):
+    first, second, third = Track(), Track(), Track()
+    search(SMALL, first, trials=5)
+    search(SMALL, second, trials=8)
+    study = search(SMALL, third, trials=8)
+    assert (len(second.tried), len(third.tried), len(study.trials)) == (3, 0, 8)
+    assert (second.races, third.races) == (1, 0)
+
+
+def test_a_space_can_be_widened_and_narrowed_between_runs(search):
+    search(configs(SMALL, {"a": ["2"]}), Track())
+    study = search(configs(SMALL, {"A": ["2", "9"], "B": ["1"]}), track := Track())
+    assert track.tried == [{"A": 9, "B": 1}]
+    assert len(study.trials) == 5
+
+
+def test_a_new_default_is_measured_even_with_the_budget_spent(search):
+    search(configs(SMALL, {"A": ["1"]}), Track(), trials=2)
+    study = search(configs(SMALL, default={"A": 3, "B": 2}), Track(), trials=2)
+    assert study.best == study.default
+    assert study.best.config == {"A": 3, "B": 2}
+
+
+@pytest.mark.parametrize(
+    ("budget", "again"),
+    [({"timeout_s": 2}, 0), ({"timeout_s": 3}, 3), ({"retry": "failed"}, 6), ({"retry": "all"}, 12)],
+)
+def test_retries(search, budget, again):
+    failures = {2: Outcome("timeout", "compile", timeout_s=2), 3: Outcome("crash", "run")}
+    search(SMALL, Track(lambda config: failures.get(config["A"], 5)))
+    study = search(SMALL, track := Track(), **budget)
+    assert len(track.tried) == again
+    assert study.counts["ok"] == min(6 + again, 12)
+
+
+def test_with_no_time_left_only_the_default_is_measured(search):
+    study = search(LARGE, Track(width=4), deadline=time.monotonic())
+    assert [trial.config for trial in study.trials] == [study.best.config] == [configs(LARGE).default]
+
+
+def test_the_deadline_does_not_wait_for_a_slow_compile(tmp_path):
+    class Stuck(Track):
+        def submit(self, config):
+            return Future() if self.tried else super().submit(config)
+
+    with Store(str(tmp_path / "t.db"), create=True) as store:
+        study = store.begin_study(SETUP, NO_RULES, {})
+        assert loop.search(store, study, configs(SMALL), Stuck(), loop.Budget(deadline=time.monotonic() + 0.2)) == 1
+        assert store.study(study).best
+
+
+def test_noise_alone_never_unseats_the_default():
+    entries = [{"A": n} for n in range(12)]
+    for seed in range(300):
+        track = Track(lambda config: 10, noise=0.02, seed=seed)
+        trials = [Trial(config, track.recheck(config), 0) for config in entries]
+        assert final.hold(track, trials, entries[0], print)[0].config == entries[0]
+
+
+def test_no_gain_is_claimed_from_noise_and_a_real_one_is_found(search):
+    assert search(SMALL, Track(lambda config: 10, noise=0.02)).gain == 1
+    study = search(SMALL, Track(lambda config: 9.4 if config == {"A": 4, "B": 3} else 10, noise=0.02), shape=1)
+    assert study.best.config == {"A": 4, "B": 3}
+
+
+def test_the_reported_time_is_the_finals(search):
+    class Lucky(Track):
+        def recheck(self, config):
+            return Outcome("ok", "run", us=1.0 if config["A"] == 4 else bowl(config))
+
+    best = search(SMALL, Lucky()).best
+    assert (best.config, best.us) == ({"A": 3, "B": 2}, 10)
+
+
+@pytest.mark.parametrize("stage", ["recheck", "race"])
+def test_a_leader_that_fails_in_the_final_is_recorded_and_replaced(search, stage):
+    leader, failure = {"A": 3, "B": 2}, Outcome("wrong", "run", "only sometimes")
+
+    class Flaky(Track):
+        def recheck(self, config):
+            again = stage == "recheck" and len(self.tried) == 12 and config == leader != self.tried[-1]
+            return failure if again else super().recheck(config)
+
+        def race(self, entrants):
+            return failure if stage == "race" and leader in entrants else super().race(entrants)
+
+    study = search(configs(SMALL, picks=lambda s, h: [leader]), Flaky())
+    assert study.trial(leader).outcome.status == "wrong"
+    assert study.best.us == 11
+
+
+def test_a_final_that_keeps_failing_ends_the_job(search):
+    class Crowded(Track):
+        def race(self, entrants):
+            return Outcome("crash", "run", "lost") if len(entrants) > 1 else super().race(entrants)
+
+    with pytest.raises(TunerError, match="final failed"):
+        search(SMALL, Crowded())
+
+
+def test_an_enormous_space_is_sampled(monkeypatch):
+    monkeypatch.setattr(space, "MOST_CONFIGS", 500)
+    built = configs({name: [*range(10)] for name in "ABCDEFGHIJ"})
+    assert built.sampled
+    assert len(built.legal) == 500 < math.prod(map(len, built.knobs.values()))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"settings": {"AA": ["1"]}}, "did you mean A"),
+        ({"settings": {"A": ["big"]}}, "cannot be 'big'"),
+        ({"default": {"A": 1}}, "lacks B"),
+        ({"legal": lambda *_: False}, "no config"),
+        ({"legal": lambda c, *_: c["A"] > 1}, "default"),
+        ({"legal": lambda c, *_: c["Z"]}, "KeyError"),
+        ({"space": {"A": [(1, 2)], "B": [1]}}, "list of numbers"),
+    ],
+)
+def test_bad_spaces(arguments, words):
+    with pytest.raises(BadInput, match=words):
+        configs(SMALL, **arguments)

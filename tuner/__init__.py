@@ -1,0 +1,1 @@
+"""The tuner. Its public interface is the `tuner` command."""

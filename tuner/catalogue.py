@@ -1,0 +1,52 @@
+"""Describes the templates and the devices."""
+
+from collections.abc import Iterator
+
+import torch
+
+from tuner import shapes, templates
+from tuner.devices import available, choose
+from tuner_db import spelled
+from tuner_kernels import Hardware, Key, Template
+from tuner_kernels.registry import TEMPLATES
+from tuner_kernels.vendors import hardware_of
+
+
+def kernels(spec: str | None, device: str) -> Iterator[str]:
+    hardware = hardware_of(torch.device(choose(device).label))
+    for template in [templates.load(spec)] if spec else TEMPLATES.values():
+        yield template.name
+        yield "  shape keys"
+        yield from (f"    {name:<12}{_key(key)}" for name, key in template.keys.items())
+        if template.short_form:
+            yield f"  short form    {' x '.join(template.short_form)}"
+        if template.example:
+            yield f"  example       {spelled(template.example)}"
+        yield f"  knobs on {hardware.name}"
+        yield from _knobs(template, hardware)
+        yield ""
+
+
+def devices() -> Iterator[str]:
+    for device in available():
+        if device.timing == "interpreter":
+            yield f"{device.label:<8}Triton's interpreter: checks configs, and its times say nothing about a GPU"
+        else:
+            card = hardware_of(torch.device(device.label))
+            yield f"{device.label:<8}{card.name} ({card.backend}:{card.arch}, {card.cores} cores)"
+
+
+def _key(key: Key) -> str:
+    kind = " | ".join(map(str, key.choices)) or key.type.__name__
+    if key.same_as:
+        return f"{kind} (default: the same as {key.same_as})"
+    return kind if key.default is None else f"{kind} (default: {key.default})"
+
+
+def _knobs(template: Template, hardware: Hardware) -> Iterator[str]:
+    if callable(template.space) and not template.example:
+        yield "    these depend on the shape"
+        return
+    shape = shapes.complete(template, template.example) if template.example else {}
+    for name, values in template.space_for(shape, hardware).items():
+        yield f"    {name:<12}{', '.join(map(str, values))}"

@@ -1,0 +1,73 @@
+"""Results on stdout, and progress on stderr."""
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from tuner import results
+from tuner_db import Study, spelled
+
+_LOG_EVERY_S = 5
+_CAUSES_SHOWN = 5
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_studies(studies: list[Study]) -> None:
+    for study in studies:
+        marks = ["interpreter"] * study.setup.interpreted + ["stale"] * study.stale
+        heading = f"{results.title(study)} on {study.setup.device}"
+        click.echo(click.style(heading, bold=True) + "".join(f" [{mark}]" for mark in marks))
+        for label, text in _lines(study):
+            click.echo(f"  {label:<8} {text}")
+    if any(study.setup.interpreted for study in studies):
+        click.echo(results.INTERPRETER_NOTE)
+
+
+def _lines(study: Study) -> Iterator[tuple[str, str]]:
+    best, default = study.best, study.default
+    if best is None:
+        yield "best", "none yet: run the search again to finish it" if study.counts["ok"] else "no correct config"
+    elif best == default:
+        yield "best", f"{best.us:,.2f} us  {spelled(best.config)}  (the default: nothing beat it beyond the noise)"
+    else:
+        gain = f"  ({study.gain:.2f}x the default)" if default else ""
+        yield "best", f"{best.us:,.2f} us  {spelled(best.config)}{gain}"
+        yield "default", f"{default.us:,.2f} us  {spelled(default.config)}" if default else "failed"
+    yield "trials", ", ".join(f"{count} {status}" for status, count in study.counts.items() if count) or "none"
+    for cause in results.failures(study)[:_CAUSES_SHOWN]:
+        yield "", cause
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], Callable[[int, int, float], None]]]:
+    """A live bar for each shape on a terminal; elsewhere a line every few seconds."""
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    label, best = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[best]}")
+    columns = label, BarColumn(), MofNCompleteColumn(), best, TimeElapsedColumn()
+    bars = Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
+
+    def watch(name: str) -> Callable[[int, int, float], None]:
+        task, logged_at = bars.add_task(name, total=None, best=""), -math.inf
+
+        def update(done: int, total: int, best_us: float) -> None:
+            nonlocal logged_at
+            leader = f"best {best_us:,.1f} us" if best_us < math.inf else "nothing correct yet"
+            bars.update(task, completed=done, total=total, best=leader)
+            if bars.disable and (done == total or time.monotonic() - logged_at > _LOG_EVERY_S):
+                logged_at = time.monotonic()
+                console.print(f"{name}: {done}/{total}, {leader}")
+
+        return update
+
+    with contextlib.nullcontext() if bars.disable else bars:
+        yield watch

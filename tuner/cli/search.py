@@ -1,0 +1,47 @@
+import contextlib
+import sys
+from typing import Any
+
+import click
+
+from tuner import results
+from tuner.cli import display, options
+from tuner.errors import TunerError
+
+
+@click.command("search")
+@options.kernel
+@click.option(
+    "--shape", "shapes", required=True, multiple=True, help="name=value pairs, or sizes as 64x64x64. Repeatable."
+)
+@click.option(
+    "--device", default="auto", metavar="auto|xpu[:N]|cuda[:N]|cpu", help="auto takes the first of those found."
+)
+@click.option("--trials", type=click.IntRange(min=1), help="Distinct configs per shape, stored ones included.")
+@click.option(
+    "--time", "time_s", callback=options.seconds, metavar="90s", help="Time to search, for all shapes together."
+)
+@click.option("--timeout", "timeout_s", default="60", callback=options.seconds, metavar="SECONDS", show_default=True,
+              help="Limit on one config's compile, and on its run.")  # fmt: skip
+@click.option("--exhaustive", is_flag=True, help="Try every legal config.")
+@click.option("--set", "settings", multiple=True, callback=options.knob_values, metavar="KNOB=a,b",
+              help="Replace a knob's values. Repeatable.")  # fmt: skip
+@click.option("--retry", type=click.Choice(["failed", "all"]), help="Measure stored configs again.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="For proposals and inputs.")
+@options.db
+@options.as_json
+def command(device: str, as_json: bool, **request: Any) -> None:
+    """Find each shape's fastest correct config. Running it again resumes it."""
+    from tuner import devices
+    from tuner.search import job
+
+    # Whatever a user's template prints must not mix with the results.
+    with contextlib.redirect_stdout(sys.stderr), display.progress() as watch:
+        found = job.run(job.Request(**request), devices.choose(device), watch)
+    if as_json:
+        display.print_json({"results": [results.as_json(r.study, r.default) | {"measured": r.measured} for r in found]})
+    else:
+        display.print_studies([result.study for result in found])
+    if failed := [result.study for result in found if result.study.best is None]:
+        causes = "; ".join(results.failures(failed[0])[:3])
+        raise TunerError(f"no correct config for {', '.join(map(results.title, failed))}: {causes}")

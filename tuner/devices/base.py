@@ -1,0 +1,44 @@
+"""What the tuner needs of a device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tuner_kernels import Hardware
+
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    hardware: Hardware
+    variant: str  # what tells apart devices of one name
+    driver: str
+    timer: str
+    memory_bytes: int
+    float64: bool
+    target: Any  # Triton's GPUTarget, or None where nothing is compiled
+
+
+class Device(Protocol):
+    """A device is made in the parent, and sent to the timing child, where `open` and the methods below it run."""
+
+    label: str  # as --device takes it
+    torch_device: str  # as the child sees it
+    timing: str  # "device" or "interpreter"
+
+    def environment(self) -> dict[str, str]:
+        """What a child's environment must hold before it imports torch or Triton."""
+
+    def open(self) -> DeviceInfo: ...
+
+    def synchronize(self) -> None: ...
+
+    def time(self, calls: Sequence[Call]) -> list[float]:
+        """Runs the calls in order, each from a cold cache, and gives their durations in microseconds."""
+
+    def facts(self, kernel: Any) -> dict[str, Any]:
+        """What a loaded kernel uses: "regs", and "spills" in bytes."""
+
+    def is_fault(self, error: BaseException) -> bool:
+        """Whether the error leaves the device's context unusable."""

@@ -1,0 +1,54 @@
+"""Triton's interpreter. It proves configs correct; its times say nothing about a GPU."""
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tuner.devices.base import Call, DeviceInfo
+from tuner_kernels.vendors import hardware_of
+
+
+class Interpreter:
+    timing = "interpreter"
+    label = torch_device = "cpu"
+
+    def __init__(self, index: int = 0) -> None:
+        pass
+
+    @staticmethod
+    def count() -> int:
+        return 1
+
+    def environment(self) -> dict[str, str]:
+        return {"TRITON_INTERPRET": "1"}
+
+    def open(self) -> DeviceInfo:
+        return DeviceInfo(
+            hardware=hardware_of(torch.device("cpu")),
+            variant="Triton's interpreter",
+            driver="none",
+            timer="host clock",
+            memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+            float64=True,
+            target=None,
+        )
+
+    def synchronize(self) -> None:
+        pass
+
+    def time(self, calls: Sequence[Call]) -> list[float]:
+        times = []
+        for call in calls:
+            start = time.perf_counter()
+            call()
+            times.append((time.perf_counter() - start) * 1e6)
+        return times
+
+    def facts(self, kernel: Any) -> dict[str, Any]:
+        return {}
+
+    def is_fault(self, error: BaseException) -> bool:
+        return False

@@ -1,0 +1,72 @@
+"""NVIDIA GPUs, and AMD's under ROCm's torch."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from tuner.devices.base import Call, DeviceInfo
+from tuner.devices.timing import Stopwatch
+from tuner_kernels.vendors import hardware_of
+
+_WARM_S = 0.025
+
+
+class Cuda:
+    timing = "device"
+
+    def __init__(self, index: int) -> None:
+        self.label = self.torch_device = f"cuda:{index}"
+
+    @staticmethod
+    def count() -> int:
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+    def environment(self) -> dict[str, str]:
+        return {"TRITON_INTERPRET": "0"}
+
+    def open(self) -> DeviceInfo:
+        device = torch.device(self.torch_device)
+        torch.cuda.set_device(device)
+        card, hardware = torch.cuda.get_device_properties(device), hardware_of(device)
+        self._stopwatch = Stopwatch(torch.cuda, self.torch_device, card.L2_cache_size, _WARM_S)
+        return DeviceInfo(
+            hardware=hardware,
+            variant=f"{hardware.backend}:{hardware.arch}, {hardware.cores} multiprocessors",
+            driver=_driver_version(),
+            timer="events",
+            memory_bytes=card.total_memory,
+            float64=True,
+            target=triton.runtime.driver.active.get_current_target(),
+        )
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def time(self, calls: Sequence[Call]) -> list[float]:
+        return self._stopwatch.between_events(calls)
+
+    def facts(self, kernel: Any) -> dict[str, Any]:
+        # Triton counts spills in 32-bit words.
+        return {"regs": kernel.n_regs, "spills": 4 * kernel.n_spills}
+
+    def is_fault(self, error: BaseException) -> bool:
+        # A fault is sticky: every later call fails with it.
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
+
+def _driver_version() -> str:
+    if torch.version.hip:
+        return f"ROCm {torch.version.hip}"
+    for source in ("/proc/driver/nvidia/version", "/proc/self/maps"):
+        text = Path(source).read_text() if Path(source).exists() else ""
+        if found := re.search(r"(?:Kernel Module.*?\s|libcuda\.so\.)(\d{3,}\.[\d.]+)", text):
+            return found[1]
+    return f"CUDA {torch.version.cuda}"

@@ -1,0 +1,1 @@
+"""Turns stored winners into tables. docs/tables.md has the format."""

@@ -1,0 +1,99 @@
+"""Writes a table as a Python module. Every stored name goes through repr, so none can become code."""
+
+import math
+from typing import Any
+
+from tuner.results import INTERPRETER_NOTE
+
+# triton.Config takes these as arguments, and overrides them if they are in its dict.
+_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+
+_HEADER = '''\
+"""Pinned Triton configs, written by `tuner export`. Export again to change them.
+
+`us` is the measured time in microseconds, and `gain` the default config's time over it.
+`host` holds the knobs that the launcher reads and the kernel does not declare.
+"""
+
+import triton
+'''
+
+_FUNCTIONS = '''
+
+def configs(kernel, device=None):
+    """The kernel's distinct configs, for @triton.autotune. `device` may be left out if the table has only one."""
+    found = []
+    for row in _rows(kernel, device):
+        if row["config"].all_kwargs() not in [config.all_kwargs() for config in found]:
+            found.append(row["config"])
+    if not found:
+        known = sorted({(row["kernel"], row["device"]) for row in ROWS})
+        raise KeyError(f"no configs for kernel {kernel!r} on device {device!r}: the table has {known}")
+    return found
+
+
+def lookup(kernel, device, /, **shape):
+    """The config pinned for exactly this shape, or None. Keys that have a default may be left out."""
+    for row in _rows(kernel, device):
+        setup = next(s for s in SETUPS if (s["kernel"], s["device"]) == (kernel, row["device"]))
+        given = setup["defaults"] | {name: _spelled(name, value) for name, value in shape.items()}
+        for name, other in setup["same_as"].items():
+            if other in given:
+                given.setdefault(name, given[other])
+        for shorthand in set(setup["same_as"].values()) - row["shape"].keys():
+            given.pop(shorthand, None)
+        if given == setup["defaults"] | row["shape"]:
+            return row["config"]
+    return None
+
+
+def _rows(kernel, device):
+    rows = [row for row in ROWS if row["kernel"] == kernel and device in (None, row["device"])]
+    devices = sorted({row["device"] for row in rows})
+    if len(devices) > 1:
+        raise ValueError(f"the table has {kernel!r} for several devices: name one of {devices}")
+    return rows
+
+
+def _spelled(name, value):
+    if name not in ("dtype", "out"):
+        return value
+    text = str(value).lower().removeprefix("torch.")
+    return {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}.get(text, text)
+'''
+
+
+def render(table: dict[str, Any]) -> str:
+    interpreted = any(row["timing"] == "interpreter" for row in table["rows"])
+    lines = [
+        _HEADER,
+        *([f"# {INTERPRETER_NOTE}"] if interpreted else []),
+        f"FORMAT = {table['format']}",
+        "",
+        "SETUPS = [",
+        *(f"    {_literal(setup)}," for setup in table["setups"]),
+        "]",
+        "",
+        "ROWS = [",
+        *(f"    {_row(row)}," for row in table["rows"]),
+        "]",
+    ]
+    return "\n".join(lines) + "\n" + _FUNCTIONS
+
+
+def _row(row: dict[str, Any]) -> str:
+    fields = (f"{name!r}: {_config(value) if name == 'config' else _literal(value)}" for name, value in row.items())
+    return "{" + ", ".join(fields) + "}"
+
+
+def _config(config: dict[str, Any]) -> str:
+    knobs = {name: value for name, value in config.items() if name not in _OPTIONS}
+    options = (f"{name}={_literal(config[name])}" for name in _OPTIONS if name in config)
+    return f"triton.Config({_literal(knobs)}, {', '.join(options)})"
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name!r}: {_literal(item)}" for name, item in value.items()) + "}"
+    # repr gives a name for infinity, and a table holds only literals.
+    return repr(value).replace("inf", "1e999") if isinstance(value, float) and math.isinf(value) else repr(value)

@@ -1,0 +1,1 @@
+"""Compiles, checks and times configs in child processes."""

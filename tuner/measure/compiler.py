@@ -1,0 +1,72 @@
+"""A compile worker: fills Triton's cache by calling `launch` on meta tensors, and holds no device memory."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from triton.runtime.cache import triton_key
+
+from tuner import templates
+from tuner.errors import described
+from tuner.measure.launches import compile_for, intercepted
+from tuner_db import Outcome
+from tuner_kernels.template import Config, Shape
+
+
+@dataclass(frozen=True)
+class Unbuilt:
+    """The pool could not tell. The timing child, with real tensors, will."""
+
+    reason: str
+    reached_compiler: bool
+
+
+class Compiler:
+    def __init__(self, kernel: str, report: Callable[[str], None]) -> None:
+        self._template = templates.load(kernel)
+        self._shape: Shape | None = None
+        self._inputs: tuple[Any, ...] | Unbuilt = ()
+        # Hashing Triton's own files takes a second, which is start-up and not any config's compile.
+        triton_key()
+
+    def prepare(self, target: Any, shape: Shape) -> None:
+        if shape != self._shape:
+            compile_for(target)
+            self._shape = shape
+            try:
+                self._inputs = meta_inputs(self._template.inputs, shape)
+            except Exception as error:
+                self._inputs = Unbuilt(described(error), reached_compiler=False)
+
+    def build(self, config: Config, shared_limit: int) -> Outcome | Unbuilt:
+        if isinstance(self._inputs, Unbuilt):
+            return self._inputs
+        kernels: list[Any] = []
+
+        def only_compile(kernel: Any, kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
+            kernels.append(None)
+            kernels[-1] = run(warmup=True)
+            return kernels[-1]
+
+        start = time.perf_counter()
+        try:
+            with intercepted(only_compile):
+                self._template.launch(dict(config), *self._inputs)
+        except Exception as error:
+            return Unbuilt(described(error), reached_compiler=bool(kernels))
+        seconds = time.perf_counter() - start
+        shared = max((kernel.metadata.shared for kernel in kernels), default=0)
+        if shared > shared_limit:
+            message = f"out of shared memory: needs {shared} bytes, and the device has {shared_limit}"
+            return Outcome("invalid", "compile", message, compile_s=seconds, facts={"shared": shared})
+        return Outcome("ok", "compile", compile_s=seconds)
+
+
+def meta_inputs(make: Callable[..., Any], shape: Shape) -> tuple[Any, ...]:
+    return as_tuple(make(dict(shape), torch.device("meta")))
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)

@@ -1,0 +1,169 @@
+"""The timing child: checks configs on the device, and times those that pass."""
+
+import functools
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from tuner import templates
+from tuner.devices.base import Call, Device, DeviceInfo
+from tuner.errors import described
+from tuner.measure.launches import intercepted
+from tuner.measure.problem import Problem, poisoned
+from tuner_db import Outcome, Setup
+from tuner_kernels.fingerprint import fingerprint
+from tuner_kernels.template import Config, Shape
+
+# A config this much slower than the best on its first run is not timed again.
+_CLEAR_LOSER = 1.3
+_TRIAL_S, _TRIAL_SAMPLES = 0.015, 15
+_RACE_S, _RACE_ROUNDS = 0.6, (9, 200)
+_BATCH_S = 0.1
+_MESSAGE_CHARACTERS = 2000
+
+
+class Runner:
+    def __init__(self, kernel: str, device: Device, report: Callable[[str], None]) -> None:
+        self._template = templates.load(kernel)
+        self._version = fingerprint(self._template)
+        self._device = device
+        self._info = device.open()
+        self._report = report
+        self._phase = "run"
+        self._prepared: tuple[Shape, int] | None = None
+
+    def describe(self) -> tuple[Setup, DeviceInfo]:
+        info = self._info
+        setup = Setup(
+            kernel=self._template.name,
+            template=self._version,
+            device=info.hardware.name,
+            variant=info.variant,
+            driver=info.driver,
+            triton=triton.__version__,
+            timing=self._device.timing,
+            timer=info.timer,
+        )
+        return setup, info
+
+    def prepare(self, shape: Shape, seed: int) -> str:
+        """Returns the template's version, by which the parent notices an edit between two workers."""
+        if self._prepared != (shape, seed):
+            self._prepared = None
+            vars(self).pop("_problem", None)
+            device = torch.device(self._device.torch_device)
+            self._problem = Problem(self._template, shape, device, seed, self._info.float64)
+            self._prepared = shape, seed
+        return self._version
+
+    def measure(self, config: Config, best_us: float) -> Outcome:
+        start, watch = time.perf_counter(), _Watch(self._enter)
+        try:
+            self._enter("run")
+            self._problem.restore()
+            with poisoned(), intercepted(watch):
+                result = self._call(config)()
+            self._device.synchronize()
+            fault = self._problem.fault(result)
+            del result
+            checked = time.perf_counter()
+            spent: dict[str, Any] = {"compile_s": watch.compile_s, "check_s": checked - start - watch.compile_s}
+            facts = watch.facts(config, self._template.host_knobs, self._device)
+            if fault:
+                # A wrong kernel may have written over the reference too.
+                self._prepared = None
+                return Outcome("wrong", "run", fault, facts=facts, **spent)
+            us = self._estimate(self._call(config), best_us)
+            return Outcome("ok", "run", us=us, time_s=time.perf_counter() - checked, facts=facts, **spent)
+        except Exception as error:
+            return self._failure(error)
+
+    def race(self, configs: Sequence[Config]) -> list[list[float]] | Outcome:
+        """Each config's times over rounds in which all of them run once."""
+        try:
+            return self._interleave([self._call(config) for config in configs])
+        except Exception as error:
+            return self._failure(error)
+
+    def _call(self, config: Config) -> Callable[[], Any]:
+        return lambda: self._template.launch(dict(config), *self._problem.inputs)
+
+    def _estimate(self, call: Call, best_us: float) -> float:
+        samples = self._time([call])
+        if samples[0] <= _CLEAR_LOSER * best_us:
+            samples += self._time([call] * min(int(_TRIAL_S * 1e6 / samples[0]), _TRIAL_SAMPLES - 1))
+        return statistics.median(samples)
+
+    def _interleave(self, calls: Sequence[Call]) -> list[list[float]]:
+        round_s = sum(self._time([call])[0] for call in calls) / 1e6
+        fewest, most = _RACE_ROUNDS
+        rounds = min(max(int(_RACE_S / round_s), fewest), most)
+        # A new order every round, so that no rival always inherits the same one's heat.
+        shuffled = functools.partial(random.Random(0).sample, range(len(calls)), len(calls))
+        order = [index for _ in range(rounds) for index in shuffled()]
+        batch = max(int(_BATCH_S / round_s * len(calls)), 1)
+        times: list[list[float]] = [[] for _ in calls]
+        for at in range(0, len(order), batch):
+            indices = order[at : at + batch]
+            for index, us in zip(indices, self._time([calls[index] for index in indices]), strict=True):
+                times[index].append(us)
+        return times
+
+    def _time(self, calls: Sequence[Call]) -> list[float]:
+        self._enter("run")
+        self._problem.restore()
+        return self._device.time(calls) if calls else []
+
+    def _enter(self, phase: str) -> None:
+        self._phase = phase
+        self._report(phase)
+
+    def _failure(self, error: Exception) -> Outcome:
+        message = described(error)
+        # Triton wraps the error of a nested function in one for each caller.
+        while (error := error.__cause__) and described(error) not in message:  # type: ignore[assignment]
+            message += f"\n{described(error)}"
+        if len(message) > _MESSAGE_CHARACTERS:
+            message = f"{message[: _MESSAGE_CHARACTERS // 2]}\n...\n{message[-_MESSAGE_CHARACTERS // 2 :]}"
+        return Outcome("crash" if self._device.is_fault(RuntimeError(message)) else "invalid", self._phase, message)
+
+
+class _Watch:
+    """Follows one `launch`: tells its compiling from its running, and notes what reached Triton."""
+
+    def __init__(self, enter: Callable[[str], None]) -> None:
+        self._enter = enter
+        self._seen: set[int] = set()
+        self._names: set[str] = set()
+        self._launches: list[tuple[dict[str, Any], Any]] = []
+        self.compile_s = 0.0
+
+    def __call__(self, kernel: Any, kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
+        # Only a kernel's first launch restarts the deadline, or an endless loop of launches would never meet it.
+        if id(kernel) not in self._seen:
+            self._seen.add(id(kernel))
+            self._names |= {*kernel.arg_names, *kwargs}
+            self._enter("compile")
+            start = time.perf_counter()
+            compiled = run(warmup=True)
+            # Reading `run` loads the binary, which on some backends is when native code is made.
+            getattr(compiled, "run", None)
+            self.compile_s += time.perf_counter() - start
+            self._launches.append((kwargs, compiled))
+            self._enter("run")
+        return run()
+
+    def facts(self, config: Config, host_knobs: Sequence[str], device: Device) -> dict[str, Any]:
+        """Of the main kernel, which is the one that was given most of the config."""
+        unseen = config.keys() - self._names if self._launches else set()
+        facts: dict[str, Any] = {"host": sorted(unseen | (config.keys() & set(host_knobs)))}
+        kwargs, compiled = max(self._launches, key=lambda seen: len(seen[0].keys() & config), default=({}, None))
+        if compiled is None:
+            return facts | {name: kwargs[name] for name in ("num_warps", "num_stages") if name in kwargs}
+        built = {name: getattr(compiled.metadata, name) for name in ("num_warps", "num_stages", "shared")}
+        return facts | built | device.facts(compiled)

@@ -1,0 +1,62 @@
+"""Stored studies as the commands show them."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from tuner.errors import unknown
+from tuner_db import Store, Study, Trial, spelled
+
+INTERPRETER_NOTE = "Interpreter times say nothing about a GPU: they only show that these configs are correct."
+
+
+def read(db: str, kernel: str | None) -> list[Study]:
+    with Store(db) as store:
+        known = store.kernels()
+        if kernel is not None and kernel not in known:
+            # `search` takes file.py:name, and a built-in's name in any case.
+            name = kernel.rpartition(":")[2]
+            if not (found := [each for each in known if each.lower() == name.lower()]):
+                raise unknown(f"kernel in {db}", kernel, known)
+            kernel = found[0]
+        return store.studies(kernel)
+
+
+def as_json(study: Study, default: dict[str, Any] | None = None) -> dict[str, Any]:
+    best, timed_default, setup = study.best, study.default, study.setup
+    if default is None:
+        # A search starts from its default.
+        default = study.final.default if study.final else next((trial.config for trial in study.trials), None)
+    return {
+        "kernel": setup.kernel,
+        "shape": study.shape,
+        "device": setup.device,
+        "timing": setup.timing,
+        "stale": study.stale,
+        "versions": {"template": setup.template, "triton": setup.triton, "driver": setup.driver},
+        "best": {"config": best.config, "us": best.us} if best else None,
+        "default": {"config": default, "us": timed_default.us if timed_default else None},
+        "trials": study.counts,
+    }
+
+
+def title(study: Study) -> str:
+    return f"{study.setup.kernel} {spelled(study.short_shape)}"
+
+
+def failures(study: Study) -> list[str]:
+    """One line for each cause, commonest first. Messages that differ only in their numbers are one cause."""
+    groups: dict[tuple[str, ...], list[Trial]] = defaultdict(list)
+    for trial in study.trials:
+        if (outcome := trial.outcome).status != "ok":
+            groups[outcome.status, outcome.phase, re.sub(r"-?\d[\d.e+-]*", "#", _gist(outcome.message))].append(trial)
+    return [
+        f"{len(trials)} {status} at {phase}: {_gist(trials[0].outcome.message)} (such as {spelled(trials[0].config)})"
+        for (status, phase, _), trials in sorted(groups.items(), key=lambda group: -len(group[1]))
+    ]
+
+
+def _gist(message: str) -> str:
+    """A compiler's error quotes source between its first line and its last."""
+    lines = [line.strip() for line in message.splitlines() if line.strip(" ^")]
+    return " ... ".join(dict.fromkeys(lines[:1] + lines[-1:]))

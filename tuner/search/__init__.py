@@ -1,0 +1,1 @@
+"""Finds each shape's fastest correct config."""

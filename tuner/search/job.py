@@ -1,0 +1,91 @@
+"""A whole `tuner search`: checks the request, starts the workers, and searches each shape."""
+
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tuner import shapes, templates
+from tuner.devices.base import Device
+from tuner.errors import BadInput
+from tuner.measure.bench import Bench
+from tuner.search import limits, loop, space
+from tuner_db import Setup, Store, Study, canonical, spelled
+from tuner_kernels.template import Config, Shape
+
+log = logging.getLogger(__name__)
+
+DEFAULT_TRIALS = {"device": 160, "interpreter": 8}
+
+
+@dataclass(frozen=True)
+class Request:
+    kernel: str
+    shapes: Sequence[str]
+    db: str
+    trials: int | None = None
+    time_s: float | None = None  # for all shapes together
+    timeout_s: float = 60.0
+    exhaustive: bool = False
+    settings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    retry: str | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Result:
+    study: Study
+    measured: int
+    default: Config
+
+
+def run(request: Request, device: Device, watch: Callable[[str], loop.Progress]) -> list[Result]:
+    """`watch(label)` is called as each shape starts, and gives what is told of its progress."""
+    end = time.monotonic() + (request.time_s or math.inf)
+    template = templates.load(request.kernel)
+    wanted = list({canonical(shape): shape for shape in (shapes.parse(template, s) for s in request.shapes)}.values())
+    if device.timing == "interpreter":
+        for shape in wanted:
+            limits.check_interpretable(template, shape)
+    unbounded = request.exhaustive or request.time_s
+    trials = request.trials or (math.inf if unbounded else DEFAULT_TRIALS[device.timing])
+
+    with Store(request.db, create=True) as store, Bench(request.kernel, device, request.timeout_s, trials) as bench:
+        hardware = bench.info.hardware
+        for shape in wanted:
+            limits.check_fits(template, shape, hardware.name, bench.info.memory_bytes)
+        spaces = [space.build(template, shape, hardware, request.settings) for shape in wanted]
+        if request.exhaustive and any(each.sampled for each in spaces):
+            raise BadInput(f"the space has over {space.MOST_CONFIGS:,} configs: narrow it with --set, or use --trials")
+        earlier = store.studies(template.name)
+        _announce_staleness(earlier, bench.setup)
+
+        results = []
+        for index, (shape, configs) in enumerate(zip(wanted, spaces, strict=True)):
+            now = time.monotonic()
+            deadline = now + (end - now) / (len(wanted) - index)
+            budget = loop.Budget(trials, deadline, request.timeout_s, request.retry, request.seed)
+            study_id = store.begin_study(bench.setup, shapes.key_rules(template), shape)
+            progress = watch(f"{template.name} {spelled(store.study(study_id).short_shape)}")
+            track = bench.track(shape, request.seed)
+            measured = loop.search(store, study_id, configs, track, budget, _hints(earlier, shape), progress)
+            results.append(Result(store.study(study_id), measured, configs.default))
+        return results
+
+
+def _hints(earlier: list[Study], shape: Shape) -> list[Config]:
+    """This shape's winners under other setups."""
+    return [best.config for study in earlier if study.shape == shape and (best := study.best)]
+
+
+def _announce_staleness(earlier: list[Study], setup: Setup) -> None:
+    outdated = [s for s in earlier if not s.stale and s.setup.device == setup.device and s.setup != setup]
+    if outdated:
+        before, now = dataclasses.asdict(outdated[0].setup), dataclasses.asdict(setup)
+        changes = ", ".join(f"{name} {before[name]} to {now[name]}" for name in now if before[name] != now[name])
+        log.warning(
+            "Changed since the last search: %s. The results for %d stored shape(s) are now stale, and will not be "
+            "exported: search each again to verify it.", changes, len(outdated),
+        )  # fmt: skip

@@ -1,0 +1,108 @@
+"""Turns what the user typed into a template's full shape key."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tuner.errors import BadInput, unknown
+from tuner_kernels import Key, Template
+from tuner_kernels.template import Shape
+
+_DTYPE_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
+_TRUTH = {"true": 1, "false": 0}
+
+
+def parse(template: Template, text: str) -> Shape:
+    """From `name=value` pairs, sizes joined by x, or the sizes and then pairs."""
+    parts = [part for part in re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", _joined(text))) if part]
+    pairs = _short_form(template, parts.pop(0)) if parts and "=" not in parts[0] else []
+    for part in parts:
+        name, equals, value = part.partition("=")
+        if not (name and equals and value):
+            raise BadInput(f"cannot read {part!r} in shape {text!r}: write name=value")
+        pairs.append((name, value))
+    given: dict[str, Any] = {}
+    for name, value in pairs:
+        if name.lower() in given:
+            raise BadInput(f"{name} is given twice in shape {text!r}: keep one")
+        given[name.lower()] = value
+    return complete(template, given)
+
+
+def complete(template: Template, given: Mapping[str, Any]) -> Shape:
+    keys = template.keys
+    names = {name.lower(): name for name in (*keys, *(key.same_as for key in keys.values() if key.same_as))}
+    for name in given:
+        if name.lower() not in names:
+            raise unknown(f"{template.name} shape key", name, names.values())
+    values = {names[name.lower()]: value for name, value in given.items()}
+    for shorthand in values.keys() - keys.keys():
+        if all(name in values for name, key in keys.items() if key.same_as == shorthand):
+            raise BadInput(f"{shorthand} is given along with every key that it stands for: drop it")
+
+    shape: Shape = {}
+    for name, key in keys.items():
+        source = name if name in values or not key.same_as else key.same_as
+        value = values.get(source, shape.get(source, key.default))
+        if value is None:
+            raise BadInput(f"the {template.name} shape lacks {source}: add {source}=...")
+        shape[name] = _value(source, key, value)
+    if template.check_shape:
+        try:
+            template.check_shape(shape)
+        except ValueError as error:
+            raise BadInput(str(error)) from error
+    return shape
+
+
+def key_rules(template: Template) -> dict[str, dict[str, Any]]:
+    """How left-out keys are filled in, for readers that have no template."""
+    return {
+        "defaults": {name: key.default for name, key in template.keys.items() if key.default is not None},
+        "same_as": {name: key.same_as for name, key in template.keys.items() if key.same_as},
+    }
+
+
+def _joined(text: str) -> str:
+    return re.sub(r"(?<=\d)\s*[xX\u00d7]\s*(?=-?\d)", "x", text)
+
+
+def _short_form(template: Template, text: str) -> list[tuple[str, str]]:
+    names = template.short_form or [name for name, key in template.keys.items() if key == Key(int)]
+    sizes = text.split("x")
+    if len(sizes) != len(names):
+        short = f", or sizes as {' x '.join(names)}" if names else ""
+        raise BadInput(f"cannot read shape {text!r}: write name=value pairs{short}")
+    return list(zip(names, sizes, strict=True))
+
+
+def _value(name: str, key: Key, given: Any) -> Any:
+    text = str(given).strip()
+    value: Any
+    if key.type is str:
+        plain = text.lower().removeprefix("torch.")
+        value = _DTYPE_SPELLINGS.get(plain, plain) if name in ("dtype", "out") else text
+        value = next((choice for choice in key.choices if str(choice).lower() == value.lower()), value)
+    else:
+        value = _number(name, key, text)
+    if key.choices and value not in key.choices:
+        raise unknown(name, text, map(str, key.choices))
+    return value
+
+
+def _number(name: str, key: Key, text: str) -> Any:
+    flag = key.type is bool or set(key.choices) == {0, 1}
+    try:
+        number = float(_TRUTH.get(text.lower(), text) if flag else text)
+    except ValueError:
+        number = math.nan
+    if flag and number not in (0, 1):
+        raise BadInput(f"{name}={text} is not a flag: give 0 or 1")
+    if not math.isfinite(number) or (key.type is int and not number.is_integer()):
+        raise BadInput(f"{name}={text} is not valid: give a {'whole ' if key.type is int else ''}number")
+    if key.minimum is not None and number < key.minimum:
+        raise BadInput(f"{name}={text} is too small: give {key.minimum} or more")
+    if key.minimum is None and key.type is int and not key.choices and number < 1:
+        raise BadInput(f"{name}={text} is not a size: sizes must be positive")
+    return key.type(number)
