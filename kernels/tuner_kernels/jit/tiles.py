@@ -27,8 +27,8 @@ def matrix(X, strides, b, h, first, rows, cols, R: tl.constexpr, C: tl.constexpr
 @triton.jit
 def _address(view, row, col, R: tl.constexpr, C: tl.constexpr):
     r, c = tl.arange(0, R)[:, None], tl.arange(0, C)[None, :]
-    corner = view[0] + tl.cast(row, tl.int64) * view[1] + col
-    return corner + (r.to(tl.int64) * view[1] + c), r < view[2] - row, c < view[3] - col
+    first_tile = view[0] + (r.to(tl.int64) * view[1] + c)
+    return first_tile + (tl.cast(row, tl.int64) * view[1] + col), r < view[2] - row, c < view[3] - col
 
 
 @triton.jit

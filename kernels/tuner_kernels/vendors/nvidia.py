@@ -16,6 +16,8 @@ _ATTENTION: Space = {
     "num_warps": [4, 8],
     "LOADS": ["pointers", "tma"],
     "PEEL": [0, 1],
+    # The most registers with which three, or four, programs of four warps share a multiprocessor.
+    "maxnreg": [128, 168, None],
 }
 _GEMM: Space = {
     "BLOCK_M": [16, 32, 64, 128, 256],
@@ -47,7 +49,7 @@ def _fits(config: Config, shape: Shape, hardware: Hardware, tiles: footprint.Foo
     asynchronous = hopper and config["BLOCK_M"] >= 64 and shape["dtype"] != "fp32"
     buffers = max(config["num_stages"] - (not asynchronous), 1)
     # fp32 products are unrolled into scalar FMAs, and large tiles of them compile for minutes.
-    per_thread = 64 if shape["dtype"] == "fp32" else 200
+    per_thread = 64 if shape["dtype"] == "fp32" else (config.get("maxnreg") or 232) - 32
     return (
         (hopper or not tma)
         and config["num_warps"] <= hardware.max_warps
@@ -59,15 +61,15 @@ def _fits(config: Config, shape: Shape, hardware: Hardware, tiles: footprint.Foo
 def _attention_picks(shape: Shape, hardware: Hardware) -> list[Config]:
     return configs(
         _ATTENTION,
-        (64, 64, 3, 4, "tma", 1),
-        (64, 128, 2, 4, "tma", 1),
-        (128, 128, 3, 8, "tma", 1),
-        (64, 128, 1, 4, "tma", 1),
-        (128, 64, 3, 8, "pointers", 1),
-        (64, 64, 3, 4, "pointers", 1),
-        (64, 32, 2, 4, "pointers", 1),
-        (16, 16, 2, 4, "pointers", 0),
-        (16, 16, 1, 4, "pointers", 0),
+        (64, 64, 3, 4, "tma", 1, None),
+        (64, 128, 2, 4, "tma", 1, 168),
+        (128, 128, 3, 8, "tma", 1, None),
+        (64, 128, 1, 4, "tma", 1, 168),
+        (128, 64, 3, 8, "pointers", 1, None),
+        (64, 64, 3, 4, "pointers", 1, None),
+        (64, 32, 2, 4, "pointers", 1, None),
+        (16, 16, 2, 4, "pointers", 0, None),
+        (16, 16, 1, 4, "pointers", 0, None),
     )
 
 
