@@ -1,4 +1,4 @@
-"""The main job from an empty Triton cache: search, export, then run the ops from the table against torch's kernels.
+"""The main job on an NVIDIA GPU, from an empty Triton cache: search, export, then the ops against torch's kernels.
 
 python benchmarks/end_to_end.py [FOLDER]
 """
@@ -11,7 +11,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
+
+import torch
+from triton.testing import do_bench
+
+import tuner_kernels
+from tuner_kernels.registry import TEMPLATES
 
 SEARCHES = {"attn": "b=4,h=32,hkv=8,s=4096,d=128,causal=1", "gemm": "m=4096,n=4096,k=4096,bias=1,act=gelu_tanh"}
 ROUNDS = 7
@@ -21,16 +28,17 @@ def tuner(*args: str) -> str:
     return subprocess.run([sys.executable, "-m", "tuner", *args], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def captured(call: Callable[[], Any]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
 def compare(result: dict[str, Any]) -> None:
     """Times with Triton's do_bench, which shares no code with the tuner's timer."""
-    import torch
-    from triton.testing import do_bench
-
-    import tuner_kernels
-    from tuner_kernels.registry import TEMPLATES
-
     template = TEMPLATES[result["kernel"]]
-    inputs = template.inputs(result["shape"], torch.accelerator.current_accelerator())
+    inputs = template.inputs(result["shape"], torch.device("cuda"))
     if template.name == "attn":
         ours = functools.partial(tuner_kernels.flash_attn_func, *inputs[:3], causal=True)
     else:
@@ -38,7 +46,11 @@ def compare(result: dict[str, Any]) -> None:
     rivals = {"ours": ours, **template.peers(*inputs)}
     for call in rivals.values():
         torch.testing.assert_close(ours(), call(), atol=0.05, rtol=0.02)
-    rounds = [{name: 1e3 * do_bench(call, return_mode="median") for name, call in rivals.items()} for _ in range(ROUNDS)]
+    # Replayed as graphs, because do_bench would count any Python that outlasts its cache wipe.
+    rivals = {name: captured(call) for name, call in rivals.items()}
+    rounds = [
+        {name: 1e3 * do_bench(call, return_mode="median") for name, call in rivals.items()} for _ in range(ROUNDS)
+    ]
     us = {name: statistics.median(each[name] for each in rounds) for name in rivals}
 
     reported, own = result["best"]["us"], us.pop("ours")

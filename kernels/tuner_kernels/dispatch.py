@@ -1,7 +1,6 @@
 """What every op does between checking its arguments and launching."""
 
 import ast
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -43,7 +42,9 @@ def run(template: Template, shape: Shape, forced: str | None, *inputs: Any) -> A
     if forced is not None:
         config = _overridden(config, forced)
     # Triton launches on the current device, wherever the tensors are.
-    with contextlib.nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index):
+    if device.index is None or _device_count() == 1:
+        return template.launch(config, *inputs)
+    with torch.accelerator.device_index(device.index):
         return template.launch(config, *inputs)
 
 
@@ -71,4 +72,5 @@ def _overridden(config: Config, forced: str) -> Config:
     return config | knobs
 
 
+_device_count = functools.cache(torch.accelerator.device_count)
 _parse: Callable[[str], Config] = functools.lru_cache(256)(ast.literal_eval)

@@ -1,31 +1,58 @@
-"""The host's half of jit/tiles.py: turns tensors into what each load style reads."""
+"""The host's half of jit/tiles.py: turns tensors into what each load style reads.
+
+This runs on every call of an op, so it makes no tensor views and caches what follows from sizes and strides.
+"""
 
 import contextvars
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+# The tensor's axes that serve as batch, head, row and column. None stands for an axis of one element.
+Axes = tuple[int | None, int | None, int, int]
+
 _ALIGNMENT = 16
+_LAYOUTS_KEPT = 4096
 
 
-def unit_stride(x: torch.Tensor) -> torch.Tensor:
-    return x if x.stride(-1) == 1 or x.shape[-1] == 1 else x.contiguous()
+class _Layout(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # of the three outer axes
+    aligned: bool
 
 
-def load_style(wanted: str, *tensors: torch.Tensor) -> str:
-    """`wanted`, or pointers if a tensor cannot be described. Intel trusts alignment, so it must be checked here."""
-    return wanted if wanted == "pointers" or all(map(_describable, tensors)) else "pointers"
+class Operand:
+    """A tensor seen as [batch, head, row, column]. It is copied if its columns are not adjacent."""
+
+    __slots__ = ("layout", "tensor")
+
+    def __init__(self, x: torch.Tensor, axes: Axes) -> None:
+        if x.stride(axes[3]) != 1 and x.size(axes[3]) > 1:
+            x = x.movedim(axes[3], -1).contiguous().movedim(-1, axes[3])
+        self.tensor = x
+        self.layout = _layout(x.shape, x.stride(), x.element_size(), axes)
+
+    def tiled(self, loads: str, rows: int, cols: int) -> tuple[Any, tuple[int, ...]]:
+        """The two kernel arguments: a handle, and the strides."""
+        if loads != "tma":
+            return self.tensor, self.layout.strides
+        # Validating a descriptor costs more than launching with it, so a checked one is copied.
+        descriptor = object.__new__(TensorDescriptor)
+        vars(descriptor).update(_descriptor_fields(self.layout, self.tensor.dtype, rows, cols), base=self.tensor)
+        return descriptor, self.layout.strides
 
 
-def operand(x: torch.Tensor, loads: str, rows: int, cols: int) -> tuple[Any, tuple[int, ...]]:
-    """A [batch, head, row, column] tensor as a kernel takes it: a handle, and the three outer strides."""
-    strides = _strides(x)
-    if loads == "tma":
-        return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, 1, rows, cols]), strides
-    return x, strides
+def load_style(wanted: str, *operands: Operand) -> str:
+    """`wanted`, or pointers if an operand cannot be described. Intel trusts alignment, so it must be checked here."""
+    if wanted != "pointers":
+        for operand in operands:
+            if not operand.layout.aligned or operand.tensor.data_ptr() % _ALIGNMENT:
+                return "pointers"
+    return wanted
 
 
 def block(size: int) -> int:
@@ -48,15 +75,16 @@ def start(kernel: Any, programs: int, device: torch.device, loads: str) -> Calla
     return lambda *args, **kwargs: context.run(launch, *args, **kwargs)
 
 
-def _strides(x: torch.Tensor) -> tuple[int, ...]:
+@functools.lru_cache(_LAYOUTS_KEPT)
+def _layout(shape: tuple[int, ...], stride: tuple[int, ...], itemsize: int, axes: Axes) -> _Layout:
+    sizes = tuple(1 if axis is None else shape[axis] for axis in axes)
     # An axis of one element is never stepped along, so it gets a stride that is aligned and shares a binary.
-    return tuple(stride if size > 1 else _ALIGNMENT for size, stride in zip(x.shape[:3], x.stride(), strict=False))
+    strides = tuple(_ALIGNMENT if axis is None or shape[axis] == 1 else stride[axis] for axis in axes[:3])
+    aligned = 0 not in (*sizes, *strides) and all(span * itemsize % _ALIGNMENT == 0 for span in (*strides, sizes[3]))
+    return _Layout(sizes, strides, aligned)
 
 
-def _describable(x: torch.Tensor) -> bool:
-    spans = (*_strides(x), x.shape[-1])
-    return (
-        x.numel() > 0
-        and x.data_ptr() % _ALIGNMENT == 0
-        and all(span > 0 and span * x.element_size() % _ALIGNMENT == 0 for span in spans)
-    )
+@functools.lru_cache(_LAYOUTS_KEPT)
+def _descriptor_fields(layout: _Layout, dtype: torch.dtype, rows: int, cols: int) -> dict[str, Any]:
+    base = torch.empty(0, dtype=dtype, device="meta")
+    return vars(TensorDescriptor(base, list(layout.sizes), [*layout.strides, 1], [1, 1, rows, cols]))

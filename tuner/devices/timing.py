@@ -10,7 +10,7 @@ from tuner.devices.base import Call
 
 _WIPE_BYTES = 256 * 2**20
 _IDLE_S = 0.25
-_MOST_WIPES = 64
+_WIPES = (1, 8, 64)
 _ATTEMPTS = 8
 
 
@@ -44,17 +44,10 @@ class Stopwatch:
         """Times each call while the device is still busy with a wipe, so that it never waits for Python."""
         self.warm(calls)
         times: dict[int, float] = {}
-        wipes = 1
         for _ in range(_ATTEMPTS):
             queued = {}
             for index in (index for index in range(len(calls)) if index not in times):
-                while True:
-                    start, end = self._queue(calls[index], wipes)
-                    # A call that synchronises can never be got ahead of, and is timed as it is.
-                    if not start.query() or wipes == _MOST_WIPES:
-                        break
-                    wipes *= 2
-                queued[index] = start, end
+                queued[index] = self._queue_ahead(calls[index])
             self._gpu.synchronize()
             samples = {index: start.elapsed_time(end) * 1e3 for index, (start, end) in queued.items()}
             times |= {index: us for index, us in samples.items() if us > 0}
@@ -63,11 +56,16 @@ class Stopwatch:
                 return [times[index] for index in range(len(calls))]
         raise RuntimeError("the device's events keep giving times that are not positive")
 
-    def _queue(self, call: Call, wipes: int) -> tuple[Any, Any]:
-        start, end = self._gpu.Event(enable_timing=True), self._gpu.Event(enable_timing=True)
-        for _ in range(wipes):
-            self.wipe_cache()
-        start.record()
-        call()
-        end.record()
+    def _queue_ahead(self, call: Call) -> tuple[Any, Any]:
+        # As few wipes as will do: a power-limited card rests during them, and then runs faster than it can keep up.
+        for wipes in _WIPES:
+            start, end = self._gpu.Event(enable_timing=True), self._gpu.Event(enable_timing=True)
+            for _ in range(wipes):
+                self.wipe_cache()
+            start.record()
+            call()
+            end.record()
+            if not start.query():
+                break
+        # A call that synchronises can never be got ahead of, and is timed as it is.
         return start, end

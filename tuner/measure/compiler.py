@@ -65,7 +65,20 @@ class Compiler:
 
 
 def meta_inputs(make: Callable[..., Any], shape: Shape) -> tuple[Any, ...]:
-    return as_tuple(make(dict(shape), torch.device("meta")))
+    with _NoRandomFills():
+        return as_tuple(make(dict(shape), torch.device("meta")))
+
+
+class _NoRandomFills(torch.overrides.TorchFunctionMode):
+    """Meta tensors hold no values, and "filling" them imports half of torch's compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.randn, torch.rand) and str(kwargs.get("device")) == "meta" and "generator" not in kwargs:
+            func = torch.empty
+        elif func in (torch.Tensor.normal_, torch.Tensor.uniform_) and args[0].is_meta:
+            return args[0]
+        return func(*args, **kwargs)
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

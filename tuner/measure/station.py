@@ -11,7 +11,7 @@ from tuner.measure.worker import Worker, WorkerLost
 from tuner_db import Outcome
 
 # Compiled kernels pile up in a process, so a worker is replaced before that can matter.
-_JOBS_PER_WORKER = 500
+_JOBS_PER_WORKER = 5000
 _EXHAUSTED = re.compile(r"out of memory|OutOfMemory|MemoryError|bad_alloc|Cannot allocate|OUT_OF_\w*MEMORY", re.I)
 
 

@@ -8,12 +8,14 @@ from tuner_kernels.attention import keys, peers, reference
 from tuner_kernels.attention.scoring import Scoring, band, positive_scale
 from tuner_kernels.dtypes import DTYPES, itemsize
 from tuner_kernels.jit.dense import dense_attention_kernel
-from tuner_kernels.operands import block, cdiv, load_style, operand, start, unit_stride
+from tuner_kernels.operands import Operand, block, cdiv, load_style, start
 from tuner_kernels.sampling import sampled_rows
 from tuner_kernels.template import Config, Key, Shape, Template
 from tuner_kernels.vendors import Planner
 
 Tensor = torch.Tensor
+
+BSHD = (0, 2, 1, 3)
 
 # Heads run together while their keys and values fit this much cache.
 _CACHE_BYTES = 16 * 2**20
@@ -22,18 +24,17 @@ _CACHE_BYTES = 16 * 2**20
 def launch(config: Config, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, lse: Tensor | None = None) -> Tensor:
     """q [b, sq, h, d], k [b, sk, hkv, d] and v [b, sk, hkv, dv] give [b, sq, h, dv], and fill `lse` [b, h, sq]."""
     (b, sq, h, d), (_, sk, hkv, dv) = q.shape, v.shape
-    out = q.new_empty(b, sq, h, dv)
+    out = q.new_empty((b, sq, h, dv))
     q, scale = positive_scale(q, scoring.scale)
-    q, k, v, o = (unit_stride(x).transpose(1, 2) for x in (q, k, v, out))
-    m, n, loads = config["BLOCK_M"], config["BLOCK_N"], load_style(config["LOADS"], q, k, v, o)
+    queries, keys_, values, outputs = (Operand(x, BSHD) for x in (q, k, v, out))
+    m, n, loads = config["BLOCK_M"], config["BLOCK_N"], load_style(config["LOADS"], queries, keys_, values, outputs)
+    wide, v_wide = block(d), block(dv)
     together = min(max(_CACHE_BYTES // max(sk * (d + dv) * k.element_size(), 1), 1) * (h // hkv), b * h)
     start(dense_attention_kernel, b * h * cdiv(sq, m), q.device, loads)(
-        *operand(q, loads, m, block(d)),
-        *operand(k, loads, n, block(d)),
-        *operand(v, loads, n, block(dv)),
-        *operand(o, loads, m, block(dv)),
+        *queries.tiled(loads, m, wide), *keys_.tiled(loads, n, wide),
+        *values.tiled(loads, n, v_wide), *outputs.tiled(loads, m, v_wide),
         lse, b, h, h // hkv, sq, sk, *band(scoring, sq, sk), together, scale, scoring.softcap or None,
-        d, dv, block(d), block(dv), **config | {"LOADS": loads},
+        d, dv, wide, v_wide, **config | {"LOADS": loads},
     )  # fmt: skip
     return out
 

@@ -3,7 +3,7 @@
 import torch
 
 from tuner_kernels.jit.gemm import gemm_kernel
-from tuner_kernels.operands import cdiv, load_style, operand, start, unit_stride
+from tuner_kernels.operands import Operand, cdiv, load_style, start
 from tuner_kernels.template import Config
 from tuner_kernels.vendors import hardware_of
 
@@ -12,27 +12,31 @@ Tensor = torch.Tensor
 
 def transposed(x: Tensor) -> bool:
     """Whether a matrix is stored column by column."""
-    rows, cols = x.stride()[-2:]
-    return rows == 1 and cols != 1
+    return x.stride(-2) == 1 and x.stride(-1) != 1
 
 
 def launch(config: Config, a: Tensor, b: Tensor, bias: Tensor | None, act: str) -> Tensor:
-    """a [batch, m, k] and b [batch, k, n] give [batch, m, n]."""
-    (batch, m, k), n = a.shape, b.shape[-1]
-    out = a.new_empty(batch, m, n)
+    """a [m, k] and b [k, n] give [m, n], and all three may have a batch axis in front."""
+    (*outer, m, k), n, device = a.shape, b.shape[-1], a.device
+    batch, out = outer[0] if outer else 1, a.new_empty((*outer, m, n))
     a_t, b_t = transposed(a), transposed(b)
-    a, b, c = (unit_stride(x)[:, None] for x in (a.mT if a_t else a, b.mT if b_t else b, out))
+    x, w, y = _stored(a, a_t), _stored(b, b_t), _stored(out, False)
 
-    knobs: Config = config | {"LOADS": load_style(config["LOADS"], a, b, c)}
-    loads, bm, bn, bk = (knobs[name] for name in ("LOADS", "BLOCK_M", "BLOCK_N", "BLOCK_K"))
+    knobs: Config = config | {"LOADS": load_style(config["LOADS"], x, w, y)}
+    loads, bm, bn, bk = knobs["LOADS"], knobs["BLOCK_M"], knobs["BLOCK_N"], knobs["BLOCK_K"]
     programs = batch * cdiv(m, bm) * cdiv(n, bn)
     if per_core := knobs.pop("PERSISTENT"):
-        programs = min(programs, per_core * hardware_of(a.device).cores)
-    start(gemm_kernel, programs, a.device, loads)(
-        *operand(a, loads, *((bk, bm) if a_t else (bm, bk))),
-        *operand(b, loads, *((bn, bk) if b_t else (bk, bn))),
-        *operand(c, loads, bm, bn // knobs["SUBTILE"]),
-        None if bias is None else unit_stride(bias), batch, m, n, k,
+        programs = min(programs, per_core * hardware_of(device).cores)
+    start(gemm_kernel, programs, device, loads)(
+        *x.tiled(loads, *((bk, bm) if a_t else (bm, bk))),
+        *w.tiled(loads, *((bn, bk) if b_t else (bk, bn))),
+        *y.tiled(loads, bm, bn // knobs["SUBTILE"]),
+        None if bias is None else bias.contiguous(), batch, m, n, k,
         A_T=a_t, B_T=b_t, ACT=act, PRECISION="ieee", FLATTEN=bool(per_core), **knobs,
     )  # fmt: skip
     return out
+
+
+def _stored(x: Tensor, by_columns: bool) -> Operand:
+    batch = 0 if x.dim() == 3 else None
+    return Operand(x, (batch, None, -1, -2) if by_columns else (batch, None, -2, -1))

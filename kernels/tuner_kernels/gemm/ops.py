@@ -8,8 +8,9 @@ from torch import Tensor
 from tuner_kernels import dispatch
 from tuner_kernels.dtypes import NAMES
 from tuner_kernels.gemm.launch import transposed
-from tuner_kernels.gemm.reference import ACTIVATIONS
+from tuner_kernels.gemm.reference import ACTIVATIONS, reference
 from tuner_kernels.gemm.template import gemm
+from tuner_kernels.template import Shape
 
 
 def fused_gemm(
@@ -32,17 +33,17 @@ def fused_gemm(
 
 
 def _run(a: Tensor, b: Tensor, bias: Tensor | None, act: str, config: str | None) -> Tensor:
-    (k, n), batch = b.shape[-2:], b.shape[:-2].numel()
-    m = a.shape[:-1].numel() // max(batch, 1)
-    sizes = (*a.shape[:-1], n)
-    if 0 in sizes:
-        return a.new_empty(sizes)
-    if k == 0:
-        return ACTIVATIONS[act](a.new_zeros(sizes) + (0 if bias is None else bias))
-    a, b = a.reshape(batch, m, k), b.reshape(batch, k, n)
-    layout = "nt"[transposed(a)] + "nt"[transposed(b)]
-    shape = {"m": m, "n": n, "k": k, "b": batch, "layout": layout, "bias": int(bias is not None), "act": act}
-    return dispatch.run(gemm, shape | {"dtype": NAMES[a.dtype]}, config, a, b, bias, act).view(sizes)
+    if a.dim() != b.dim() or a.dim() > 3:
+        batch = (b.shape[:-2].numel(),) if b.dim() > 2 else ()
+        m = a.shape[-2] if batch else a.shape[:-1].numel()
+        out = _run(a.reshape(*batch, m, a.shape[-1]), b.reshape(*batch, *b.shape[-2:]), bias, act, config)
+        return out.view(*a.shape[:-1], b.shape[-1])
+    (*outer, m, k), n = a.shape, b.shape[-1]
+    if 0 in (*outer, m, n, k):
+        return reference(a, b, bias, act)
+    shape: Shape = {"m": m, "n": n, "k": k, "b": outer[0] if outer else 1}
+    shape |= {"layout": "nt"[transposed(a)] + "nt"[transposed(b)], "bias": int(bias is not None), "act": act}
+    return dispatch.run(gemm, shape | {"dtype": NAMES[a.dtype]}, config, a, b, bias, act)
 
 
 def _fake(a: Tensor, b: Tensor, *options: Any) -> Tensor:
