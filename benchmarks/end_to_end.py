@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,13 +27,6 @@ def tuner(*args: str) -> str:
     return subprocess.run([sys.executable, "-m", "tuner", *args], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def captured(call: Callable[[], Any]) -> Callable[[], None]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return graph.replay
-
-
 def compare(result: dict[str, Any]) -> None:
     """Times with Triton's do_bench, which shares no code with the tuner's timer."""
     template = TEMPLATES[result["kernel"]]
@@ -46,8 +38,7 @@ def compare(result: dict[str, Any]) -> None:
     rivals = {"ours": ours, **template.peers(*inputs)}
     for call in rivals.values():
         torch.testing.assert_close(ours(), call(), atol=0.05, rtol=0.02)
-    # Replayed as graphs, because do_bench would count any Python that outlasts its cache wipe.
-    rivals = {name: captured(call) for name, call in rivals.items()}
+    # These kernels all outlast their Python, so the device never waits and do_bench times it alone.
     rounds = [
         {name: 1e3 * do_bench(call, return_mode="median") for name, call in rivals.items()} for _ in range(ROUNDS)
     ]

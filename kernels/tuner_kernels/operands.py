@@ -55,9 +55,15 @@ def load_style(wanted: str, *operands: Operand) -> str:
     return wanted
 
 
-def block(size: int) -> int:
-    """The tile width that holds `size` columns; tl.dot takes none under 16."""
-    return max(16, 1 << (size - 1).bit_length())
+def head_blocks(d: int, dv: int) -> tuple[int, int]:
+    """The tile widths that hold a key and a value. tl.dot takes none under 16.
+
+    Under 64 they are kept equal: ptxas 12.8 miscompiles Hopper products whose operands take turns in one
+    shared buffer with different swizzles, and the width sets the swizzle.
+    """
+    wide, v_wide = (1 << (size - 1).bit_length() for size in (d, dv))
+    least = max(16, min(max(wide, v_wide), 64))
+    return max(wide, least), max(v_wide, least)
 
 
 def cdiv(a: int, b: int) -> int:

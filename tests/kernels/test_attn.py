@@ -116,6 +116,13 @@ def test_bad_arguments_raise(device, change, error, words):
         flash_attn_func(**{"q": q, "k": k, "v": v} | change(q, k, v))
 
 
+@pytest.mark.parametrize(("d", "dv"), [(64, 32), (32, 64), (32, 16), (128, 16), (128, 64)])
+def test_keys_and_values_of_unlike_widths_take_turns_in_shared_memory(device, d, dv):
+    q, k, v = qkv(device, sq=128, sk=128, d=d, dv=dv)
+    out = flash_attn_func(q, k, v, config={"BLOCK_M": 128, "BLOCK_N": 64, "num_stages": 1, "num_warps": 8, "PEEL": 0})
+    assert_matches(out, reference.dense(*wide(q, k, v), Scoring(d**-0.5))[0])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("loads", ["pointers", "tma"])
 def test_offsets_past_two_to_the_31(gpu, loads):

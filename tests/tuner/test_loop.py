@@ -2,6 +2,7 @@
 
 import math
 import random
+import statistics
 import time
 from concurrent.futures import Future
 
@@ -51,7 +52,7 @@ class Track:
 
     def race(self, entrants):
         self.races += 1
-        return [[self.sample(config) for _ in range(30)] for config in entrants]
+        return [[statistics.median(self.sample(c) for _ in range(5)) for _ in range(9)] for c in entrants]
 
     def abandon(self):
         pass

@@ -1,6 +1,5 @@
 """The timing child: checks configs on the device, and times those that pass."""
 
-import functools
 import random
 import statistics
 import time
@@ -22,8 +21,7 @@ from tuner_kernels.template import Config, Shape
 # A config this much slower than the best on its first run is not timed again.
 _CLEAR_LOSER = 1.3
 _TRIAL_S, _TRIAL_SAMPLES = 0.015, 15
-_RACE_S, _RACE_ROUNDS = 0.6, (9, 200)
-_BATCH_S = 0.1
+_ROUNDS, _TURN_S, _MOST_RUNS = 9, 0.025, 80
 _MESSAGE_CHARACTERS = 2000
 
 
@@ -84,7 +82,7 @@ class Runner:
             return self._failure(error)
 
     def race(self, configs: Sequence[Config]) -> list[list[float]] | Outcome:
-        """Each config's times over rounds in which all of them run once."""
+        """Each config's times over rounds in which all of them take a turn."""
         try:
             return self._interleave([self._call(config) for config in configs])
         except Exception as error:
@@ -100,19 +98,15 @@ class Runner:
         return statistics.median(samples)
 
     def _interleave(self, calls: Sequence[Call]) -> list[list[float]]:
-        round_s = sum(self._time([call])[0] for call in calls) / 1e6
-        fewest, most = _RACE_ROUNDS
-        rounds = min(max(int(_RACE_S / round_s), fewest), most)
-        # A new order every round, so that no rival always inherits the same one's heat.
-        shuffled = functools.partial(random.Random(0).sample, range(len(calls)), len(calls))
-        order = [index for _ in range(rounds) for index in shuffled()]
-        batch = max(int(_BATCH_S / round_s * len(calls)), 1)
+        """In each round every call takes a turn of several runs, which lets the clocks settle to its own power draw."""
+        runs = [min(int(_TURN_S * 1e6 / self._time([call])[0]) + 1, _MOST_RUNS) for call in calls]
         times: list[list[float]] = [[] for _ in calls]
-        for at in range(0, len(order), batch):
-            indices = order[at : at + batch]
-            for index, us in zip(indices, self._time([calls[index] for index in indices]), strict=True):
-                times[index].append(us)
-        return times
+        chance = random.Random(0)
+        # The first round is dropped: a card that comes from rest runs faster than it can keep up.
+        for _ in range(1 + _ROUNDS):
+            for index in chance.sample(range(len(calls)), len(calls)):
+                times[index].append(statistics.median(self._time([calls[index]] * runs[index])))
+        return [own[1:] for own in times]
 
     def _time(self, calls: Sequence[Call]) -> list[float]:
         self._enter("run")

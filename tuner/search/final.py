@@ -12,6 +12,8 @@ from tuner_kernels.template import Config
 _LEADERS = 5
 # Two runs of one config can differ by this much however many samples each has.
 _LEAST_GAIN = 0.01
+# Standard errors. Many, because the best of several rivals is on trial and the spread rests on few rounds.
+_ERRORS = 6
 
 
 class Racetrack(Protocol):
@@ -66,10 +68,10 @@ def beats(rival: Sequence[float], default: Sequence[float]) -> bool:
     """Whether the rival is faster beyond the noise. Rounds are compared in pairs, which cancels drift."""
     gains = [math.log(slow / fast) for fast, slow in zip(rival, default, strict=True)]
     gain = statistics.median(gains)
-    spread = 1.4826 * statistics.median(abs(each - gain) for each in gains)
+    # The round furthest out is left aside: a power-limited card dips now and then.
+    spread = statistics.stdev(sorted(gains, key=lambda each: abs(each - gain))[:-1])
     error = 1.2533 * spread / math.sqrt(len(gains))
-    # Wide, because the best of several rivals is on trial, and wider still when the spread rests on few rounds.
-    return gain > max((3 + 40 / len(gains)) * error, _LEAST_GAIN)
+    return gain > max(_ERRORS * error, _LEAST_GAIN)
 
 
 def _ranked(configs: list[Config], times: list[list[float]], default: Config) -> list[Finalist]:

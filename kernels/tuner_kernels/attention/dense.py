@@ -8,7 +8,7 @@ from tuner_kernels.attention import keys, peers, reference
 from tuner_kernels.attention.scoring import Scoring, band, positive_scale
 from tuner_kernels.dtypes import DTYPES, itemsize
 from tuner_kernels.jit.dense import dense_attention_kernel
-from tuner_kernels.operands import Operand, block, cdiv, load_style, start
+from tuner_kernels.operands import Operand, cdiv, head_blocks, load_style, start
 from tuner_kernels.sampling import sampled_rows
 from tuner_kernels.template import Config, Key, Shape, Template
 from tuner_kernels.vendors import Planner
@@ -28,7 +28,7 @@ def launch(config: Config, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, ls
     q, scale = positive_scale(q, scoring.scale)
     queries, keys_, values, outputs = (Operand(x, BSHD) for x in (q, k, v, out))
     m, n, loads = config["BLOCK_M"], config["BLOCK_N"], load_style(config["LOADS"], queries, keys_, values, outputs)
-    wide, v_wide = block(d), block(dv)
+    wide, v_wide = head_blocks(d, dv)
     together = min(max(_CACHE_BYTES // max(sk * (d + dv) * k.element_size(), 1), 1) * (h // hkv), b * h)
     start(dense_attention_kernel, b * h * cdiv(sq, m), q.device, loads)(
         *queries.tiled(loads, m, wide), *keys_.tiled(loads, n, wide),

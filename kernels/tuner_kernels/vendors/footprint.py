@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tuner_kernels.dtypes import itemsize
-from tuner_kernels.operands import block
+from tuner_kernels.operands import head_blocks
 from tuner_kernels.template import Config, Shape
 
 
@@ -14,7 +14,7 @@ class Footprint(NamedTuple):
 
 
 def attention(config: Config, shape: Shape) -> Footprint:
-    m, n, d, dv = config["BLOCK_M"], config["BLOCK_N"], block(shape["d"]), block(shape["dv"])
+    m, n, (d, dv) = config["BLOCK_M"], config["BLOCK_N"], head_blocks(shape["d"], shape["dv"])
     size = itemsize(shape["dtype"])
     return Footprint(n * (d + dv) * size, m * d * size, m * (n + dv))
 
