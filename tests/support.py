@@ -11,7 +11,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from tuner.cli import main
-from tuner_db import Finalist, Outcome, Setup, Store
+from tuner_db import Final, Finalist, Outcome, Setup, Store
 
 ROOT = Path(__file__).parent.parent
 DOUBLE = f"{ROOT / 'examples' / 'double.py'}:double"
@@ -45,7 +45,8 @@ def store_winner(db, shape, config, *, us=10.0, default=None, facts=None, rules=
         study = store.begin_study(dataclasses.replace(SETUP, **setup), rules, shape)
         for each, time_us in entries:
             store.record(study, each, Outcome("ok", "run", us=time_us * 0.9, facts=facts or {}))
-        store.record_final(study, [Finalist(each, t, t * 0.99, t * 1.01) for each, t in entries], default or config)
+        finalists = [Finalist(each, t, t * 0.99, t * 1.01) for each, t in entries]
+        store.record_final(study, Final(finalists, default or config, time.time()))
     return study
 
 

@@ -23,3 +23,11 @@ def unknown(what: str, name: str, known: Iterable[str]) -> BadInput:
 
 def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().removesuffix(":")
+
+
+def with_causes(error: BaseException, limit: int = 2000) -> str:
+    """For a trial's record. Triton wraps the error of a nested function in one for each caller."""
+    message, cause = described(error), error.__cause__
+    while cause and described(cause) not in message:
+        message, cause = f"{message}\n{described(cause)}", cause.__cause__
+    return message if len(message) <= limit else f"{message[: limit // 2]}\n...\n{message[-limit // 2 :]}"

@@ -49,14 +49,14 @@ def failures(study: Study) -> list[str]:
     groups: dict[tuple[str, ...], list[Trial]] = defaultdict(list)
     for trial in study.trials:
         if (outcome := trial.outcome).status != "ok":
-            groups[outcome.status, outcome.phase, re.sub(r"-?\d[\d.e+-]*", "#", _gist(outcome.message))].append(trial)
+            groups[outcome.status, outcome.phase, re.sub(r"-?\d[\d.e+-]*", "#", gist(outcome.message))].append(trial)
     return [
-        f"{len(trials)} {status} at {phase}: {_gist(trials[0].outcome.message)} (such as {spelled(trials[0].config)})"
+        f"{len(trials)} {status} at {phase}: {gist(trials[0].outcome.message)} (such as {spelled(trials[0].config)})"
         for (status, phase, _), trials in sorted(groups.items(), key=lambda group: -len(group[1]))
     ]
 
 
-def _gist(message: str) -> str:
+def gist(message: str) -> str:
     """A compiler's error quotes source between its first line and its last."""
     lines = [line.strip() for line in message.splitlines() if line.strip(" ^")]
     return " ... ".join(dict.fromkeys(lines[:1] + lines[-1:]))

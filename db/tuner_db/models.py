@@ -38,7 +38,6 @@ class StudyRow(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     setup_id: Mapped[int] = mapped_column(ForeignKey("setups.id"))
-    # The shape less the keys at their defaults, so that a key added later leaves it as it is.
     key: Mapped[str]
     shape: Mapped[dict[str, Any]]
 
@@ -69,4 +68,23 @@ class FinalRow(Base):
     study_id: Mapped[int] = mapped_column(ForeignKey("studies.id"), primary_key=True)
     finalists: Mapped[list[dict[str, Any]]]
     default_config: Mapped[dict[str, Any]]
-    held_at: Mapped[float]
+    seen_until: Mapped[float]
+
+
+class CompileFactRow(Base):
+    __tablename__ = "compile_facts"
+    __table_args__ = (
+        UniqueConstraint("kernel", "template", "target", "compiler", "shape_key", "config_key", name="compile_fact"),
+    )
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    kernel: Mapped[str]
+    template: Mapped[str]
+    target: Mapped[str]
+    compiler: Mapped[str]
+    shape_key: Mapped[str]
+    shape: Mapped[dict[str, Any]]
+    config_key: Mapped[str]
+    config: Mapped[dict[str, Any]]
+    facts: Mapped[dict[str, Any]]
+    error: Mapped[str]

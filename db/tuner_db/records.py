@@ -74,7 +74,7 @@ class Finalist:
 class Final:
     finalists: list[Finalist]  # the winner first
     default: Config
-    held_at: float
+    seen_until: float  # when the last trial that it knew of ended
 
 
 @dataclass(frozen=True)
@@ -124,3 +124,21 @@ class Study:
         if not (self.final and trial and trial.outcome.status == "ok"):
             return None
         return next((finalist for finalist in self.final.finalists if finalist.config == config), None)
+
+
+@dataclass(frozen=True)
+class Screening:
+    """What compile facts belong to."""
+
+    kernel: str
+    template: str
+    target: str  # "xpu:pvc"
+    compiler: str
+    shape: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Screened:
+    config: Config
+    facts: dict[str, Any]  # shared, regs, spills and matrix_unit; empty if it did not compile
+    error: str  # why it did not compile or does not fit

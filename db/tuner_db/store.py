@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.sqlite import insert
 
 from tuner_db.engine import Database
-from tuner_db.models import FinalRow, SetupRow, StudyRow, TrialRow
-from tuner_db.records import Config, Final, Finalist, Outcome, Setup, Study, Trial, canonical
+from tuner_db.models import CompileFactRow, FinalRow, SetupRow, StudyRow, TrialRow
+from tuner_db.records import Config, Final, Finalist, Outcome, Screened, Screening, Setup, Study, Trial, canonical
 
 
 class Store:
@@ -26,16 +26,19 @@ class Store:
     def begin_study(self, setup: Setup, key_rules: dict[str, dict[str, Any]], shape: dict[str, Any]) -> int:
         """Finds or adds the study, and makes its setup the current one for that kernel and device."""
         identity = dataclasses.asdict(setup)
-        defaults = key_rules["defaults"]
-        key = canonical({name: value for name, value in shape.items() if (name, value) not in defaults.items()})
         with self._database.transaction(write=True) as connection:
             # Later than every other search, even if the clock was set back.
             latest = connection.scalar(sa.select(sa.func.max(SetupRow.searched_at))) or 0.0
             news = {"key_rules": key_rules, "searched_at": max(time.time(), latest + 1e-3)}
             connection.execute(_upsert(SetupRow, identity, news))
             setup_id = connection.scalar(sa.select(SetupRow.id).filter_by(**identity))
-            connection.execute(_upsert(StudyRow, {"setup_id": setup_id, "key": key}, {"shape": shape}))
-            return connection.execute(sa.select(StudyRow.id).filter_by(setup_id=setup_id, key=key)).scalar_one()
+            studies = sa.select(StudyRow.id, StudyRow.shape).filter_by(setup_id=setup_id)
+            # A study from before a key was added means that key's default.
+            for study_id, stored in connection.execute(studies).all():
+                if key_rules["defaults"] | stored == key_rules["defaults"] | shape:
+                    return study_id
+            added = sa.insert(StudyRow).values(setup_id=setup_id, key=canonical(shape), shape=shape)
+            return connection.execute(added.returning(StudyRow.id)).scalar_one()
 
     def record(self, study_id: int, config: Config, outcome: Outcome, *, retried: bool = False) -> None:
         """Stores a trial. Unless it is a retry, it replaces only an `ok`, so no other search can hide a failure."""
@@ -45,10 +48,28 @@ class Store:
             only_if = None if retried else TrialRow.status == "ok"
             connection.execute(_upsert(TrialRow, identity, values | {"finished_at": time.time()}, only_if))
 
-    def record_final(self, study_id: int, finalists: list[Finalist], default: Config) -> None:
-        values = {"finalists": [dataclasses.asdict(finalist) for finalist in finalists], "default_config": default}
+    def record_final(self, study_id: int, final: Final) -> None:
+        values = dataclasses.asdict(final)
+        values["default_config"] = values.pop("default")
         with self._database.transaction(write=True) as connection:
-            connection.execute(_upsert(FinalRow, {"study_id": study_id}, values | {"held_at": time.time()}))
+            connection.execute(_upsert(FinalRow, {"study_id": study_id}, values))
+
+    def record_screened(self, screening: Screening, screened: Screened) -> None:
+        identity = dataclasses.asdict(screening)
+        identity |= {"shape_key": canonical(identity.pop("shape")), "config_key": canonical(screened.config)}
+        values = dataclasses.asdict(screened) | {"shape": screening.shape, "error": _storable(screened.error)}
+        with self._database.transaction(write=True) as connection:
+            connection.execute(_upsert(CompileFactRow, identity, values))
+
+    def screenings(self, kernel: str, target: str) -> list[tuple[Screening, list[Screened]]]:
+        """Oldest first."""
+        query = sa.select(CompileFactRow).filter_by(kernel=kernel, target=target).order_by(CompileFactRow.id)
+        with self._database.transaction(write=False) as connection:
+            rows = connection.execute(query).all()
+        groups = defaultdict(list)
+        for row in rows:
+            groups[row.template, row.compiler, row.shape_key].append(row)
+        return [(_record(Screening, group[0]), [_record(Screened, row) for row in group]) for group in groups.values()]
 
     def study(self, study_id: int) -> Study:
         return self._read(StudyRow.id == study_id)[0]
@@ -77,7 +98,7 @@ class Store:
         for row in sorted(trial_rows, key=lambda row: (row.finished_at, row.id)):
             trials[row.study_id].append(Trial(row.config, _record(Outcome, row), row.finished_at))
         finals = {
-            row.study_id: Final([Finalist(**entry) for entry in row.finalists], row.default_config, row.held_at)
+            row.study_id: Final([Finalist(**entry) for entry in row.finalists], row.default_config, row.seen_until)
             for row in final_rows
         }
         return [

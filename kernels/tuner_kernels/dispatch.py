@@ -9,10 +9,11 @@ import torch
 import triton
 
 from tuner_kernels.dtypes import NAMES
+from tuner_kernels.hardware import Hardware
 from tuner_kernels.jit.math import INTERPRETED
 from tuner_kernels.tables import config_for
 from tuner_kernels.template import Config, Shape, Template
-from tuner_kernels.vendors import hardware_of
+from tuner_kernels.vendors import grf, hardware_of
 
 Forced: TypeAlias = Config | triton.Config | None
 
@@ -40,11 +41,21 @@ def run(template: Template, shape: Shape, forced: str | None, *inputs: Any) -> A
     hardware = hardware_of(device)
     config = config_for(template, shape, hardware)
     if forced is not None:
-        config = _overridden(config, forced)
-    # Triton launches on the current device, wherever the tensors are.
-    if device.index is None or _device_count() == 1:
+        return _launch(template, _overridden(config, forced, hardware), inputs)
+    try:
+        return _launch(template, config, inputs)
+    except triton.OutOfResources:
+        # Misaligned tensors take the pointer style, in which the same tiles can need more shared memory.
+        assert template.picks is not None
+        return _launch(template, template.picks(shape, hardware)[-1], inputs)
+
+
+def _launch(template: Template, config: Config, inputs: tuple[Any, ...]) -> Any:
+    config, index = grf.spelled(config, triton.__version__), inputs[0].device.index
+    if index is None or _device_count() == 1:
         return template.launch(config, *inputs)
-    with torch.accelerator.device_index(device.index):
+    # Triton launches on the current device, wherever the tensors are.
+    with torch.accelerator.device_index(index):
         return template.launch(config, *inputs)
 
 
@@ -65,10 +76,12 @@ def check_tensors(**tensors: torch.Tensor | None) -> None:
             raise NotImplementedError(f"{name} requires a gradient, and there is no backward pass: use torch.no_grad()")
 
 
-def _overridden(config: Config, forced: str) -> Config:
-    knobs = _parse(forced)
+def _overridden(config: Config, forced: str, hardware: Hardware) -> Config:
+    knobs = grf.stored(_parse(forced), hardware)
     if unknown := knobs.keys() - config.keys() - {"num_ctas", "maxnreg"}:
         raise ValueError(f"config has no knob {', '.join(sorted(unknown))} on this device: use {', '.join(config)}")
+    if not grf.allows(config | knobs, hardware):
+        raise ValueError("config has too many warps for its grf_mode: use at most 32, or 64 with grf_mode 128")
     return config | knobs
 
 

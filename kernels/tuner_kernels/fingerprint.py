@@ -18,7 +18,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+import torch
+from triton.runtime.jit import KernelInterface
+
 from tuner_kernels.template import Template
+from tuner_kernels.vendors import hardware_of
 
 # Results are keyed by the Triton version, and the others do not change what a kernel is.
 _LIBRARIES = {"numpy", "torch", "triton", *sys.stdlib_module_names}
@@ -27,7 +31,11 @@ _MISSING = object()
 
 
 def fingerprint(template: Template) -> str:
-    return hashlib.sha256("\n".join(_Walk().value(template.launch)).encode()).hexdigest()[:16]
+    return digest(template.launch)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256("\n".join(_Walk().value(value)).encode()).hexdigest()[:16]
 
 
 class _Walk:
@@ -37,7 +45,8 @@ class _Walk:
     def value(self, x: Any) -> Iterator[str]:
         if x is None or isinstance(x, int | float | complex | str | bytes | range):
             yield repr(x)
-        elif isinstance(x, types.ModuleType | PurePath):
+        elif isinstance(x, PurePath) or x is hardware_of:
+            # A device is part of a result's key already, and the way to it leads through every vendor's spaces.
             return
         elif isinstance(x, tuple):
             for item in x:
@@ -51,6 +60,12 @@ class _Walk:
     def _object(self, x: Any) -> Iterator[str]:
         if isinstance(x, list | Mapping):
             yield from self.value(tuple(x.items() if isinstance(x, Mapping) else x))
+        elif isinstance(x, types.ModuleType):
+            # A module that is passed around can be asked for any of its functions.
+            if x.__name__.split(".")[0] not in _LIBRARIES:
+                yield from self.value(tuple(member for _, member in sorted(vars(x).items()) if _is_code(member)))
+        elif isinstance(x, torch.Tensor):
+            yield str(x) if x.is_meta else repr((x.dtype, x.tolist()))
         elif isinstance(x, functools.partial):
             yield from self.value((x.func, x.args, x.keywords))
         elif isinstance(x, types.MethodType):
@@ -79,6 +94,10 @@ class _Walk:
             yield from self.value(state)
         elif held := [state[name] for name in ("fn", "values", "value", "__wrapped__", "_init_fn") if name in state]:
             yield from self.value(tuple(held))
+        elif isinstance(x, types.FunctionType) and "<locals>" in x.__qualname__:
+            # Such as `kernel[grid]`.
+            captured = inspect.getclosurevars(x).nonlocals.values()
+            yield from self.value(tuple(each for each in captured if _is_code(each) or isinstance(each, tuple)))
         elif hasattr(x, "__name__"):
             yield str(x.__name__)
         elif type(x).__module__.split(".")[0] in ("numpy", "torch", "triton"):
@@ -108,11 +127,15 @@ def _in_library(kind: type) -> bool:
     return (kind.__module__ or "").split(".")[0] in _LIBRARIES
 
 
+def _is_code(x: Any) -> bool:
+    return isinstance(x, types.FunctionType | KernelInterface) or hasattr(x, "__wrapped__")
+
+
 def _is_written(name: str, member: Any) -> bool:
     """Whether a class member comes from its author, and not from Python or a decorator, which vary by version."""
-    code = getattr(inspect.unwrap(member), "__code__", None) if callable(member) else None
-    if code is not None:
-        return not code.co_filename.startswith("<") and member.__globals__.get("__name__") not in _LIBRARIES
+    if isinstance(function := inspect.unwrap(member), types.FunctionType):
+        generated = function.__code__.co_filename.startswith("<")
+        return not generated and function.__globals__.get("__name__") not in _LIBRARIES
     return not name.startswith("__") and name not in ("_abc_impl", "_is_protocol", "_is_runtime_protocol")
 
 
@@ -173,6 +196,8 @@ def _names(node: ast.AST) -> Iterator[tuple[str, ...]]:
 
 def _resolve(path: tuple[str, ...], scope: dict[str, Any]) -> Any:
     target = scope.get(path[0], _MISSING)
+    if target is torch and path[1:2] == ("ops",):
+        return torch._library.custom_ops.OPDEFS.get("::".join(path[2:4]), _MISSING)
     for attribute in path[1:]:
         if not isinstance(target, types.ModuleType) or target.__name__.split(".")[0] in _LIBRARIES:
             break

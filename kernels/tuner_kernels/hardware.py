@@ -11,3 +11,5 @@ class Hardware:
     cores: int  # Xe cores, multiprocessors or compute units
     shared_bytes: int  # shared memory that one program may use
     max_warps: int
+    descriptors: bool = True  # whether kernels can load through tensor descriptors
+    grf_modes: tuple[str, ...] = ()  # the register file sizes that Intel's `grf_mode` can ask for

@@ -8,6 +8,7 @@ from typing import Any
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.table_file import read_rows
 from tuner_kernels.template import Config, Shape, Template
+from tuner_kernels.vendors import grf
 
 Row = dict[str, Any]
 Index = dict[tuple[str, frozenset[Any]], Config]
@@ -36,7 +37,7 @@ def config_for(template: Template, shape: Shape, hardware: Hardware) -> Config:
 def _choose(template: Template, items: tuple[tuple[str, Any], ...], hardware: Hardware) -> Config:
     shape = dict(items)
     default = template.default_for(shape, hardware)
-    config = default | _index(template).get((hardware.name, frozenset(items)), {})
+    config = default | grf.stored(_index(template).get((hardware.name, frozenset(items)), {}), hardware)
     return config if config.keys() == default.keys() and template.allows(config, shape, hardware) else default
 
 

@@ -60,6 +60,12 @@ def test_a_key_added_later_finds_the_old_study(db):
         assert store.begin_study(SETUP, rules, {"m": 1, "act": "relu"}) != old
 
 
+def test_changing_a_keys_default_relabels_nothing(db):
+    with Store(db, create=True) as store:
+        studies = {store.begin_study(SETUP, {"defaults": {"t": t}, "same_as": {}}, {"t": t}) for t in ("a", "b")}
+    assert len(studies) == 2
+
+
 @pytest.mark.parametrize("field", ["template", "driver", "triton", "timing", "timer", "variant"])
 def test_the_last_searched_setup_is_current(db, field):
     def stale():
@@ -142,3 +148,13 @@ def test_32_writers_start_on_a_new_file_while_reports_are_made(db):
             break
     assert [writer.exitcode for writer in writers] == [0] * 32
     assert [len(study.trials) for study in studies] == [8 * 5 + 1] * 4
+
+
+def test_a_database_of_the_first_schema_opens_whole(db):
+    store_winner(db, {"m": 1}, {"B": 1})
+    with Store(db) as store:
+        before = store.studies()
+    sql(db, "DROP TABLE compile_facts")
+    sql(db, f"UPDATE {VERSION_TABLE} SET version_num = '0001'")
+    with Store(db) as store:
+        assert (store.studies(), store.screenings("gemm", "xpu:pvc")) == (before, [])

@@ -74,7 +74,8 @@ def logged_launch(config, x):
         log.seek(0)
         if len(set(log.read().split())) == int(os.environ["HANG_AT"]):
             subprocess.run(["sleep", "600"])
-    return x.mul_(2)
+    assert x.max() < 2, "the input was not restored"
+    return x.add_(2)
 
 
 logged = Template(
@@ -82,7 +83,7 @@ logged = Template(
     shape={"n": int},
     space={"N": range(70)},
     default={"N": 0},
-    inputs=lambda shape, device: (torch.randn(shape["n"], device=device),),
+    inputs=lambda shape, device: (torch.rand(shape["n"], device=device),),
     launch=logged_launch,
-    reference=lambda x: 2 * x,
+    reference=lambda x: x + 2,
 )

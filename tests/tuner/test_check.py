@@ -88,3 +88,25 @@ def test_fresh_outputs_are_poisoned():
     with poisoned():
         assert torch.empty(100).isnan().all()
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, torch.finfo(torch.float32).min])
+def test_a_finite_mask_value_hides_no_error(mask):
+    scores = torch.randn(32, 32, dtype=torch.float64)
+    hidden = torch.full_like(scores, mask).triu(1)
+    expected = Expected(scores + hidden, (scores + hidden).float())
+    assert expected.fault((scores + hidden).float()) is None
+    assert expected.fault((1.01 * scores + hidden).float())
+
+
+def test_integers_may_round_as_torch_does_or_within_a_tolerance():
+    exact, native = torch.tensor([-63, 100, 5]), torch.tensor([-64, 100, 5])
+    assert Expected(exact, native).fault(native) is None
+    assert Expected(exact, native).fault(exact + 1)
+    assert Expected(exact, native, tolerance=0.05).fault(exact + 1) is None
+    assert Expected(exact, native, tolerance=0.05).fault(exact + 20)
+
+
+def test_a_narrower_output_does_not_buy_a_looser_limit():
+    task = problem_of("gemm", "8x8x8,dtype=fp32")
+    assert "narrower" in task.fault((task.inputs[0] @ task.inputs[1]).bfloat16())

@@ -23,7 +23,7 @@ def exported():
 
 
 def test_rows_spell_out_what_was_measured_and_keep_host_knobs_apart():
-    facts = {"num_warps": 8, "num_stages": 2, "host": ["SPLITS"]}
+    facts = {"options": {"num_warps": 8, "num_stages": 2}, "host": ["SPLITS"]}
     store_winner("tuner.db", {"m": 1}, {"B": 64, "SPLITS": 4, "maxnreg": 128}, default={"B": 1}, facts=facts)
     (row,) = (table := exported()).ROWS
     assert row["config"].all_kwargs() == {"B": 64, "num_warps": 8, "num_stages": 2, "num_ctas": 1, "maxnreg": 128}

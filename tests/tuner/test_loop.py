@@ -11,6 +11,7 @@ import pytest
 from tests.support import NO_RULES, SETUP
 from tuner.errors import BadInput, TunerError
 from tuner.search import final, loop, space
+from tuner.search.leads import Leads
 from tuner_db import Outcome, Store, Trial, canonical
 from tuner_kernels import Hardware, Template
 
@@ -62,10 +63,10 @@ class Track:
 def search(tmp_path):
     with Store(str(tmp_path / "t.db"), create=True) as store:
 
-        def run(knobs, track, shape=0, hints=(), **budget):
+        def run(knobs, track, shape=0, leads=None, **budget):
             study = store.begin_study(SETUP, NO_RULES, {"n": shape})
             built = configs(knobs) if isinstance(knobs, dict) else knobs
-            assert loop.search(store, study, built, track, loop.Budget(**budget), hints) == len(track.tried)
+            assert loop.search(store, study, built, track, loop.Budget(**budget), leads or Leads()) == len(track.tried)
             return store.study(study)
 
         yield run
@@ -91,7 +92,7 @@ def test_order_is_default_then_hints_then_picks_and_only_legal_configs(search):
     picks = [{"A": 4, "B": 4}, {"A": 2, "B": 3}, {"A": 4, "B": 1}]
     built = configs(SMALL, legal=lambda c, s, h: c["A"] * c["B"] != 6, picks=lambda s, h: picks)
     track = Track()
-    search(built, track, hints=[{"OLD": 1}, {"A": 2, "B": 2}])
+    search(built, track, leads=Leads([{"OLD": 1}, {"A": 2, "B": 2}]))
     assert track.tried[:3] == [{"A": 1, "B": 1}, {"A": 2, "B": 2}, {"A": 4, "B": 1}]
     assert sorted(map(canonical, track.tried)) == sorted(map(canonical, built.legal))
     assert len(track.tried) == 10
@@ -139,6 +140,28 @@ def test_retries(search, budget, again):
     assert study.counts["ok"] == min(6 + again, 12)
 
 
+def test_a_changed_check_judges_stored_trials_again(search):
+    search(SMALL, Track(lambda config: Outcome("wrong", "run", facts={"check": "old"})), check="old")
+    assert search(SMALL, Track(), check="old").best is None
+    assert search(SMALL, Track(), check="mended").counts["ok"] == 12
+
+
+def test_a_winner_that_is_no_longer_legal_is_replaced(search):
+    search(SMALL, Track())
+    assert search(configs(SMALL, legal=lambda c, s, h: c["A"] < 3), Track()).best.config == {"A": 2, "B": 2}
+
+
+def test_a_trial_that_another_search_stores_during_the_final_competes_next_time(search, tmp_path):
+    class Overtaken(Track):
+        def race(self, entrants):
+            with Store(str(tmp_path / "t.db")) as other:
+                other.record(1, {"A": 3, "B": 2}, Outcome("ok", "run", us=10))
+            return super().race(entrants)
+
+    search(SMALL, Overtaken(), trials=1)
+    assert search(SMALL, Track(), trials=1).best.config == {"A": 3, "B": 2}
+
+
 def test_with_no_time_left_only_the_default_is_measured(search):
     study = search(LARGE, Track(width=4), deadline=time.monotonic())
     assert [trial.config for trial in study.trials] == [study.best.config] == [configs(LARGE).default]
@@ -151,7 +174,8 @@ def test_the_deadline_does_not_wait_for_a_slow_compile(tmp_path):
 
     with Store(str(tmp_path / "t.db"), create=True) as store:
         study = store.begin_study(SETUP, NO_RULES, {})
-        assert loop.search(store, study, configs(SMALL), Stuck(), loop.Budget(deadline=time.monotonic() + 0.2)) == 1
+        budget = loop.Budget(deadline=time.monotonic() + 0.2)
+        assert loop.search(store, study, configs(SMALL), Stuck(), budget, Leads()) == 1
         assert store.study(study).best
 
 

@@ -33,6 +33,15 @@ def print_studies(studies: list[Study]) -> None:
         click.echo(results.INTERPRETER_NOTE)
 
 
+def print_screened(rows: list[dict[str, Any]]) -> None:
+    click.echo(f"{'shared B':>9} {'regs':>5} {'spill B':>8} {'matrix':>7}  config")
+    for row in sorted(rows, key=lambda row: (bool(row["error"]), row["spills"] or 0)):
+        shared, regs, spills = ("-" if row[name] is None else row[name] for name in ("shared", "regs", "spills"))
+        matrix = {True: "yes", False: "no", None: "-"}[row["matrix_unit"]]
+        error = f"  ({results.gist(row['error'])})" if row["error"] else ""
+        click.echo(f"{shared:>9} {regs:>5} {spills:>8} {matrix:>7}  {spelled(row['config'])}{error}")
+
+
 def _lines(study: Study) -> Iterator[tuple[str, str]]:
     best, default = study.best, study.default
     if best is None:
@@ -61,11 +70,11 @@ def progress() -> Iterator[Callable[[str], Callable[[int, int, float], None]]]:
 
         def update(done: int, total: int, best_us: float) -> None:
             nonlocal logged_at
-            leader = f"best {best_us:,.1f} us" if best_us < math.inf else "nothing correct yet"
+            leader = f"best {best_us:,.1f} us" if best_us < math.inf else ""
             bars.update(task, completed=done, total=total, best=leader)
             if bars.disable and (done == total or time.monotonic() - logged_at > _LOG_EVERY_S):
                 logged_at = time.monotonic()
-                console.print(f"{name}: {done}/{total}, {leader}")
+                console.print(f"{name}: {done}/{total} {leader}".strip())
 
         return update
 

@@ -50,3 +50,21 @@ def knob_values(context: click.Context, parameter: click.Parameter, texts: tuple
             raise click.BadParameter(f"cannot read {text!r}: write KNOB=a,b")
         settings.setdefault(name.strip(), []).extend(values)
     return settings
+
+
+def timeout(default_s: int, text: str) -> Any:
+    return click.option(
+        "--timeout",
+        "timeout_s",
+        default=str(default_s),
+        callback=seconds,
+        metavar="SECONDS",
+        show_default=True,
+        help=text,
+    )
+
+
+seed = click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="For all random choices.")
+settings = click.option(
+    "--set", "settings", multiple=True, callback=knob_values, metavar="KNOB=a,b", help="Replace a knob's values."
+)

@@ -21,13 +21,11 @@ from tuner.errors import TunerError
 @click.option(
     "--time", "time_s", callback=options.seconds, metavar="90s", help="Time to search, for all shapes together."
 )
-@click.option("--timeout", "timeout_s", default="60", callback=options.seconds, metavar="SECONDS", show_default=True,
-              help="Limit on one config's compile, and on its run.")  # fmt: skip
+@options.timeout(60, "Limit on one config's compile, and on its run.")
 @click.option("--exhaustive", is_flag=True, help="Try every legal config.")
-@click.option("--set", "settings", multiple=True, callback=options.knob_values, metavar="KNOB=a,b",
-              help="Replace a knob's values. Repeatable.")  # fmt: skip
+@options.settings
 @click.option("--retry", type=click.Choice(["failed", "all"]), help="Measure stored configs again.")
-@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="For proposals and inputs.")
+@options.seed
 @options.db
 @options.as_json
 def command(device: str, as_json: bool, **request: Any) -> None:

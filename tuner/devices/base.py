@@ -1,6 +1,6 @@
 """What the tuner needs of a device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -34,11 +34,11 @@ class Device(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def time(self, calls: Sequence[Call]) -> list[float]:
-        """Runs the calls in order, each from a cold cache, and gives their durations in microseconds."""
+    def time(self, call: Call, count: int, reset: Call) -> list[float]:
+        """The microseconds that each of `count` runs takes from a cold cache. `reset` precedes every run, untimed."""
 
     def facts(self, kernel: Any) -> dict[str, Any]:
-        """What a loaded kernel uses: "regs", and "spills" in bytes."""
+        """What a loaded kernel uses: "regs", "spills" in bytes, and any "options" that a table must pin."""
 
     def is_fault(self, error: BaseException) -> bool:
         """Whether the error leaves the device's context unusable."""

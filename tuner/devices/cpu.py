@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,9 +38,10 @@ class Interpreter:
     def synchronize(self) -> None:
         pass
 
-    def time(self, calls: Sequence[Call]) -> list[float]:
+    def time(self, call: Call, count: int, reset: Call) -> list[float]:
         times = []
-        for call in calls:
+        for _ in range(count):
+            reset()
             start = time.perf_counter()
             call()
             times.append((time.perf_counter() - start) * 1e6)

@@ -1,7 +1,6 @@
 """NVIDIA GPUs, and AMD's under ROCm's torch."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +45,8 @@ class Cuda:
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
-    def time(self, calls: Sequence[Call]) -> list[float]:
-        return self._stopwatch.between_events(calls)
+    def time(self, call: Call, count: int, reset: Call) -> list[float]:
+        return self._stopwatch.sample(self._stopwatch.between_events, call, count, reset)
 
     def facts(self, kernel: Any) -> dict[str, Any]:
         # Triton counts spills in 32-bit words.

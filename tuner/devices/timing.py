@@ -1,12 +1,14 @@
 """Timing on a GPU's own clock, for any vendor's events."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tuner.devices.base import Call
+
+Timer = Callable[[Call, int, Call], list[float]]
 
 _WIPE_BYTES = 256 * 2**20
 _IDLE_S = 0.25
@@ -26,40 +28,34 @@ class Stopwatch:
     def wipe_cache(self) -> None:
         self._buffer.zero_()
 
-    def warm(self, calls: Sequence[Call]) -> None:
-        """Brings the clocks up with the real work, if the device has been idle."""
+    def sample(self, timer: Timer, call: Call, count: int, reset: Call) -> list[float]:
+        """`count` positive times from `timer`, with the clocks warm."""
         if time.monotonic() - self._busy_until > _IDLE_S:
-            end, turn = time.monotonic() + self._warm_s, 0
+            end = time.monotonic() + self._warm_s
             while time.monotonic() < end:
+                reset()
                 self.wipe_cache()
-                calls[turn % len(calls)]()
+                call()
                 self._gpu.synchronize()
-                turn += 1
-        self.mark_busy()
-
-    def mark_busy(self) -> None:
-        self._busy_until = time.monotonic()
-
-    def between_events(self, calls: Sequence[Call]) -> list[float]:
-        """Times each call while the device is still busy with a wipe, so that it never waits for Python."""
-        self.warm(calls)
-        times: dict[int, float] = {}
+        times: list[float] = []
         for _ in range(_ATTEMPTS):
-            queued = {}
-            for index in (index for index in range(len(calls)) if index not in times):
-                queued[index] = self._queue_ahead(calls[index])
-            self._gpu.synchronize()
-            samples = {index: start.elapsed_time(end) * 1e3 for index, (start, end) in queued.items()}
-            times |= {index: us for index, us in samples.items() if us > 0}
-            if len(times) == len(calls):
-                self.mark_busy()
-                return [times[index] for index in range(len(calls))]
-        raise RuntimeError("the device's events keep giving times that are not positive")
+            times += [us for us in timer(call, count - len(times), reset) if us > 0]
+            if len(times) == count:
+                self._busy_until = time.monotonic()
+                return times
+        raise RuntimeError("the device keeps giving times that are missing or not positive")
 
-    def _queue_ahead(self, call: Call) -> tuple[Any, Any]:
+    def between_events(self, call: Call, count: int, reset: Call) -> list[float]:
+        """Times each run while the device is still busy with a wipe, so that it never waits for Python."""
+        queued = [self._queue_ahead(call, reset) for _ in range(count)]
+        self._gpu.synchronize()
+        return [start.elapsed_time(end) * 1e3 for start, end in queued]
+
+    def _queue_ahead(self, call: Call, reset: Call) -> tuple[Any, Any]:
         # As few wipes as will do: a power-limited card rests during them, and then runs faster than it can keep up.
         for wipes in _WIPES:
             start, end = self._gpu.Event(enable_timing=True), self._gpu.Event(enable_timing=True)
+            reset()
             for _ in range(wipes):
                 self.wipe_cache()
             start.record()

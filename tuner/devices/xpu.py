@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,11 +10,11 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from tuner.devices.base import Call, DeviceInfo
 from tuner.devices.timing import Stopwatch
+from tuner.errors import with_causes
 from tuner_kernels.vendors import hardware_of
 
 # Intel's cards reach full speed after 200 to 400 ms of work.
 _WARM_S = 0.3
-_PROFILE_ATTEMPTS = 3
 _SPAN = "tuner_timed_call"
 _LOST = re.compile(r"DEVICE_LOST|DEVICE_REQUIRES_RESET|0x70000001")
 
@@ -46,7 +45,9 @@ class Xpu:
 
     def open(self) -> DeviceInfo:
         card = torch.xpu.get_device_properties(0)
-        self._stopwatch = Stopwatch(torch.xpu, self.torch_device, card.last_level_cache_size, _WARM_S)
+        # Older releases of torch do not say.
+        cache_bytes = getattr(card, "last_level_cache_size", 0)
+        self._stopwatch = Stopwatch(torch.xpu, self.torch_device, cache_bytes, _WARM_S)
         self._profiles = self._profiler_works()
         return DeviceInfo(
             hardware=hardware_of(torch.device("xpu:0")),
@@ -61,28 +62,19 @@ class Xpu:
     def synchronize(self) -> None:
         torch.xpu.synchronize()
 
-    def time(self, calls: Sequence[Call]) -> list[float]:
+    def time(self, call: Call, count: int, reset: Call) -> list[float]:
         # The two timers read differently, so one result never mixes them.
-        if not self._profiles:
-            return self._stopwatch.between_events(calls)
-        self._stopwatch.warm(calls)
-        times: dict[int, float] = {}
-        for _ in range(_PROFILE_ATTEMPTS):
-            missing = [index for index in range(len(calls)) if index not in times]
-            samples = self._profile([calls[index] for index in missing])
-            times |= {index: us for index, us in zip(missing, samples, strict=True) if us > 0}
-            if len(times) == len(calls):
-                self._stopwatch.mark_busy()
-                return [times[index] for index in range(len(calls))]
-        raise RuntimeError("the profiler keeps giving kernel times that are missing or not positive")
+        timer = self._profile if self._profiles else self._stopwatch.between_events
+        return self._stopwatch.sample(timer, call, count, reset)
 
     def facts(self, kernel: Any) -> dict[str, Any]:
         # Spills are in bytes here. `n_regs` echoes the build flag, and is 0 where the driver's default of 128 held.
-        return {"regs": kernel.n_regs or 128, "spills": kernel.n_spills}
+        regs = kernel.n_regs or 128
+        return {"regs": regs, "spills": kernel.n_spills, "options": {"grf_mode": str(regs)}}
 
     def is_fault(self, error: BaseException) -> bool:
         # Triton raises IntelGPUError for a build that failed too, which harms nothing.
-        if _LOST.search(str(error)):
+        if _LOST.search(with_causes(error)):
             return True
         try:
             torch.xpu.synchronize()
@@ -93,25 +85,24 @@ class Xpu:
     def _profiler_works(self) -> bool:
         try:
             # The first profile of a process is slow and unreliable.
-            self._profile([self._stopwatch.wipe_cache])
-            return self._profile([self._stopwatch.wipe_cache])[0] > 0
+            profiles = [self._profile(self._stopwatch.wipe_cache, 1, lambda: None) for _ in range(2)]
         except (AssertionError, RuntimeError):
             return False
+        return any(us > 0 for us in profiles[-1])
 
-    def _profile(self, calls: Sequence[Call]) -> list[float]:
-        """The summed duration of each call's kernels, or zero where the profiler lost one."""
+    def _profile(self, call: Call, count: int, reset: Call) -> list[float]:
+        """The summed duration of each run's kernels. Runs of which the profiler lost a record are left out."""
         with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.XPU]) as profiler:
-            for index, call in enumerate(calls):
+            for _ in range(count):
+                reset()
                 self._stopwatch.wipe_cache()
                 torch.xpu.synchronize()
-                with record_function(f"{_SPAN}{index}"):
+                with record_function(_SPAN):
                     call()
             torch.xpu.synchronize()
-        found: dict[str, list[float]] = {}
-        for event in profiler.events() or ():
-            found.setdefault(event.name, []).extend(_kernel_times(event) if event.name.startswith(_SPAN) else ())
-        spans = [found.get(f"{_SPAN}{index}", []) for index in range(len(calls))]
-        return [sum(span) if span and min(span) > 0 else 0.0 for span in spans]
+        runs = [_kernel_times(event) for event in profiler.events() or () if event.name == _SPAN]
+        whole = max(map(len, runs), default=0)
+        return [sum(run) for run in runs if len(run) == whole and min(run, default=0) > 0]
 
 
 def _kernel_times(event: Any) -> list[float]:

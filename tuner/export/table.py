@@ -40,7 +40,7 @@ def _row(study: Study, best: Finalist) -> dict[str, Any]:
     host = {name: best.config[name] for name in facts.get("host", ())}
     config = {name: value for name, value in best.config.items() if name not in host}
     # What was measured, which is not always what triton.Config would fill in.
-    options = {name: facts.get(name, config.get(name, value)) for name, value in _LAUNCH_OPTIONS.items()}
+    options = {name: config.get(name, value) for name, value in _LAUNCH_OPTIONS.items()} | facts.get("options", {})
     knobs = {name: value for name, value in sorted(config.items()) if name not in options}
     return {
         "kernel": study.setup.kernel,

@@ -11,12 +11,17 @@ _SLACK = 4.0
 # In fp32, the order of a long sum alone moves a result by this much.
 _FP32_FLOOR = 1e-4
 _SHORTEST_ROW = 16
+_GAP = 50
 
 
 class Expected:
     def __init__(self, exact: Tensor, native: Tensor | None, tolerance: float | None = None) -> None:
         """`native` is torch's own result on the inputs as they are, where it can compute one."""
+        if tolerance is not None and not exact.is_floating_point():
+            exact = exact.float()
         self._exact = exact
+        self._native = None if exact.is_floating_point() else native
+        self._beneath: tuple[Tensor, Expected] | None = None
         self._tolerance = tolerance
         self._torch_errors = 0.0, 0.0
         if exact.is_floating_point() and exact.numel():
@@ -26,6 +31,10 @@ class Expected:
                 # An overflow in torch's own result is no licence for the kernel.
                 errors = self._errors(native).nan_to_num_(0, 0)
                 self._torch_errors = errors.max().item(), _rms(errors).item()
+            # A mask value such as -1e9 would set the scale and hide all else, so the rest is judged again without it.
+            if (towering := _towering(exact.where(self._finite, 0))) is not None:
+                rough = None if native is None else native.to(exact.dtype).where(~towering, 0)
+                self._beneath = towering, Expected(exact.where(~towering, 0), rough, tolerance)
 
     def fault(self, actual: object) -> str | None:
         """What is wrong with `actual`, if anything."""
@@ -37,8 +46,10 @@ class Expected:
         if not exact.numel():
             return None
         if not exact.is_floating_point():
-            return self._report(actual, actual != exact, "differ from the reference")
-        if not actual.is_floating_point():
+            # Rounding to an integer can fall either way in the two precisions.
+            differs = (actual != exact) & (actual != (exact if self._native is None else self._native))
+            return self._report(actual, differs, "differ from the reference")
+        if not actual.is_floating_point() and self._tolerance is None:
             return f"the output is {actual.dtype}, and the reference is floating-point"
 
         value = actual.to(exact.dtype)
@@ -53,6 +64,9 @@ class Expected:
             return found
         if (rms := _rms(errors).item()) > typical:
             return f"the typical error is {rms:.2g} of the output's scale, and {typical:.2g} is allowed"
+        if self._beneath:
+            towering, rest = self._beneath
+            return rest.fault(value.where(~towering, 0).to(actual.dtype))
         return None
 
     def _limits(self, dtype: torch.dtype) -> tuple[float, float]:
@@ -82,6 +96,13 @@ class Expected:
 
 def _rms(x: Tensor, dim: int | None = None) -> Tensor:
     return x.square().mean(dim, keepdim=dim is not None).sqrt()
+
+
+def _towering(exact: Tensor) -> Tensor | None:
+    """The largest values, if a wide gap parts them from all the others."""
+    size = exact.abs()
+    top = size > size.max() / 2
+    return top if 0 < size.where(~top, 0).max() < size.max() / _GAP else None
 
 
 def _scale(exact: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
 from triton.runtime.cache import triton_key
 
 from tuner import templates
@@ -13,6 +14,7 @@ from tuner.errors import described
 from tuner.measure.launches import compile_for, intercepted
 from tuner_db import Outcome
 from tuner_kernels.template import Config, Shape
+from tuner_kernels.vendors import grf
 
 
 @dataclass(frozen=True)
@@ -53,15 +55,19 @@ class Compiler:
         start = time.perf_counter()
         try:
             with intercepted(only_compile):
-                self._template.launch(dict(config), *self._inputs)
+                self._template.launch(grf.spelled(dict(config), triton.__version__), *self._inputs)
         except Exception as error:
             return Unbuilt(described(error), reached_compiler=bool(kernels))
         seconds = time.perf_counter() - start
         shared = max((kernel.metadata.shared for kernel in kernels), default=0)
-        if shared > shared_limit:
-            message = f"out of shared memory: needs {shared} bytes, and the device has {shared_limit}"
+        if message := over_limit(shared, shared_limit):
             return Outcome("invalid", "compile", message, compile_s=seconds, facts={"shared": shared})
         return Outcome("ok", "compile", compile_s=seconds)
+
+
+def over_limit(shared: int, limit: int) -> str:
+    """Compiling does not check this."""
+    return f"out of shared memory: needs {shared} bytes, and the device has {limit}" if shared > limit else ""
 
 
 def meta_inputs(make: Callable[..., Any], shape: Shape) -> tuple[Any, ...]:

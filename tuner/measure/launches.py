@@ -1,6 +1,7 @@
 """Steps between a template's `launch` and Triton."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import triton
 from triton.runtime.interpreter import InterpretedFunction
 
 # (the kernel, the launch's keyword arguments, a function that carries it out, or with `warmup=True` only compiles it)
-Handler = Callable[[Any, dict[str, Any], Callable[..., Any]], Any]
+Handler = Callable[[Any, dict[str, Any], functools.partial[Any]], Any]
 
 
 @contextlib.contextmanager
@@ -19,7 +20,7 @@ def intercepted(handler: Handler) -> Iterator[None]:
     def through(original: Callable[..., Any]) -> Callable[..., Any]:
         def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
             return handler(
-                kernel, kwargs, lambda warmup=warmup: original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+                kernel, kwargs, functools.partial(original, kernel, *args, grid=grid, warmup=warmup, **kwargs)
             )
 
         return run
@@ -31,6 +32,11 @@ def intercepted(handler: Handler) -> Iterator[None]:
     finally:
         for kind, original in originals.items():
             kind.run = original
+
+
+def main_launch(launches: list[tuple[dict[str, Any], Any]], config: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """Of (keyword arguments, anything) pairs, the one that was given most of the config."""
+    return max(launches, key=lambda launch: len(launch[0].keys() & config), default=({}, None))
 
 
 class _Driver:

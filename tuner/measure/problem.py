@@ -36,6 +36,11 @@ class Problem:
             if not exact or not all(isinstance(x, torch.Tensor) for x in exact):
                 raise TypeError("it must return a tensor or a tuple of tensors")
             native = _native(template.reference, inputs) or [None] * len(exact)
+            # A kernel must not buy speed, and a looser limit, with a dtype that nothing else here has.
+            floats = [x for x in tensors_in((inputs, native)) if x.is_floating_point()]
+            self._narrowest = (
+                0 if template.tolerance is not None else min((x.element_size() for x in floats), default=0)
+            )
             self._expected = [
                 Expected(x.to(wide) if x.is_floating_point() else x, rough, template.tolerance)
                 for x, rough in zip(exact, native, strict=True)
@@ -45,8 +50,18 @@ class Problem:
         for storage, saved in self._saved:
             storage.copy_(saved)
 
+    def restorer(self) -> Callable[[], object]:
+        """Restores just the inputs that have been changed by now."""
+        changed = [pair for pair in self._saved if not torch.equal(*map(_as_bytes, pair))]
+        return lambda: [storage.copy_(saved) for storage, saved in changed]
+
     def fault(self, result: Any) -> str | None:
         """What is wrong with a launch's result, if anything."""
+        for x in tensors_in(result):
+            if x.is_floating_point() and x.element_size() < self._narrowest:
+                return (
+                    f"an output is {x.dtype}, narrower than the inputs and the reference: cast there too if it is meant"
+                )
         outputs = as_tuple(self._pick(result) if self._pick else result)
         if len(outputs) != len(self._expected):
             return f"launch returned {len(outputs)} values, and the reference returns {len(self._expected)}"
@@ -77,6 +92,10 @@ def is_huge(template: Template, shape: Shape, inputs: Any) -> bool:
     flops = template.flops(shape) if template.flops else 0
     moved = template.bytes(shape) / 2 if template.bytes else 0
     return flops > _HUGE_FLOPS or max(moved, sum(x.numel() for x in tensors_in(inputs))) > _HUGE_ELEMENTS
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _copies(inputs: tuple[Any, ...], wide: torch.dtype | None) -> tuple[Any, ...]:

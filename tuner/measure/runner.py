@@ -11,31 +11,34 @@ import triton
 
 from tuner import templates
 from tuner.devices.base import Call, Device, DeviceInfo
-from tuner.errors import described
-from tuner.measure.launches import intercepted
+from tuner.errors import with_causes
+from tuner.measure.launches import intercepted, main_launch
 from tuner.measure.problem import Problem, poisoned
 from tuner_db import Outcome, Setup
-from tuner_kernels.fingerprint import fingerprint
+from tuner_kernels.fingerprint import digest, fingerprint
 from tuner_kernels.template import Config, Shape
+from tuner_kernels.vendors import grf
 
 # A config this much slower than the best on its first run is not timed again.
 _CLEAR_LOSER = 1.3
 _TRIAL_S, _TRIAL_SAMPLES = 0.015, 15
 _ROUNDS, _TURN_S, _MOST_RUNS = 9, 0.025, 80
-_MESSAGE_CHARACTERS = 2000
+_OPTIONS = ("num_warps", "num_stages")
 
 
 class Runner:
     def __init__(self, kernel: str, device: Device, report: Callable[[str], None]) -> None:
         self._template = templates.load(kernel)
         self._version = fingerprint(self._template)
+        self._check = digest((self._template.inputs, self._template.reference, self._template.tolerance))
         self._device = device
         self._info = device.open()
         self._report = report
         self._phase = "run"
         self._prepared: tuple[Shape, int] | None = None
 
-    def describe(self) -> tuple[Setup, DeviceInfo]:
+    def describe(self) -> tuple[Setup, DeviceInfo, str]:
+        """The last is the version of the check: of the inputs, the reference and the tolerance."""
         info = self._info
         setup = Setup(
             kernel=self._template.name,
@@ -47,13 +50,15 @@ class Runner:
             timing=self._device.timing,
             timer=info.timer,
         )
-        return setup, info
+        return setup, info, self._check
 
     def prepare(self, shape: Shape, seed: int) -> str:
         """Returns the template's version, by which the parent notices an edit between two workers."""
         if self._prepared != (shape, seed):
             self._prepared = None
-            vars(self).pop("_problem", None)
+            # The last shape's memory is freed before the next one's is taken.
+            for name in ("_problem", "_reset"):
+                vars(self).pop(name, None)
             device = torch.device(self._device.torch_device)
             self._problem = Problem(self._template, shape, device, seed, self._info.float64)
             self._prepared = shape, seed
@@ -71,11 +76,12 @@ class Runner:
             del result
             checked = time.perf_counter()
             spent: dict[str, Any] = {"compile_s": watch.compile_s, "check_s": checked - start - watch.compile_s}
-            facts = watch.facts(config, self._template.host_knobs, self._device)
+            facts = watch.facts(config, self._template.host_knobs, self._device) | {"check": self._check}
             if fault:
                 # A wrong kernel may have written over the reference too.
                 self._prepared = None
                 return Outcome("wrong", "run", fault, facts=facts, **spent)
+            self._reset = self._problem.restorer()
             us = self._estimate(self._call(config), best_us)
             return Outcome("ok", "run", us=us, time_s=time.perf_counter() - checked, facts=facts, **spent)
         except Exception as error:
@@ -84,47 +90,46 @@ class Runner:
     def race(self, configs: Sequence[Config]) -> list[list[float]] | Outcome:
         """Each config's times over rounds in which all of them take a turn."""
         try:
-            return self._interleave([self._call(config) for config in configs])
+            calls = [self._call(config) for config in configs]
+            for call in calls:
+                self._problem.restore()
+                call()
+            self._reset = self._problem.restorer()
+            return self._interleave(calls)
         except Exception as error:
             return self._failure(error)
 
     def _call(self, config: Config) -> Callable[[], Any]:
-        return lambda: self._template.launch(dict(config), *self._problem.inputs)
+        spelled = grf.spelled(config, triton.__version__)
+        return lambda: self._template.launch(dict(spelled), *self._problem.inputs)
 
     def _estimate(self, call: Call, best_us: float) -> float:
-        samples = self._time([call])
+        samples = self._time(call, 1)
         if samples[0] <= _CLEAR_LOSER * best_us:
-            samples += self._time([call] * min(int(_TRIAL_S * 1e6 / samples[0]), _TRIAL_SAMPLES - 1))
+            samples += self._time(call, min(int(_TRIAL_S * 1e6 / samples[0]), _TRIAL_SAMPLES - 1))
         return statistics.median(samples)
 
     def _interleave(self, calls: Sequence[Call]) -> list[list[float]]:
         """In each round every call takes a turn of several runs, which lets the clocks settle to its own power draw."""
-        runs = [min(int(_TURN_S * 1e6 / self._time([call])[0]) + 1, _MOST_RUNS) for call in calls]
+        runs = [min(int(_TURN_S * 1e6 / self._time(call, 1)[0]) + 1, _MOST_RUNS) for call in calls]
         times: list[list[float]] = [[] for _ in calls]
         chance = random.Random(0)
         # The first round is dropped: a card that comes from rest runs faster than it can keep up.
         for _ in range(1 + _ROUNDS):
             for index in chance.sample(range(len(calls)), len(calls)):
-                times[index].append(statistics.median(self._time([calls[index]] * runs[index])))
+                times[index].append(statistics.median(self._time(calls[index], runs[index])))
         return [own[1:] for own in times]
 
-    def _time(self, calls: Sequence[Call]) -> list[float]:
+    def _time(self, call: Call, count: int) -> list[float]:
         self._enter("run")
-        self._problem.restore()
-        return self._device.time(calls) if calls else []
+        return self._device.time(call, count, self._reset) if count else []
 
     def _enter(self, phase: str) -> None:
         self._phase = phase
         self._report(phase)
 
     def _failure(self, error: Exception) -> Outcome:
-        message = described(error)
-        # Triton wraps the error of a nested function in one for each caller.
-        while (error := error.__cause__) and described(error) not in message:  # type: ignore[assignment]
-            message += f"\n{described(error)}"
-        if len(message) > _MESSAGE_CHARACTERS:
-            message = f"{message[: _MESSAGE_CHARACTERS // 2]}\n...\n{message[-_MESSAGE_CHARACTERS // 2 :]}"
-        return Outcome("crash" if self._device.is_fault(RuntimeError(message)) else "invalid", self._phase, message)
+        return Outcome("crash" if self._device.is_fault(error) else "invalid", self._phase, with_causes(error))
 
 
 class _Watch:
@@ -153,11 +158,12 @@ class _Watch:
         return run()
 
     def facts(self, config: Config, host_knobs: Sequence[str], device: Device) -> dict[str, Any]:
-        """Of the main kernel, which is the one that was given most of the config."""
+        """Which knobs are the host's, and the main kernel's usage and compile options."""
         unseen = config.keys() - self._names if self._launches else set()
         facts: dict[str, Any] = {"host": sorted(unseen | (config.keys() & set(host_knobs)))}
-        kwargs, compiled = max(self._launches, key=lambda seen: len(seen[0].keys() & config), default=({}, None))
+        kwargs, compiled = main_launch(self._launches, config)
         if compiled is None:
-            return facts | {name: kwargs[name] for name in ("num_warps", "num_stages") if name in kwargs}
-        built = {name: getattr(compiled.metadata, name) for name in ("num_warps", "num_stages", "shared")}
-        return facts | built | device.facts(compiled)
+            return facts | {"options": {name: kwargs[name] for name in _OPTIONS if name in kwargs}}
+        loaded = device.facts(compiled)
+        options = {name: getattr(compiled.metadata, name) for name in _OPTIONS} | loaded.get("options", {})
+        return facts | loaded | {"shared": compiled.metadata.shared, "options": options}

@@ -11,9 +11,9 @@ from tuner import shapes, templates
 from tuner.devices.base import Device
 from tuner.errors import BadInput
 from tuner.measure.bench import Bench
-from tuner.search import limits, loop, space
+from tuner.search import leads, limits, loop, space
 from tuner_db import Setup, Store, Study, canonical, spelled
-from tuner_kernels.template import Config, Shape
+from tuner_kernels.template import Config
 
 log = logging.getLogger(__name__)
 
@@ -60,24 +60,21 @@ def run(request: Request, device: Device, watch: Callable[[str], loop.Progress])
         if request.exhaustive and any(each.sampled for each in spaces):
             raise BadInput(f"the space has over {space.MOST_CONFIGS:,} configs: narrow it with --set, or use --trials")
         earlier = store.studies(template.name)
+        screenings = store.screenings(template.name, f"{hardware.backend}:{hardware.arch}")
         _announce_staleness(earlier, bench.setup)
 
         results = []
         for index, (shape, configs) in enumerate(zip(wanted, spaces, strict=True)):
             now = time.monotonic()
             deadline = now + (end - now) / (len(wanted) - index)
-            budget = loop.Budget(trials, deadline, request.timeout_s, request.retry, request.seed)
+            budget = loop.Budget(trials, deadline, request.timeout_s, request.retry, request.seed, bench.check)
             study_id = store.begin_study(bench.setup, shapes.key_rules(template), shape)
             progress = watch(f"{template.name} {spelled(store.study(study_id).short_shape)}")
             track = bench.track(shape, request.seed)
-            measured = loop.search(store, study_id, configs, track, budget, _hints(earlier, shape), progress)
+            known = leads.gather(bench.setup, shape, configs, earlier, screenings)
+            measured = loop.search(store, study_id, configs, track, budget, known, progress)
             results.append(Result(store.study(study_id), measured, configs.default))
         return results
-
-
-def _hints(earlier: list[Study], shape: Shape) -> list[Config]:
-    """This shape's winners under other setups."""
-    return [best.config for study in earlier if study.shape == shape and (best := study.best)]
 
 
 def _announce_staleness(earlier: list[Study], setup: Setup) -> None:

@@ -1,6 +1,7 @@
 """Proposes legal, untried configs with Optuna. The study lives in memory and is rebuilt from the store's trials."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ class Proposer:
     """Optuna sees each knob as the index of its value, so that ordered values are neighbours."""
 
     def __init__(self, space: SearchSpace, seed: int) -> None:
-        self._knobs = space.knobs
+        self._knobs, self._legal = space.knobs, space.legal
         self._distributions: dict[str, BaseDistribution] = {
             name: CategoricalDistribution(range(len(values)))
             if any(isinstance(value, str) for value in values)
@@ -32,9 +33,16 @@ class Proposer:
         self._study = optuna.create_study(sampler=self._sampler)
         self._asked: dict[str, optuna.Trial] = {}
 
-    def ask(self) -> Config | None:
-        """None when every legal config has been tried."""
-        if not self._sampler.untried.any():
+    def subset(self, configs: Iterable[Config]) -> np.ndarray:
+        """A mask over the legal configs, for `ask`."""
+        wanted = set(map(canonical, configs))
+        return np.array([bool(wanted) and canonical(config) in wanted for config in self._legal])
+
+    def ask(self, *preferred: np.ndarray) -> Config | None:
+        """From the first subset that has an untried config, or else from all. None when every one has been tried."""
+        untried = self._sampler.untried
+        self._sampler.eligible = next((untried & mask for mask in preferred if (untried & mask).any()), untried)
+        if not untried.any():
             return None
         trial = self._study.ask(self._distributions)
         config = {name: values[trial.params[name]] for name, values in self._knobs.items()}
@@ -68,7 +76,7 @@ class _LegalTpe(optuna.samplers.BaseSampler):
         self._points = points
         self._chance = np.random.default_rng(seed)
         self._tpe = optuna.samplers.TPESampler(seed=seed, n_startup_trials=0)
-        self.untried = np.ones(len(points), dtype=bool)
+        self.untried = self.eligible = np.ones(len(points), dtype=bool)
 
     def exclude(self, point: list[int]) -> None:
         self.untried &= (self._points != point).any(axis=1)
@@ -77,7 +85,7 @@ class _LegalTpe(optuna.samplers.BaseSampler):
         return self._distributions
 
     def sample_relative(self, study: Any, trial: Any, search_space: dict[str, BaseDistribution]) -> dict[str, Any]:
-        candidates = self._points[self.untried]
+        candidates = self._points[self.eligible]
         distance = self._chance.random(len(candidates))
         if len(study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.COMPLETE])) >= _RANDOM_TRIALS:
             varied = {name: kind for name, kind in search_space.items() if not kind.single()}

@@ -3,12 +3,13 @@
 import itertools
 import math
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tuner.errors import BadInput, described, unknown
 from tuner_kernels import Hardware, Template
 from tuner_kernels.template import Config, Shape, Value
+from tuner_kernels.vendors import grf
 
 # A larger space is searched through a random sample of this size.
 MOST_CONFIGS = 200_000
@@ -23,6 +24,7 @@ class SearchSpace:
     default: Config
     picks: list[Config]  # legal, and worth trying first
     sampled: bool
+    allows: Callable[[Config], bool]  # also for stored configs outside today's values
 
 
 def build(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> SearchSpace:
@@ -59,7 +61,9 @@ def parse_value(knob: str, text: str, like: Iterable[Value]) -> Value:
 
 def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> SearchSpace:
     knobs = {name: list(values) for name, values in template.space_for(shape, hardware).items()}
-    default = template.default_for(shape, hardware)
+    default = _stored(template.default_for(shape, hardware), hardware)
+    if not hardware.grf_modes:
+        knobs.pop(grf.KNOB, None)
     if missing := knobs.keys() - default.keys():
         raise BadInput(f"the default of template {template.name} lacks {', '.join(sorted(missing))}: add it")
     # A knob that only the default names is held at that value.
@@ -69,14 +73,17 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
         if given.lower() not in names:
             raise unknown("knob", given, knobs)
         name = names[given.lower()]
-        knobs[name] = [parse_value(name, text, knobs[name]) for text in texts]
+        knobs[name] = list(texts) if name == grf.KNOB else [parse_value(name, text, knobs[name]) for text in texts]
     for name, values in knobs.items():
+        values = [_stored({name: value}, hardware)[name] for value in values]
         if not values or not all(isinstance(value, Value) for value in (*values, default[name])):
             raise BadInput(f"knob {name} of template {template.name} needs a list of numbers, strings, bools or None")
         knobs[name] = _ordered(values)
 
     def allowed(config: Config) -> bool:
-        return template.allows(config, shape, hardware)
+        return (
+            config.keys() == knobs.keys() and grf.allows(config, hardware) and template.allows(config, shape, hardware)
+        )
 
     sampled = math.prod(map(len, knobs.values())) > MOST_CONFIGS
     rows = _sample(list(knobs.values())) if sampled else itertools.product(*knobs.values())
@@ -85,13 +92,20 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
         raise BadInput(f"no config of {template.name} is legal for this shape on {hardware.name}: widen it with --set")
     if not allowed(default):
         raise BadInput(f"the default of template {template.name} is not legal for this shape: make it one that is")
-    picks = [default | pick for pick in (template.picks(shape, hardware) if template.picks else ())]
+    picks = [default | _stored(pick, hardware) for pick in (template.picks(shape, hardware) if template.picks else ())]
     picks = [pick for pick in picks if within(knobs, pick) and allowed(pick)]
-    return SearchSpace(knobs, legal, {name: default[name] for name in knobs}, picks, sampled)
+    return SearchSpace(knobs, legal, {name: default[name] for name in knobs}, picks, sampled, allowed)
 
 
 def within(knobs: Mapping[str, Sequence[Value]], config: Config) -> bool:
     return config.keys() == knobs.keys() and all(config[name] in values for name, values in knobs.items())
+
+
+def _stored(config: Config, hardware: Hardware) -> Config:
+    try:
+        return grf.stored(config, hardware)
+    except ValueError as error:
+        raise BadInput(str(error)) from error
 
 
 def _ordered(values: list[Value]) -> list[Value]:

@@ -9,20 +9,20 @@ from tuner_kernels.jit.tiles import load
 
 @triton.jit
 def _sweep(
-    state, q, k_view, v_view, lo, hi, inner, first, last, scale, softcap,
+    state, q, k_view, v_view, lo, hi, inner, rows, left, scale, softcap,
     N: tl.constexpr, LOADS: tl.constexpr, MASK: tl.constexpr,
 ):  # fmt: skip
-    """Key tiles from lo to hi. Row i sees keys first[i] to last[i]; tiles within `inner` are wholly seen."""
+    """Key tiles from lo to hi. `rows` has each row's position and last key; tiles within `inner` are wholly seen."""
     acc, m, total = state
     for n in range(lo, hi, N):
         n = tl.multiple_of(n, N)
         k = load(k_view, n, 0, N, q.shape[1], LOADS, MASK != "none")
         s, factor = softmax.scores(q, k, scale, softcap)
         if MASK == "all":
-            s = _hide(s, n, first, last)
+            s = _hide(s, n, rows, left)
         elif MASK == "edges":
             if (n < inner[0]) | (n >= inner[1]):
-                s = _hide(s, n, first, last)
+                s = _hide(s, n, rows, left)
         p, rescaled = softmax.step((acc, m, total), s, factor)
         v = load(v_view, n, 0, N, acc.shape[1], LOADS, MASK != "none")
         acc, m, total = softmax.gather(rescaled, p, v)
@@ -30,11 +30,12 @@ def _sweep(
 
 
 @triton.jit
-def _hide(s, n, first, last):
+def _hide(s, n, rows, left):
+    p, last = rows
     j = tl.arange(0, s.shape[1])[None, :]
     seen = j <= (last - n)[:, None]
-    if first is not None:
-        seen &= j >= (first - n)[:, None]
+    if left is not None:
+        seen &= j >= (p - left - n)[:, None]
     return tl.where(seen, s, float("-inf"))
 
 
@@ -44,15 +45,13 @@ def attend(
     N: tl.constexpr, DV: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr,
 ):  # fmt: skip
     """The softmax state of rows at positions p, which lie between p_min and p_max. `left` may be None."""
-    last = tl.minimum(p + right, keys - 1)
+    rows = (p, tl.minimum(p + right, keys - 1))
     hi = tl.minimum(p_max + right + 1, keys)
     inner_hi = tl.maximum(tl.minimum(p_min + right + 1, keys), 0) // N * N
     if left is None:
-        first = None
         lo = 0
         inner_lo = 0
     else:
-        first = p - left
         lo = tl.maximum(p_min - left, 0) // N * N
         inner_lo = tl.cdiv(tl.maximum(p_max - left, 0), N) * N
         inner_hi = tl.maximum(inner_hi, inner_lo)
@@ -62,11 +61,11 @@ def attend(
     if PEEL:
         if left is not None:
             edge = tl.minimum(inner_lo, hi)
-            state = _sweep(state, q, k_view, v_view, lo, edge, inner, first, last, scale, softcap, N, LOADS, "all")
+            state = _sweep(state, q, k_view, v_view, lo, edge, inner, rows, left, scale, softcap, N, LOADS, "all")
         state = _sweep(
-            state, q, k_view, v_view, inner_lo, inner_hi, inner, first, last, scale, softcap, N, LOADS, "none"
+            state, q, k_view, v_view, inner_lo, inner_hi, inner, rows, left, scale, softcap, N, LOADS, "none"
         )
-        state = _sweep(state, q, k_view, v_view, inner_hi, hi, inner, first, last, scale, softcap, N, LOADS, "all")
+        state = _sweep(state, q, k_view, v_view, inner_hi, hi, inner, rows, left, scale, softcap, N, LOADS, "all")
     else:
-        state = _sweep(state, q, k_view, v_view, lo, hi, inner, first, last, scale, softcap, N, LOADS, "edges")
+        state = _sweep(state, q, k_view, v_view, lo, hi, inner, rows, left, scale, softcap, N, LOADS, "edges")
     return state

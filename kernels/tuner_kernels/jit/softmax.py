@@ -20,7 +20,7 @@ def begin(M: tl.constexpr, DV: tl.constexpr):
 @triton.jit
 def scores(q, k, scale, softcap):
     """Scores, and the positive factor that takes them to base 2. Kept apart, it fuses into the exponent's FMA."""
-    s = dot(q, tl.trans(k), None, "ieee")
+    s = dot(q, tl.trans(k), tl.zeros((q.shape[0], k.shape[0]), tl.float32), "ieee")
     if softcap is not None:
         s = tanh(s * (scale / softcap))
         scale = softcap

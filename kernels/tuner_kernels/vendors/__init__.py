@@ -34,7 +34,8 @@ class Planner:
         return self._plan(hardware).space
 
     def legal(self, config: Config, shape: Shape, hardware: Hardware) -> bool:
-        return self.rule(config, shape) and self._plan(hardware).fits(config, shape, hardware)
+        loadable = hardware.descriptors or config["LOADS"] == "pointers"
+        return loadable and self.rule(config, shape) and self._plan(hardware).fits(config, shape, hardware)
 
     def picks(self, shape: Shape, hardware: Hardware) -> list[Config]:
         return [config for config in self._plan(hardware).picks(shape, hardware) if self.legal(config, shape, hardware)]

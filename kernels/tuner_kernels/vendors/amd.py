@@ -12,7 +12,7 @@ _ATTENTION: Space = {
     "BLOCK_N": [16, 32, 64, 128],
     "num_stages": [1, 2],
     "num_warps": [2, 4, 8],
-    "LOADS": ["pointers"],
+    "LOADS": ["pointers", "descriptors"],
     "PEEL": [0, 1],
 }
 _GEMM: Space = {
@@ -21,7 +21,7 @@ _GEMM: Space = {
     "BLOCK_K": [32, 64, 128],
     "num_stages": [1, 2],
     "num_warps": [4, 8],
-    "LOADS": ["pointers"],
+    "LOADS": ["pointers", "descriptors"],
     "GROUP_M": [4, 8],
     "PERSISTENT": [0],
     "SUBTILE": [1],

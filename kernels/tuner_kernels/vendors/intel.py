@@ -1,19 +1,27 @@
 """Intel GPUs. Stages are a prefetch depth here and take no shared memory; registers are what runs out."""
 
+import functools
+import itertools
+
 import torch
+import triton
 
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.template import Config, Shape, Space
+from tuner_kernels.vendors import footprint, grf
 from tuner_kernels.vendors.plan import Plan, configs
 
-_STYLES = ["pointers", "descriptors"]
+_ARCH_BY_ID_BYTE = {0x0B: "pvc", 0xE2: "bmg"}
+_REGISTER_BYTES = 64
+
+# Each plan fills in the device's own GRF modes.
 _ATTENTION: Space = {
     "BLOCK_M": [16, 32, 64, 128, 256],
     "BLOCK_N": [16, 32, 64, 128],
     "num_stages": [1, 2, 3, 4],
     "num_warps": [2, 4, 8, 16, 32, 64],
-    "grf_mode": ["128", "256"],
-    "LOADS": _STYLES,
+    "grf_mode": [],
+    "LOADS": ["pointers", "descriptors"],
     "PEEL": [0, 1],
 }
 _GEMM: Space = {
@@ -22,8 +30,8 @@ _GEMM: Space = {
     "BLOCK_K": [16, 32, 64],
     "num_stages": [1, 2, 3, 4],
     "num_warps": [4, 8, 16, 32, 64],
-    "grf_mode": ["128", "256"],
-    "LOADS": _STYLES,
+    "grf_mode": [],
+    "LOADS": ["pointers", "descriptors"],
     "GROUP_M": [1, 4, 8, 16],
     "PERSISTENT": [0],
     "SUBTILE": [1],
@@ -32,26 +40,71 @@ _GEMM: Space = {
 
 def describe(index: int) -> Hardware:
     card = torch.xpu.get_device_properties(index)
-    arch = {0x0B: "pvc", 0xE2: "bmg"}.get(card.device_id >> 8, f"{card.device_id:#06x}")
-    return Hardware("xpu", card.name, arch, card.gpu_subslice_count, card.local_mem_size, card.max_num_sub_groups)
-
-
-def plan(family: str, hardware: Hardware) -> Plan:
-    return _PLANS[family]
-
-
-def _fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
-    return config["num_warps"] <= min(hardware.max_warps, 64 if config["grf_mode"] == "128" else 32)
-
-
-def _attention_picks(shape: Shape, hardware: Hardware) -> list[Config]:
-    return configs(_ATTENTION, (128, 64, 3, 16, "256", "descriptors", 1), (64, 32, 2, 8, "256", "pointers", 1))
-
-
-def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
-    return configs(
-        _GEMM, (256, 256, 32, 3, 32, "256", "descriptors", 4, 0, 1), (64, 128, 32, 2, 32, "256", "pointers", 4, 0, 1)
+    arch = _ARCH_BY_ID_BYTE.get(card.device_id >> 8)
+    arch = arch or triton.runtime.driver.active.get_current_target().arch.get("arch") or f"{card.device_id:#06x}"
+    largest = ("512",) if arch == "cri" and grf.version_of(triton.__version__) >= (3, 7, 2) else ()
+    return Hardware(
+        backend="xpu",
+        name=card.name,
+        arch=arch,
+        cores=card.gpu_subslice_count,
+        shared_bytes=card.local_mem_size,
+        max_warps=card.max_num_sub_groups,
+        grf_modes=("128", "256", *largest),
     )
 
 
-_PLANS = {"attention": Plan(_ATTENTION, _attention_picks, _fits), "gemm": Plan(_GEMM, _gemm_picks, _fits)}
+@functools.cache
+def plan(family: str, hardware: Hardware) -> Plan:
+    space, picks, tiles = _FAMILIES[family]
+    return Plan({**space, "grf_mode": hardware.grf_modes}, picks, lambda c, s, h: _fits(c, h, tiles(c, s)))
+
+
+def _fits(config: Config, hardware: Hardware, tiles: footprint.Footprint) -> bool:
+    # Only the hopeless is ruled out: some of Intel's own choices spill.
+    register_bytes = int(config["grf_mode"]) * _REGISTER_BYTES * config["num_warps"]
+    return grf.allows(config, hardware) and 4 * tiles.accumulators <= 2 * register_bytes
+
+
+def _attention_picks(shape: Shape, hardware: Hardware) -> list[Config]:
+    """The configs of Intel's attention benchmarks, then some that need no alignment."""
+    narrow, wide = (128, 64, 3, 8), (128, 32, 3, 16)
+    leaders = [narrow, wide] if max(shape["d"], shape["dv"]) <= 64 else [wide, narrow]
+    others = [row for row in itertools.product((128, 256), (32, 64), (2, 3, 4), (8, 16, 32)) if row not in leaders]
+    return configs(
+        _ATTENTION,
+        *((*row, "256", "descriptors", 1) for row in leaders + others),
+        (64, 32, 2, 8, "256", "pointers", 1),
+        (16, 16, 1, 4, "256", "pointers", 0),
+    )
+
+
+def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
+    """The configs of Intel's GEMM benchmarks, then some that need no alignment."""
+    # BLOCK_M, BLOCK_N, BLOCK_K, warps, registers, GROUP_M
+    large = [(256, 256, 32, 32, "256", 4), (256, 128, 32, 32, "256", 4), (256, 128, 32, 64, "128", 4)]
+    medium = [(64, 128, 32, 32, "256", 4)]
+    thin = [(8, 512, 64, 32, "256", 1), (8, 512, 64, 64, "128", 1)]
+    batched = [(128, 1024, 16, 32, "256", 4), (8, 128, 64, 4, "256", 1)] if shape["b"] > 1 else []
+    if shape["m"] <= 16:
+        tiles = thin + medium + large
+    elif shape["m"] < 256 or shape["b"] * shape["m"] * shape["n"] < hardware.cores * 256 * 128:
+        tiles = medium + large + thin
+    else:
+        tiles = large + medium + thin
+    return configs(
+        _GEMM,
+        *(
+            (m, n, k, stages, warps, registers, "descriptors", group, 0, 1)
+            for stages in (2, 3, 4, 1)
+            for m, n, k, warps, registers, group in tiles + batched
+        ),
+        (64, 128, 32, 2, 16, "256", "pointers", 4, 0, 1),
+        (32, 32, 32, 1, 4, "256", "pointers", 4, 0, 1),
+    )
+
+
+_FAMILIES = {
+    "attention": (_ATTENTION, _attention_picks, footprint.attention),
+    "gemm": (_GEMM, _gemm_picks, footprint.gemm),
+}

@@ -35,7 +35,8 @@ _GEMM: Space = {
 def describe(index: int) -> Hardware:
     card: Any = torch.cuda.get_device_properties(index)
     arch = f"{card.major}{card.minor}"
-    return Hardware("cuda", card.name, arch, card.multi_processor_count, card.shared_memory_per_block_optin, 32)
+    shared = card.shared_memory_per_block_optin
+    return Hardware("cuda", card.name, arch, card.multi_processor_count, shared, 32, descriptors=card.major >= 9)
 
 
 def plan(family: str, hardware: Hardware) -> Plan:
@@ -44,15 +45,13 @@ def plan(family: str, hardware: Hardware) -> Plan:
 
 def _fits(config: Config, shape: Shape, hardware: Hardware, tiles: footprint.Footprint) -> bool:
     hopper = int(hardware.arch) >= 90
-    tma = config["LOADS"] != "pointers"
     # Warp-group products read shared memory while the next load lands, so they keep one more buffer.
     asynchronous = hopper and config["BLOCK_M"] >= 64 and shape["dtype"] != "fp32"
     buffers = max(config["num_stages"] - (not asynchronous), 1)
     # fp32 products are unrolled into scalar FMAs, and large tiles of them compile for minutes.
     per_thread = 64 if shape["dtype"] == "fp32" else (config.get("maxnreg") or 232) - 32
     return (
-        (hopper or not tma)
-        and config["num_warps"] <= hardware.max_warps
+        config["num_warps"] <= hardware.max_warps
         and buffers * tiles.stage_bytes + tiles.resident_bytes <= hardware.shared_bytes
         and tiles.accumulators <= per_thread * 32 * config["num_warps"]
     )

@@ -44,5 +44,5 @@ def upgrade() -> None:
         "finals",
         sa.Column("study_id", sa.Integer, sa.ForeignKey("studies.id"), primary_key=True),
         *_required(sa.JSON, "finalists", "default_config"),
-        *_required(sa.Double, "held_at"),
+        *_required(sa.Double, "seen_until"),
     )

@@ -1,0 +1,136 @@
+"""Real compilers, and no GPU."""
+
+import functools
+import os
+import runpy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+
+from tests.support import DOUBLE, tuner, tuner_json
+from tuner import shapes
+from tuner.measure import launches
+from tuner.screen import intel
+from tuner.screen.job import choose_target
+from tuner_db import Store, spelled
+from tuner_kernels.registry import TEMPLATES
+
+# CI must run these, so there a missing toolchain fails them.
+needs_intel = pytest.mark.skipif(
+    not (os.environ.get("CI") or (intel.toolchain_folder() / "ocloc").exists()), reason="run scripts/xpu-toolchain"
+)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def screen(kernel, shape, target, **knobs):
+    settings = [f"--set={name}={values}" for name, values in knobs.items()]
+    return tuner_json("screen", "--kernel", kernel, "--shape", shape, "--target", target, *settings)
+
+
+def screen_default(template, target, **varied):
+    shape = shapes.complete(template, template.example)
+    default = template.default_for(shape, choose_target(target).hardware)
+    return screen(template.name, spelled(template.example), target, **default | varied)
+
+
+@needs_intel
+@pytest.mark.parametrize("target", ["xpu:pvc", "xpu:bmg"])
+@pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
+def test_every_template_builds_natively_in_both_grf_modes_and_uses_dpas(template, target):
+    rows = screen_default(template, target, LOADS="pointers", grf_mode="small,256")
+    found = {(row["config"]["grf_mode"], row["regs"], row["matrix_unit"], row["error"]) for row in rows}
+    assert found == {("128", 128, True, None), ("256", 256, True, None)}
+
+
+@pytest.mark.parametrize(
+    ("target", "styles"), [("cuda:90", "pointers,descriptors,tma"), ("hip:gfx942", "pointers,descriptors")]
+)
+@pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
+def test_every_template_builds_for_other_vendors_in_every_load_style(template, target, styles):
+    rows = screen_default(template, target, LOADS=styles)
+    assert sorted(row["config"]["LOADS"] for row in rows) == sorted(styles.split(","))
+    assert all(
+        row["matrix_unit"] and row["regs"] and not row["error"] and "grf_mode" not in row["config"] for row in rows
+    )
+
+
+@needs_intel
+def test_a_large_tile_spills_at_128_and_less_at_256():
+    knobs = {"BLOCK_M": 256, "BLOCK_N": 128, "BLOCK_K": 32, "num_stages": 2, "num_warps": 16, "GROUP_M": 4}
+    rows = screen("gemm", "4096x4096x4096", "xpu:pvc", LOADS="pointers", **knobs)
+    spills = {row["config"]["grf_mode"]: row["spills"] for row in rows}
+    assert spills["128"] > 2 * spills["256"]
+
+
+@needs_intel
+def test_a_users_file_is_screened_and_stored_as_facts_and_not_as_times():
+    (row,) = screen(DOUBLE, "n=1024", "xpu:bmg", BLOCK=64, num_warps=2)
+    assert row == {
+        "config": {"BLOCK": 64, "num_warps": 2},
+        "shared": 0,
+        "regs": 128,
+        "spills": 0,
+        "matrix_unit": False,
+        "error": None,
+    }
+    with Store("tuner.db") as store:
+        ((screening, (stored,)),) = store.screenings("double", "xpu:bmg")
+        assert store.studies() == []
+    assert "ocloc" in screening.compiler
+    assert stored.facts["regs"] == 128
+
+
+def test_a_config_that_does_not_build_is_listed_with_its_reason():
+    args = (
+        "screen",
+        "--kernel",
+        DOUBLE,
+        "--shape",
+        "64",
+        "--target",
+        "cuda:90",
+        "--set",
+        "BLOCK=64,65",
+        "--set",
+        "num_warps=4",
+    )
+    _, good, bad = tuner(*args).stdout.splitlines()
+    assert good.endswith("no  BLOCK=64,num_warps=4")
+    assert "power of 2" in bad
+
+
+@needs_intel
+def test_an_installed_intel_triton_is_preferred(monkeypatch):
+    """Its SPIR-V is scripted here, by way of the offline toolchain."""
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    kernel = SimpleNamespace(fn=runpy.run_path(DOUBLE.split(":")[0], run_name="tests")["double_kernel"].fn)
+    launch = functools.partial(print, kernel, *[torch.empty(64)] * 2, 64, BLOCK=64, grf_mode="256")
+    spirv, flags, _ = intel.Intel("pvc")._build_offline(kernel, launch)
+    compiled = SimpleNamespace(asm={"spv": spirv}, metadata=SimpleNamespace(build_flags=flags, shared=96))
+    monkeypatch.setitem(intel.backends, "intel", None)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(triton.runtime.driver, "_active", None)
+
+    target = intel.Intel("pvc")
+    target.open()
+
+    assert target.hardware.descriptors
+    assert isinstance(triton.runtime.driver.active, launches._Driver)
+    assert os.environ["TRITON_INTEL_DEVICE_ARCH"] == "pvc"
+    assert target.build(kernel, functools.partial(lambda warmup: compiled)) == intel.Usage(96, 256, 0, False)
+
+
+@pytest.mark.parametrize(
+    ("target", "words"), [("xpu:pvx", "did you mean xpu:pvc"), ("xpu:pvc", "scripts/xpu-toolchain")]
+)
+def test_bad_targets_say_what_to_do(monkeypatch, tmp_path, target, words):
+    monkeypatch.setenv("TUNER_XPU_TOOLCHAIN", str(tmp_path))
+    monkeypatch.delitem(intel.backends, "intel", raising=False)
+    result = tuner("screen", "--kernel", "gemm", "--shape", "8x8x8", "--target", target)
+    assert (result.exit_code, words in result.stderr) == (2, True)

@@ -1,0 +1,31 @@
+"""Screens for AMD GPUs, from the assembly's own notes."""
+
+import functools
+import re
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tuner.measure.launches import compile_for
+from tuner.screen.target import Usage
+from tuner_kernels import Hardware
+
+
+class Amd:
+    archs = ("gfx942",)
+
+    def __init__(self, arch: str) -> None:
+        self.hardware = Hardware("hip", f"hip:{arch}", arch, cores=304, shared_bytes=64 * 1024, max_warps=16)
+        self.compiler = triton.__version__
+
+    def open(self) -> None:
+        compile_for(GPUTarget("hip", self.hardware.arch, 64))
+
+    def build(self, kernel: Any, launch: functools.partial[Any]) -> Usage:
+        compiled = launch(warmup=True)
+        assembly = compiled.asm["amdgcn"]
+        counts = {name: int(count) for name, count in re.findall(r"\.(vgpr_\w*count):\s+(\d+)", assembly)}
+        return Usage(
+            compiled.metadata.shared, counts["vgpr_count"], 4 * counts["vgpr_spill_count"], "v_mfma" in assembly
+        )

@@ -1,0 +1,152 @@
+"""Screens for Intel GPUs: a Triton makes SPIR-V, and ocloc makes the native binary that the figures are read from."""
+
+import functools
+import io
+import os
+import pickle
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from elftools.elf.elffile import ELFFile
+from triton.backends import backends
+from triton.backends.compiler import GPUTarget
+
+from tuner.errors import BadInput
+from tuner.measure.launches import compile_for
+from tuner.screen.target import Usage
+from tuner_kernels import Hardware
+from tuner_kernels.vendors import grf
+
+# The device id and Xe cores of a Data Center GPU Max 1100, and of an Arc B580.
+_CARDS = {"pvc": (0x0BDA, 56), "bmg": (0xE20B, 20)}
+_SET_UP = "run scripts/xpu-toolchain from the tuner's source, or point $TUNER_XPU_TOOLCHAIN at its folder"
+
+
+def toolchain_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("TUNER_XPU_TOOLCHAIN") or Path(cache, "tuner", "xpu-toolchain")).absolute()
+
+
+class Intel:
+    archs = tuple(_CARDS)
+
+    def __init__(self, arch: str) -> None:
+        folder, self._installed = toolchain_folder(), "intel" in backends
+        self._python = folder / "venv" / "bin" / "python"
+        self._ocloc = shutil.which(folder / "ocloc") or shutil.which("ocloc")
+        offline = [path.name.split("-")[1] for path in folder.glob("venv/lib/*/site-packages/triton_xpu-*.dist-info")]
+        if not (self._installed or offline):
+            raise BadInput(f"Intel's Triton is not installed, and there is no offline toolchain in {folder}: {_SET_UP}")
+        if not self._ocloc:
+            raise BadInput(f"Intel's ocloc is not on the PATH: install intel-ocloc, or {_SET_UP}")
+        self._triton = triton.__version__ if self._installed else offline[0].removesuffix(".dist")
+        ocloc_version = subprocess.run([self._ocloc, "--version"], capture_output=True, text=True).stdout.strip()
+        # Never just Triton's version: on a card it is the driver, and not this ocloc, that makes the native code.
+        self.compiler = f"triton-xpu {self._triton}, ocloc {ocloc_version}"
+        self.hardware = Hardware(
+            backend="xpu",
+            name=f"xpu:{arch}",
+            arch=arch,
+            cores=_CARDS[arch][1],
+            shared_bytes=128 * 1024,
+            max_warps=64,
+            descriptors=self._installed,
+            grf_modes=("128", "256"),
+        )
+
+    def open(self) -> None:
+        if self._installed:
+            os.environ |= {"TRITON_INTEL_DEVICE_ARCH": self.hardware.arch, "TRITON_XPU_GEN_NATIVE_CODE": "0"}
+            compile_for(GPUTarget("xpu", self._description(), 32))
+
+    def build(self, kernel: Any, launch: functools.partial[Any]) -> Usage:
+        if self._installed:
+            compiled = launch(warmup=True)
+            spirv, flags, shared = compiled.asm["spv"], compiled.metadata.build_flags, compiled.metadata.shared
+        else:
+            spirv, flags, shared = self._build_offline(kernel, launch)
+        # The flags are Triton's own, so the figures show whether it understood the GRF mode.
+        notes = _notes(self._native(spirv, flags))
+        sizes = {name: int(size) for name, size in re.findall(r"\b(grf_count|spill_size):\s+(\d+)", notes)}
+        # A value that is zero or false is left out of the notes.
+        return Usage(
+            shared, sizes["grf_count"], sizes.get("spill_size", 0), bool(re.search(r"has_dpas:\s+true", notes))
+        )
+
+    def _description(self) -> dict[str, Any]:
+        """What the backend would have asked of a card. Versions name the same abilities differently."""
+        abilities = ["subgroup_matrix_multiply_accumulate", "subgroup_matrix_multiply_accumulate_tensor_float32"]
+        abilities += ("subgroup_2d_block_io", "2d_block_io", "bfloat16_conversion", "bfloat16_conversions", "fp64")
+        return {
+            "name": self.hardware.name,
+            "arch": self.hardware.arch,
+            "device_id": _CARDS[self.hardware.arch][0],
+            # The first driver that is not treated as a long-term-support one, which gets different code.
+            "driver_version": "1.6.35096+9",
+            "sub_group_sizes": [16, 32],
+            "max_work_group_size": 1024,
+            "max_num_sub_groups": self.hardware.max_warps,
+            "core_clock_rate": 0,
+            "__intel_already_queried_extensions__": True,
+            **{f"has_{ability}": True for ability in abilities},
+        }
+
+    def _build_offline(self, kernel: Any, launch: functools.partial[Any]) -> tuple[bytes, str, int]:
+        module = kernel.fn.__module__
+        package = sys.modules[module.split(".")[0]]
+        keywords = {name: value for name, value in launch.keywords.items() if name not in ("grid", "warmup")}
+        request = {
+            "module": module,
+            "file": kernel.fn.__code__.co_filename,
+            "packages": {p.__name__: list(getattr(p, "__path__", ())) for p in (sys.modules["tuner_kernels"], package)},
+            "kernel": kernel.fn.__name__,
+            "args": _captured(launch.args[1:]),
+            "kwargs": {name: _captured(value) for name, value in grf.spelled(keywords, self._triton).items()},
+            "target": self._description(),
+        }
+        with tempfile.NamedTemporaryFile() as answer:
+            # Isolated, so that this environment's Triton stays out of its way.
+            command = [str(self._python), "-I", str(Path(__file__).with_name("intel_offline.py")), answer.name]
+            done = subprocess.run(command, input=pickle.dumps(request), capture_output=True)
+            if done.returncode:
+                raise RuntimeError(f"{self.compiler} failed\n{done.stderr.decode(errors='replace')[-1500:]}")
+            return pickle.load(answer)
+
+    def _native(self, spirv: bytes, flags: str) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "kernel.spv").write_bytes(spirv)
+            command = [str(self._ocloc), "compile", "-spirv_input", "-file", "kernel.spv", "-options", flags]
+            command += ["-device", self.hardware.arch, "--format", "zebin", "-output", "native", "-output_no_suffix"]
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+            binaries = list(Path(folder).glob("native*"))
+            if done.returncode or not binaries:
+                raise RuntimeError(f"ocloc failed\n{(done.stdout + done.stderr)[-1500:]}")
+            return binaries[0].read_bytes()
+
+
+def _notes(binary: bytes) -> str:
+    elf: Any = ELFFile(io.BytesIO(binary))
+    for symbol in elf.get_section_by_name(".symtab").iter_symbols():
+        if symbol["st_shndx"] == "SHN_UNDEF" and symbol.name and not symbol.name.startswith("__INTEL_"):
+            raise RuntimeError(f"ocloc is too old: it reported success and left {symbol.name} unresolved")
+    return elf.get_section_by_name(".ze_info").data().decode()
+
+
+def _captured(value: Any) -> Any:
+    """An argument as plain data. Of a tensor, compiling needs only the dtype and the alignment."""
+    if isinstance(value, torch.Tensor):
+        return {"tensor": str(value.dtype), "address": value.data_ptr()}
+    if isinstance(value, triton.language.dtype):
+        return {"dtype": value.name}
+    if isinstance(value, tuple):
+        return tuple(map(_captured, value))
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise TypeError(f"the offline toolchain cannot take a {type(value).__name__} argument: install Intel's Triton")

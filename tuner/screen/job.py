@@ -1,0 +1,84 @@
+"""A whole `tuner screen`."""
+
+import functools
+import logging
+import random
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import as_completed
+from dataclasses import dataclass, field
+
+from tuner import shapes, templates
+from tuner.errors import unknown
+from tuner.measure.pool import Pool, room_for_workers
+from tuner.screen.amd import Amd
+from tuner.screen.intel import Intel
+from tuner.screen.nvidia import Nvidia
+from tuner.screen.screener import Screener
+from tuner.screen.target import Target
+from tuner.search import space
+from tuner_db import Outcome, Screened, Screening, Store, canonical
+from tuner_kernels.template import Config
+
+log = logging.getLogger(__name__)
+
+_VENDORS: dict[str, type[Intel | Nvidia | Amd]] = {"xpu": Intel, "cuda": Nvidia, "hip": Amd}
+
+
+@dataclass(frozen=True)
+class Request:
+    kernel: str
+    shape: str
+    target: str
+    db: str
+    trials: int | None = None
+    timeout_s: float = 300.0
+    settings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    seed: int = 0
+
+
+def choose_target(text: str) -> Target:
+    backend, _, arch = text.lower().partition(":")
+    if backend not in _VENDORS or arch not in _VENDORS[backend].archs:
+        raise unknown("target", text, (f"{name}:{arch}" for name, kind in _VENDORS.items() for arch in kind.archs))
+    return _VENDORS[backend](arch)
+
+
+def run(request: Request, progress: Callable[[int, int], None]) -> list[Screened]:
+    """Each config's compile facts. Those already stored for this template and compiler are not compiled again."""
+    template, target = templates.load(request.kernel), choose_target(request.target)
+    shape = shapes.parse(template, request.shape)
+    configs = _sample(space.build(template, shape, target.hardware, request.settings), request.trials, request.seed)
+    log.warning(
+        "Compiling for %s with %s. Nothing runs, and these are not times.", target.hardware.name, target.compiler
+    )
+
+    workers = min(room_for_workers(spare_cores=0), len(configs))
+    make_server = functools.partial(Screener, request.kernel, shape, target)
+    with Store(request.db, create=True) as store, Pool(make_server, {"TRITON_INTERPRET": "0"}, workers) as pool:
+        version = pool.ask("version")
+        screening = Screening(template.name, version, target.hardware.name, target.compiler, shape)
+        stored = store.screenings(template.name, screening.target)
+        known = {
+            canonical(each.config): each
+            for found, entries in stored
+            for each in entries
+            if found == screening and each.facts
+        }
+
+        def screen(config: Config) -> Screened:
+            outcome: Outcome = pool.attempt("screen", config, timeout_s=request.timeout_s)
+            return Screened(config, outcome.facts, outcome.message)
+
+        futures = [pool.threads.submit(screen, config) for config in configs if canonical(config) not in known]
+        for done, future in enumerate(as_completed(futures), 1):
+            store.record_screened(screening, screened := future.result())
+            known[canonical(screened.config)] = screened
+            progress(done, len(futures))
+    return [known[canonical(config)] for config in configs]
+
+
+def _sample(configs: space.SearchSpace, count: int | None, seed: int) -> list[Config]:
+    """The default and the picks where the space has them, then the rest in random order."""
+    legal = {canonical(config): config for config in configs.legal}
+    first = [key for key in map(canonical, (configs.default, *configs.picks)) if key in legal]
+    return [legal[key] for key in dict.fromkeys(first + random.Random(seed).sample(list(legal), len(legal)))][:count]

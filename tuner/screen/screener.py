@@ -1,0 +1,58 @@
+"""A screening worker."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from triton.runtime.cache import triton_key
+
+from tuner import templates
+from tuner.errors import BadInput, described, with_causes
+from tuner.measure.compiler import meta_inputs, over_limit
+from tuner.measure.launches import intercepted, main_launch
+from tuner.screen.target import Target, Usage
+from tuner_db import Outcome
+from tuner_kernels.fingerprint import fingerprint
+from tuner_kernels.template import Config, Shape
+from tuner_kernels.vendors import grf
+
+
+class Screener:
+    def __init__(self, kernel: str, shape: Shape, target: Target, report: Callable[[str], None]) -> None:
+        self._template, self._target = templates.load(kernel), target
+        self._version = fingerprint(self._template)
+        try:
+            self._inputs = meta_inputs(self._template.inputs, shape)
+        except Exception as error:
+            raise BadInput(
+                f"`inputs` fails on meta tensors ({described(error)}): screening needs it to work"
+            ) from error
+        target.open()
+        triton_key()
+
+    def version(self) -> str:
+        return self._version
+
+    def screen(self, config: Config) -> Outcome:
+        """The main kernel's usage is in the outcome's facts."""
+        built: list[tuple[dict[str, Any], Usage]] = []
+
+        def build(kernel: Any, kwargs: dict[str, Any], launch: functools.partial[Any]) -> None:
+            built.append((kwargs, self._target.build(kernel, launch)))
+
+        start = time.perf_counter()
+        try:
+            with intercepted(build):
+                self._template.launch(grf.spelled(dict(config), triton.__version__), *self._inputs)
+        except Exception as error:
+            return Outcome("invalid", "compile", with_causes(error))
+        if not built:
+            return Outcome("invalid", "compile", "`launch` started no Triton kernel")
+        problem = over_limit(max(usage.shared for _, usage in built), self._target.hardware.shared_bytes)
+        facts = dataclasses.asdict(main_launch(built, config)[1])
+        return Outcome(
+            "invalid" if problem else "ok", "compile", problem, compile_s=time.perf_counter() - start, facts=facts
+        )
