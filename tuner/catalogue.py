@@ -38,6 +38,8 @@ def devices() -> Iterator[str]:
 
 def _key(key: Key) -> str:
     kind = " | ".join(map(str, key.choices)) or key.type.__name__
+    if key.sample:
+        return f"{kind} (for the sample inputs only)"
     if key.same_as:
         return f"{kind} (default: the same as {key.same_as})"
     return kind if key.default is None else f"{kind} (default: {key.default})"

@@ -29,7 +29,8 @@ def as_json(study: Study, default: dict[str, Any] | None = None) -> dict[str, An
         default = study.final.default if study.final else next((trial.config for trial in study.trials), None)
     return {
         "kernel": setup.kernel,
-        "shape": study.shape,
+        "shape": study.key,
+        "sample": {name: value for name, value in study.shape.items() if name not in study.key},
         "device": setup.device,
         "timing": setup.timing,
         "stale": study.stale,

@@ -41,31 +41,40 @@ def complete(template: Template, given: Mapping[str, Any]) -> Shape:
         if all(name in values for name, key in keys.items() if key.same_as == shorthand):
             raise BadInput(f"{shorthand} is given along with every key that it stands for: drop it")
 
+    kinds = {key.same_as: key for key in keys.values() if key.same_as} | keys
+    values = {name: _value(name, kinds[name], value) for name, value in values.items()}
+    try:
+        shape = _filled(template, template.derive(values) if template.derive else values)
+        if template.check_shape:
+            template.check_shape(shape)
+    except ValueError as error:
+        raise BadInput(str(error)) from error
+    return shape
+
+
+def key_rules(template: Template) -> dict[str, Any]:
+    """How left-out keys are filled in, and which only the sample inputs need, for readers that have no template."""
+    return {
+        "defaults": {name: key.default for name, key in template.keys.items() if key.default is not None},
+        "same_as": {name: key.same_as for name, key in template.keys.items() if key.same_as},
+        "sample": [name for name, key in template.keys.items() if key.sample],
+    }
+
+
+def _filled(template: Template, values: Shape) -> Shape:
     shape: Shape = {}
-    for name, key in keys.items():
+    for name, key in template.keys.items():
         source = name if name in values or not key.same_as else key.same_as
         value = values.get(source, shape.get(source, key.default))
         if value is None:
             raise BadInput(f"the {template.name} shape lacks {source}: add {source}=...")
         shape[name] = _value(source, key, value)
-    if template.check_shape:
-        try:
-            template.check_shape(shape)
-        except ValueError as error:
-            raise BadInput(str(error)) from error
     return shape
 
 
-def key_rules(template: Template) -> dict[str, dict[str, Any]]:
-    """How left-out keys are filled in, for readers that have no template."""
-    return {
-        "defaults": {name: key.default for name, key in template.keys.items() if key.default is not None},
-        "same_as": {name: key.same_as for name, key in template.keys.items() if key.same_as},
-    }
-
-
 def _joined(text: str) -> str:
-    return re.sub(r"(?<=\d)\s*[xX\u00d7]\s*(?=-?\d)", "x", text)
+    sizes = re.match(r"[-\d\sxX\u00d7]*\d", text)
+    return re.sub(r"\s*[xX\u00d7]\s*", "x", sizes[0]) + text[sizes.end() :] if sizes else text
 
 
 def _short_form(template: Template, text: str) -> list[tuple[str, str]]:

@@ -84,8 +84,8 @@ class Study:
     id: int
     setup: Setup
     shape: dict[str, Any]
-    # How the template fills in keys that are left out: {"defaults": ..., "same_as": ...}.
-    key_rules: dict[str, dict[str, Any]]
+    # How the template fills in keys that are left out ("defaults", "same_as"), and which only inputs need ("sample").
+    key_rules: dict[str, Any]
     stale: bool
     trials: list[Trial]  # in the order in which they ended
     final: Final | None
@@ -113,11 +113,20 @@ class Study:
         return {status: counted[status] for status in STATUSES}
 
     @property
+    def key(self) -> dict[str, Any]:
+        """The part of the shape that the runtime can know."""
+        return {name: value for name, value in self.shape.items() if name not in self.key_rules.get("sample", ())}
+
+    @property
     def short_shape(self) -> dict[str, Any]:
-        """The shape less the keys that go without saying."""
+        """The shape less what goes without saying, and with long text cut, for display."""
         same = {name: self.shape[other] for name, other in self.key_rules["same_as"].items() if other in self.shape}
         implied = self.key_rules["defaults"] | same
-        return {name: value for name, value in self.shape.items() if name not in implied or implied[name] != value}
+        told = {name: value for name, value in self.shape.items() if name not in implied or implied[name] != value}
+        return {
+            name: value if name in self.key or len(str(value)) <= 20 else f"{value[:17]}..."
+            for name, value in told.items()
+        }
 
     def _standing(self, config: Config) -> Finalist | None:
         trial = self.trial(config)

@@ -23,7 +23,7 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self._database.close()
 
-    def begin_study(self, setup: Setup, key_rules: dict[str, dict[str, Any]], shape: dict[str, Any]) -> int:
+    def begin_study(self, setup: Setup, key_rules: dict[str, Any], shape: dict[str, Any]) -> int:
         """Finds or adds the study, and makes its setup the current one for that kernel and device."""
         identity = dataclasses.asdict(setup)
         with self._database.transaction(write=True) as connection:

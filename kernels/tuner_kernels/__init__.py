@@ -9,7 +9,10 @@ except ModuleNotFoundError as error:
     ) from error
 
 from tuner_kernels import interpreter_fixes
-from tuner_kernels.attention.ops import flash_attn_func
+from tuner_kernels.attention.decode import flash_attn_with_kvcache
+from tuner_kernels.attention.dense import flash_attn_func
+from tuner_kernels.attention.sparse import sparse_attention
+from tuner_kernels.attention.varlen import flash_attn_varlen_func, segment_attention
 from tuner_kernels.gemm.ops import fused_gemm
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.tables import use_table
@@ -17,4 +20,15 @@ from tuner_kernels.template import Key, Template
 
 interpreter_fixes.apply()
 
-__all__ = ["Hardware", "Key", "Template", "flash_attn_func", "fused_gemm", "use_table"]
+__all__ = [
+    "Hardware",
+    "Key",
+    "Template",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "fused_gemm",
+    "segment_attention",
+    "sparse_attention",
+    "use_table",
+]

@@ -1,6 +1,7 @@
 """What every op does between checking its arguments and launching."""
 
 import ast
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -26,37 +27,39 @@ def define(name: str, run: Callable[..., Any], fake: Callable[..., Any], mutates
     torch.library.register_fake(qualified, fake)
 
 
+def as_dict(config: Forced) -> Config:
+    return config.all_kwargs() if isinstance(config, triton.Config) else dict(config or {})
+
+
 def as_text(config: Forced) -> str | None:
     """A forced config in a form that an op's schema can carry."""
-    if config is None:
-        return None
-    knobs = config.all_kwargs() if isinstance(config, triton.Config) else config
-    return "{" + ", ".join([f"{name!r}: {value!r}" for name, value in knobs.items()]) + "}"
+    pairs = [f"{name!r}: {value!r}" for name, value in as_dict(config).items()]
+    return "{" + ", ".join(pairs) + "}" if pairs else None
 
 
 def run(template: Template, shape: Shape, forced: str | None, *inputs: Any) -> Any:
-    device = inputs[0].device
+    with on_device_of(inputs[0]):
+        hardware = hardware_of(inputs[0].device)
+        config = config_for(template, shape, hardware)
+        if forced is not None:
+            config = _overridden(config, forced, hardware)
+        try:
+            return template.launch(grf.spelled(config, triton.__version__), *inputs)
+        except triton.OutOfResources:
+            # Misaligned tensors take the pointer style, in which the same tiles can need more shared memory.
+            if forced is not None or template.picks is None:
+                raise
+            return template.launch(grf.spelled(template.picks(shape, hardware)[-1], triton.__version__), *inputs)
+
+
+def on_device_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device, wherever the tensors are."""
+    device = x.device
     if device.type == "cpu" and not INTERPRETED:
         raise ValueError("CPU tensors need Triton's interpreter: set TRITON_INTERPRET=1 before importing triton")
-    hardware = hardware_of(device)
-    config = config_for(template, shape, hardware)
-    if forced is not None:
-        return _launch(template, _overridden(config, forced, hardware), inputs)
-    try:
-        return _launch(template, config, inputs)
-    except triton.OutOfResources:
-        # Misaligned tensors take the pointer style, in which the same tiles can need more shared memory.
-        assert template.picks is not None
-        return _launch(template, template.picks(shape, hardware)[-1], inputs)
-
-
-def _launch(template: Template, config: Config, inputs: tuple[Any, ...]) -> Any:
-    config, index = grf.spelled(config, triton.__version__), inputs[0].device.index
-    if index is None or _device_count() == 1:
-        return template.launch(config, *inputs)
-    # Triton launches on the current device, wherever the tensors are.
-    with torch.accelerator.device_index(index):
-        return template.launch(config, *inputs)
+    if device.index is None or _device_count() == 1:
+        return contextlib.nullcontext()
+    return torch.accelerator.device_index(device.index)
 
 
 def check_tensors(**tensors: torch.Tensor | None) -> None:

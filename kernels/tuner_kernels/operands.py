@@ -15,6 +15,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 # The tensor's axes that serve as batch, head, row and column. None stands for an axis of one element.
 Axes = tuple[int | None, int | None, int, int]
 
+BSHD: Axes = (0, 2, 1, 3)
+THD: Axes = (None, 1, 0, 2)
+
 _ALIGNMENT = 16
 _LAYOUTS_KEPT = 4096
 
@@ -36,10 +39,13 @@ class Operand:
         self.tensor = x
         self.layout = _layout(x.shape, x.stride(), x.element_size(), axes)
 
+    def pointers(self) -> tuple[torch.Tensor, tuple[int, ...]]:
+        return self.tensor, self.layout.strides
+
     def tiled(self, loads: str, rows: int, cols: int) -> tuple[Any, tuple[int, ...]]:
         """The two kernel arguments: a handle, and the strides."""
         if loads != "tma":
-            return self.tensor, self.layout.strides
+            return self.pointers()
         # Validating a descriptor costs more than launching with it, so a checked one is copied.
         descriptor = object.__new__(TensorDescriptor)
         vars(descriptor).update(_descriptor_fields(self.layout, self.tensor.dtype, rows, cols), base=self.tensor)

@@ -44,7 +44,7 @@ def _choose(template: Template, items: tuple[tuple[str, Any], ...], hardware: Ha
 @functools.cache
 def _index(template: Template) -> Index:
     # A row from before a key was added means that key's default.
-    defaults = {name: key.default for name, key in template.keys.items() if key.default is not None}
+    defaults = {name: key.default for name, key in template.keys.items() if key.default is not None and not key.sample}
     return {
         (row["device"], frozenset((defaults | row["shape"]).items())): row["config"]
         for rows in (*_from_environment(), *_used.values())

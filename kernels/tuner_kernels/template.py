@@ -25,6 +25,8 @@ class Key:
     choices: Sequence[Value] = ()
     # Integers without a minimum are sizes, and must be positive.
     minimum: float | None = None
+    # Only the sample inputs need it. It is stored with the study, and is no part of a table's key.
+    sample: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,6 +43,7 @@ class Template:
 
     short_form: Sequence[str] = ()
     example: Shape | None = None
+    derive: Callable[[Shape], Shape] | None = None
     check_shape: Callable[[Shape], None] | None = None
     legal: Callable[[Config, Shape, Hardware], bool] | None = None
     picks: Callable[[Shape, Hardware], Sequence[Config]] | None = None

@@ -1,8 +1,10 @@
 """Random legal configs, and a comparison that owes nothing to the tuner's own check."""
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tuner import shapes
+from tuner_kernels.attention.scoring import Scoring
 from tuner_kernels.vendors import hardware_of
 
 # The worst error allowed, as a share of the output's largest value.
@@ -12,6 +14,8 @@ LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 def random_config(chance, template, given, device):
     shape, hardware = shapes.complete(template, given), hardware_of(device)
     space = dict(template.space_for(shape, hardware))
+    if "SPLITS" in space:
+        space["SPLITS"] = [1, 1, 2, 5, 19]
     if "tma" in space["LOADS"]:
         # Intel's load style runs on any GPU that has descriptors, which is as near as it gets to a real test.
         space["LOADS"] = ["pointers", "descriptors", "tma"]
@@ -30,8 +34,30 @@ def assert_matches(actual, exact, dtype=None):
         assert error <= LIMITS[dtype or actual.dtype] * exact[finite].abs().max()
 
 
-def wide(*tensors):
-    return [x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in tensors]
+def wide(*values):
+    """Copies, in float64."""
+    return tree_map_only(
+        torch.Tensor, lambda x: x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True), values
+    )
+
+
+def assert_lse_matches(actual, exact):
+    torch.testing.assert_close(actual.double(), exact, rtol=1e-4, atol=1e-4)
+
+
+def random_scoring(chance, d):
+    """A Scoring, and the options that ask a flash op for it."""
+    window = chance.choice([(-1, -1), (-1, 0), (-1, 0), (0, 0), (70, 0), (5, 40), (-1, 9), (30, -1), (2**40, 2**40)])
+    scale = chance.choice([d**-0.5] * 6 + [-0.1, 0.0])
+    softcap, chunk = chance.choice([0.0, 0.0, 2.0, 50.0]), chance.choice([0, 0, 0, 24])
+    options = {"softmax_scale": scale, "window_size": window, "softcap": softcap, "attention_chunk": chunk}
+    return Scoring(scale, *window, softcap, chunk), options
+
+
+def random_heads(chance):
+    hkv, d = chance.choice([1, 2]), chance.choice([16, 20, 40, 64, 64, 96, 128, 128, 256])
+    dtype = chance.choice(["bf16", "fp16", "fp16", "fp32"])
+    return {"h": hkv * chance.choice([1, 3]), "hkv": hkv, "d": d, "dv": chance.choice([d, d, 24, 64]), "dtype": dtype}
 
 
 def scattered(chance, x):

@@ -4,7 +4,15 @@ import random
 import pytest
 import torch
 
-from tests.kernels.support import assert_matches, random_config, scattered, wide
+from tests.kernels.support import (
+    assert_lse_matches,
+    assert_matches,
+    random_config,
+    random_heads,
+    random_scoring,
+    scattered,
+    wide,
+)
 from tuner.measure.problem import poisoned
 from tuner_kernels import flash_attn_func
 from tuner_kernels.attention import keys, reference
@@ -21,29 +29,18 @@ def qkv(device, b=1, sq=20, sk=20, h=2, hkv=1, d=16, dv=None, dtype=torch.float1
 @pytest.mark.parametrize("seed", range(30))
 def test_random_shapes_options_and_configs(device, seed):
     chance = random.Random(seed)
-    hkv, d = chance.choice([1, 2]), chance.choice([16, 20, 40, 64, 96, 128, 256])
-    sizes = {"b": chance.choice([1, 2]), "h": hkv * chance.choice([1, 3]), "hkv": hkv, "d": d}
-    sizes |= {
-        "dv": chance.choice([d, 24, 64]),
-        "sq": chance.choice([1, 17, 64, 131]),
-        "sk": chance.choice([1, 33, 128, 201]),
-    }
-    dtype = chance.choice(list(DTYPES))
-    q, k, v = (scattered(chance, x) for x in qkv(device, **sizes, dtype=DTYPES[dtype]))
-    left, right = chance.choice(
-        [(-1, -1), (-1, 0), (-1, 0), (0, 0), (70, 0), (5, 40), (-1, 9), (30, -1), (2**40, 2**40)]
-    )
-    scoring = Scoring(chance.choice([d**-0.5, d**-0.5, -0.1, 0.0]), left, right, chance.choice([0.0, 0.0, 2.0, 50.0]))
+    shape = random_heads(chance) | {"b": chance.choice([1, 2])}
+    shape |= {"sq": chance.choice([1, 17, 64, 131]), "sk": chance.choice([1, 33, 128, 201])}
+    q, k, v = (scattered(chance, x) for x in qkv(device, **shape | {"dtype": DTYPES[shape["dtype"]]}))
+    scoring, options = random_scoring(chance, shape["d"])
 
     with poisoned():
-        out, lse = flash_attn_func(
-            q, k, v, softmax_scale=scoring.scale, window_size=(left, right), softcap=scoring.softcap,
-            return_attn_probs=True, config=random_config(chance, attn, sizes | {"dtype": dtype}, device),
-        )  # fmt: skip
+        config = random_config(chance, attn, shape, device)
+        out, lse = flash_attn_func(q, k, v, **options, return_attn_probs=True, config=config)
 
     exact, exact_lse = reference.dense(*wide(q, k, v), scoring)
     assert_matches(out, exact)
-    torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-4, atol=1e-4)
+    assert_lse_matches(lse, exact_lse)
 
 
 @pytest.mark.parametrize("causal", [False, True])

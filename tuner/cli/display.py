@@ -33,6 +33,23 @@ def print_studies(studies: list[Study]) -> None:
         click.echo(results.INTERPRETER_NOTE)
 
 
+def print_suite(found: dict[str, Any]) -> None:
+    rows, ceilings = found["results"], found["ceilings"]
+    peers = sorted({name for row in rows for name in row["peers"]})
+    table = [["shape", "us", "rate", "of ceiling", *peers]]
+    for row in rows:
+        rate = f"{row['tflops']:,.0f} TFLOP/s" if row["bound"] == "compute" else f"{row['gb_per_s']:,.0f} GB/s"
+        ratios = (f"{row['peers'][name]['ratio']:.2f}x" if name in row["peers"] else "-" for name in peers)
+        table.append([row["label"], f"{row['us']:,.1f}", rate, f"{row['share_of_ceiling']:.0%}", *ratios])
+    means = found["geomean"]
+    table.append(["geomean", "", "", "", *(f"{means[name]:.3f}x" if name in means else "-" for name in peers)])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    click.echo(f"{found['device']}: ceilings {ceilings['tflops']:,.0f} TFLOP/s and {ceilings['gb_per_s']:,.0f} GB/s")
+    for label, *cells in table:
+        click.echo("  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
+    click.echo("A ratio is the peer's time over ours.")
+
+
 def print_screened(rows: list[dict[str, Any]]) -> None:
     click.echo(f"{'shared B':>9} {'regs':>5} {'spill B':>8} {'matrix':>7}  config")
     for row in sorted(rows, key=lambda row: (bool(row["error"]), row["spills"] or 0)):

@@ -15,6 +15,10 @@ db = click.option(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 kernel = click.option("--kernel", required=True, metavar="NAME|FILE.py:NAME", help="A built-in template, or your own.")
+device = click.option(
+    "--device", default="auto", metavar="auto|xpu[:N]|cuda[:N]|cpu", help="auto takes the first found."
+)
+trials = click.option("--trials", type=click.IntRange(min=1), help="Distinct configs per shape, stored ones included.")
 only_kernel = click.option("--kernel", metavar="NAME", help="Only this kernel.")
 
 _SECONDS = {"ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}

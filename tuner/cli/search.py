@@ -14,10 +14,8 @@ from tuner.errors import TunerError
 @click.option(
     "--shape", "shapes", required=True, multiple=True, help="name=value pairs, or sizes as 64x64x64. Repeatable."
 )
-@click.option(
-    "--device", default="auto", metavar="auto|xpu[:N]|cuda[:N]|cpu", help="auto takes the first of those found."
-)
-@click.option("--trials", type=click.IntRange(min=1), help="Distinct configs per shape, stored ones included.")
+@options.device
+@options.trials
 @click.option(
     "--time", "time_s", callback=options.seconds, metavar="90s", help="Time to search, for all shapes together."
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 from tuner import results
 from tuner.errors import BadInput, TunerError
-from tuner_db import Finalist, Study
+from tuner_db import Finalist, Study, canonical
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +26,23 @@ def build(studies: list[Study], allow_interpreter: bool) -> dict[str, Any]:
     _warn_of_gaps(studies, [study for study, _ in chosen], allow_interpreter)
     if not chosen:
         raise TunerError("there is no current, correct result to export: run `tuner search`")
-    setups = {study.setup: study.key_rules for study, _ in chosen}
+    setups = {study.setup: _key_rules(study) for study, _ in chosen}
+    # Where several samples share a key, the last one searched speaks for it.
+    latest = {
+        (s.setup, canonical(s.key)): s for s, _ in sorted(chosen, key=lambda pair: pair[0].trials[-1].finished_at)
+    }
+    chosen = [(study, best) for study, best in chosen if latest[study.setup, canonical(study.key)] is study]
     return {
         "format": FORMAT,
         "setups": [dataclasses.asdict(setup) | rules for setup, rules in setups.items()],
         "rows": [_row(study, best) for study, best in chosen],
     }
+
+
+def _key_rules(study: Study) -> dict[str, Any]:
+    sample = study.key_rules.get("sample", ())
+    defaults = {name: value for name, value in study.key_rules["defaults"].items() if name not in sample}
+    return {"defaults": defaults, "same_as": study.key_rules["same_as"]}
 
 
 def _row(study: Study, best: Finalist) -> dict[str, Any]:
@@ -45,7 +56,7 @@ def _row(study: Study, best: Finalist) -> dict[str, Any]:
     return {
         "kernel": study.setup.kernel,
         "device": study.setup.device,
-        "shape": study.shape,
+        "shape": study.key,
         "config": knobs | options,
         "host": host,
         "us": round(best.us, 2),

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from tuner.devices.base import Device, DeviceInfo
 from tuner.errors import TunerError
+from tuner.measure.ceilings import Ceilings
 from tuner.measure.compiler import Compiler, Unbuilt
 from tuner.measure.pool import Pool, room_for_workers
 from tuner.measure.runner import Runner
@@ -56,6 +57,10 @@ class Bench:
     def track(self, shape: Shape, seed: int) -> "Track":
         return Track(self, shape, seed)
 
+    def ceilings(self) -> Ceilings:
+        with self.device_lock:
+            return self._runner.ask("ceilings", timeout_s=START_TIMEOUT_S)
+
     def build(self, shape: Shape, config: Config) -> Outcome | None:
         """None if there is no pool or it could not tell."""
         if not self._compilers:
@@ -69,12 +74,12 @@ class Bench:
             log.warning("Compiling one config at a time, since the template fails on meta tensors: %s", built.reason)
         return None
 
-    def run(self, shape: Shape, seed: int, method: str, *args: Any) -> Any:
+    def run(self, shape: Shape, seed: int, method: str, *args: Any, timeout_s: float | None = None) -> Any:
         def prepare() -> None:
             if self._runner.ask("prepare", shape, seed, timeout_s=START_TIMEOUT_S) != self.setup.template:
                 raise TunerError("the template's source changed during the search: run it again")
 
-        return self._runner.attempt(method, *args, timeout_s=self.timeout_s, phase="run", first=prepare)
+        return self._runner.attempt(method, *args, timeout_s=timeout_s or self.timeout_s, phase="run", first=prepare)
 
 
 class Track:
@@ -101,6 +106,15 @@ class Track:
     def race(self, configs: Sequence[Config]) -> list[list[float]] | Outcome:
         with self._bench.device_lock:
             return self._bench.run(self._shape, self._seed + 1, "race", configs)
+
+    def compare(self, config: Config) -> tuple[float, dict[str, float], dict[str, str]]:
+        """Our time and each peer's from one race, and why any peer did not run."""
+        with self._bench.device_lock:
+            # A peer may take minutes to compile.
+            result = self._bench.run(self._shape, self._seed, "compare", config, timeout_s=START_TIMEOUT_S)
+        if isinstance(result, Outcome):
+            raise TunerError(f"the race against the peers failed: {result.message}")
+        return result
 
     def _trial(self, config: Config) -> Outcome:
         built = self._bench.build(self._shape, config)

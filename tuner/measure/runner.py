@@ -12,6 +12,7 @@ import triton
 from tuner import templates
 from tuner.devices.base import Call, Device, DeviceInfo
 from tuner.errors import with_causes
+from tuner.measure import ceilings
 from tuner.measure.launches import intercepted, main_launch
 from tuner.measure.problem import Problem, poisoned
 from tuner_db import Outcome, Setup
@@ -98,6 +99,27 @@ class Runner:
             return self._interleave(calls)
         except Exception as error:
             return self._failure(error)
+
+    def compare(self, config: Config) -> tuple[float, dict[str, float], dict[str, str]] | Outcome:
+        """Our time and each peer's from one race, and why any peer did not run."""
+        try:
+            inputs, ours = self._problem.inputs, self._call(config)
+            peers, failed = dict(self._template.peers(*inputs) if self._template.peers else {}), {}
+            for name, call in peers.items():
+                try:
+                    call()
+                except Exception as error:
+                    failed[name] = with_causes(error)
+            names = [name for name in peers if name not in failed]
+            ours()
+            self._reset = self._problem.restorer()
+            own, *theirs = map(statistics.median, self._interleave([ours, *(peers[name] for name in names)]))
+            return own, dict(zip(names, theirs, strict=True)), failed
+        except Exception as error:
+            return self._failure(error)
+
+    def ceilings(self) -> ceilings.Ceilings:
+        return ceilings.measure(self._device)
 
     def _call(self, config: Config) -> Callable[[], Any]:
         spelled = grf.spelled(config, triton.__version__)

@@ -1,10 +1,11 @@
 """A whole `tuner search`: checks the request, starts the workers, and searches each shape."""
 
+import contextlib
 import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tuner import shapes, templates
@@ -13,7 +14,8 @@ from tuner.errors import BadInput
 from tuner.measure.bench import Bench
 from tuner.search import leads, limits, loop, space
 from tuner_db import Setup, Store, Study, canonical, spelled
-from tuner_kernels.template import Config
+from tuner_kernels import Template
+from tuner_kernels.template import Config, Shape
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +43,44 @@ class Result:
     default: Config
 
 
+@dataclass(frozen=True)
+class Job:
+    """A request that has passed its checks, with its workers running."""
+
+    request: Request
+    template: Template
+    shapes: list[tuple[Shape, space.SearchSpace]]
+    trials: float
+    end: float
+    store: Store
+    bench: Bench
+
+    def search(self, watch: Callable[[str], loop.Progress]) -> list[Result]:
+        """`watch(label)` is called as each shape starts, and gives what is told of its progress."""
+        request, store, bench, hardware = self.request, self.store, self.bench, self.bench.info.hardware
+        earlier = store.studies(self.template.name)
+        screenings = store.screenings(self.template.name, f"{hardware.backend}:{hardware.arch}")
+        _announce_staleness(earlier, bench.setup)
+        results: list[Result] = []
+        for shape, configs in self.shapes:
+            now = time.monotonic()
+            deadline = now + (self.end - now) / (len(self.shapes) - len(results))
+            budget = loop.Budget(self.trials, deadline, request.timeout_s, request.retry, request.seed, bench.check)
+            study_id = store.begin_study(bench.setup, shapes.key_rules(self.template), shape)
+            progress = watch(f"{self.template.name} {spelled(store.study(study_id).short_shape)}")
+            known = leads.gather(bench.setup, shape, configs, earlier, screenings, [r.study for r in results])
+            measured = loop.search(store, study_id, configs, bench.track(shape, request.seed), budget, known, progress)
+            results.append(Result(store.study(study_id), measured, configs.default))
+        return results
+
+
 def run(request: Request, device: Device, watch: Callable[[str], loop.Progress]) -> list[Result]:
-    """`watch(label)` is called as each shape starts, and gives what is told of its progress."""
+    with started(request, device) as job:
+        return job.search(watch)
+
+
+@contextlib.contextmanager
+def started(request: Request, device: Device) -> Iterator[Job]:
     end = time.monotonic() + (request.time_s or math.inf)
     template = templates.load(request.kernel)
     wanted = list({canonical(shape): shape for shape in (shapes.parse(template, s) for s in request.shapes)}.values())
@@ -59,22 +97,7 @@ def run(request: Request, device: Device, watch: Callable[[str], loop.Progress])
         spaces = [space.build(template, shape, hardware, request.settings) for shape in wanted]
         if request.exhaustive and any(each.sampled for each in spaces):
             raise BadInput(f"the space has over {space.MOST_CONFIGS:,} configs: narrow it with --set, or use --trials")
-        earlier = store.studies(template.name)
-        screenings = store.screenings(template.name, f"{hardware.backend}:{hardware.arch}")
-        _announce_staleness(earlier, bench.setup)
-
-        results = []
-        for index, (shape, configs) in enumerate(zip(wanted, spaces, strict=True)):
-            now = time.monotonic()
-            deadline = now + (end - now) / (len(wanted) - index)
-            budget = loop.Budget(trials, deadline, request.timeout_s, request.retry, request.seed, bench.check)
-            study_id = store.begin_study(bench.setup, shapes.key_rules(template), shape)
-            progress = watch(f"{template.name} {spelled(store.study(study_id).short_shape)}")
-            track = bench.track(shape, request.seed)
-            known = leads.gather(bench.setup, shape, configs, earlier, screenings)
-            measured = loop.search(store, study_id, configs, track, budget, known, progress)
-            results.append(Result(store.study(study_id), measured, configs.default))
-        return results
+        yield Job(request, template, list(zip(wanted, spaces, strict=True)), trials, end, store, bench)
 
 
 def _announce_staleness(earlier: list[Study], setup: Setup) -> None:

@@ -1,5 +1,6 @@
 """What earlier work says about where a search should look."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tuner.search.space import SearchSpace
@@ -8,6 +9,7 @@ from tuner_kernels.template import Config, Shape
 
 # A small spill is often the price of the fastest config. Intel's driver draws the same line.
 _HEAVY_SPILL_BYTES = 1000
+_SIBLINGS = 6
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,11 @@ def gather(
     space: SearchSpace,
     earlier: list[Study],
     screenings: list[tuple[Screening, list[Screened]]],
+    siblings: Sequence[Study] = (),
 ) -> Leads:
     winners = [best.config for study in earlier if study.shape == shape and (best := study.best)]
+    # What won the job's last few shapes is already compiled.
+    winners += [best.config for study in siblings[-_SIBLINGS:] if (best := study.best)]
     if not screenings:
         return Leads(winners)
 

@@ -17,7 +17,7 @@ def check_interpretable(template: Template, shape: Shape) -> None:
     if elements > _INTERPRETER_ELEMENTS or (template.flops and template.flops(shape) > _INTERPRETER_FLOPS):
         example = f", such as {spelled(template.example)}" if template.example else ""
         raise BadInput(
-            f"{spelled(shape)} is too large for Triton's interpreter: use a GPU, or a smaller shape{example}"
+            f"{_named(template, shape)} is too large for Triton's interpreter: use a GPU, or a smaller shape{example}"
         )
 
 
@@ -27,9 +27,13 @@ def check_fits(template: Template, shape: Shape, device: str, memory_bytes: int)
     needed = input_bytes + max(input_bytes, template.bytes(shape) if template.bytes else 0)
     if needed > memory_bytes:
         raise BadInput(
-            f"{spelled(shape)} cannot fit {device}: tuning it needs over {needed / 2**30:,.1f} GiB, "
+            f"{_named(template, shape)} cannot fit {device}: tuning it needs over {needed / 2**30:,.1f} GiB, "
             f"and the device has {memory_bytes / 2**30:,.1f}; use a smaller shape"
         )
+
+
+def _named(template: Template, shape: Shape) -> str:
+    return spelled({name: value for name, value in shape.items() if not template.keys[name].sample})
 
 
 def _size(template: Template, shape: Shape) -> tuple[int, int]:
@@ -38,6 +42,6 @@ def _size(template: Template, shape: Shape) -> tuple[int, int]:
         inputs = tensors_in(meta_inputs(template.inputs, shape))
     except Exception as error:
         if "overflow" in str(error).lower():
-            raise BadInput(f"{spelled(shape)} cannot fit any device: use a smaller shape") from error
+            raise BadInput(f"{_named(template, shape)} cannot fit any device: use a smaller shape") from error
         return 0, 0
     return sum(x.numel() for x in inputs), sum(x.numel() * x.element_size() for x in inputs)

@@ -1,66 +1,77 @@
-"""The `attn` template: sequences of one length."""
+"""The `attn` template and `flash_attn_func`: sequences of one length."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tuner_kernels.attention import keys, peers, reference
-from tuner_kernels.attention.scoring import Scoring, band, positive_scale
-from tuner_kernels.dtypes import DTYPES, itemsize
-from tuner_kernels.jit.dense import dense_attention_kernel
-from tuner_kernels.operands import Operand, cdiv, head_blocks, load_style, start
+from tuner_kernels import dispatch
+from tuner_kernels.attention import arguments, keys, launch, peers, reference
+from tuner_kernels.attention.samples import normal
+from tuner_kernels.attention.scoring import Scoring
+from tuner_kernels.dtypes import itemsize
 from tuner_kernels.sampling import sampled_rows
-from tuner_kernels.template import Config, Key, Shape, Template
+from tuner_kernels.template import Key, Shape, Template
 from tuner_kernels.vendors import Planner
 
-Tensor = torch.Tensor
 
-BSHD = (0, 2, 1, 3)
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    return_attn_probs: bool = False,
+    config: dispatch.Forced = None,
+    **others: Any,
+) -> Any:
+    """Attention of q [b, sq, h, d] over k [b, sk, hkv, d] and v [b, sk, hkv, dv], as in FlashAttention-3.
 
-# Heads run together while their keys and values fit this much cache.
-_CACHE_BYTES = 16 * 2**20
+    Returns [b, sq, h, dv], and with `return_attn_probs` also the log-sum-exp [b, h, sq]. Masks align bottom-right.
+    """
+    arguments.check_others(others)
+    arguments.check_qkv(q, k, v, 4, 4)
+    arguments.check_batch(q.shape[0], k=k)
+    scoring = arguments.scoring(q.shape[-1], softmax_scale, causal, window_size, softcap, attention_chunk)
+    out, lse = torch.ops.tuner.attn(q, k, v, *scoring, return_attn_probs, dispatch.as_text(config))
+    return (out, lse) if return_attn_probs else out
 
 
-def launch(config: Config, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, lse: Tensor | None = None) -> Tensor:
-    """q [b, sq, h, d], k [b, sk, hkv, d] and v [b, sk, hkv, dv] give [b, sq, h, dv], and fill `lse` [b, h, sq]."""
-    (b, sq, h, d), (_, sk, hkv, dv) = q.shape, v.shape
-    out = q.new_empty((b, sq, h, dv))
-    q, scale = positive_scale(q, scoring.scale)
-    queries, keys_, values, outputs = (Operand(x, BSHD) for x in (q, k, v, out))
-    m, n, loads = config["BLOCK_M"], config["BLOCK_N"], load_style(config["LOADS"], queries, keys_, values, outputs)
-    wide, v_wide = head_blocks(d, dv)
-    together = min(max(_CACHE_BYTES // max(sk * (d + dv) * k.element_size(), 1), 1) * (h // hkv), b * h)
-    start(dense_attention_kernel, b * h * cdiv(sq, m), q.device, loads)(
-        *queries.tiled(loads, m, wide), *keys_.tiled(loads, n, wide),
-        *values.tiled(loads, n, v_wide), *outputs.tiled(loads, m, v_wide),
-        lse, b, h, h // hkv, sq, sk, *band(scoring, sq, sk), together, scale, scoring.softcap or None,
-        d, dv, wide, v_wide, **config | {"LOADS": loads},
-    )  # fmt: skip
-    return out
+def _run(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, left: int, right: int, softcap: float, chunk: int, with_lse: bool,
+    config: str | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    (b, sq, h, _), sk = q.shape, k.shape[1]
+    scoring, lse = Scoring(scale, left, right, softcap, chunk), arguments.new_lse(q, with_lse, b, h, sq)
+    if q.numel() == 0 or sk == 0:
+        return q.new_zeros(b, sq, h, v.shape[-1]), lse.fill_(-torch.inf)
+    shape = {"b": b, "sq": sq, "sk": sk, "causal": int(right == 0)} | keys.key_of(q, v, scoring)
+    return dispatch.run(attn, shape, config, q, k, v, scoring, lse if with_lse else None), lse
+
+
+def _fake(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    b, sq, h, _ = q.shape
+    return q.new_empty(b, sq, h, v.shape[-1]), arguments.new_lse(q, options[-2], b, h, sq)
+
+
+dispatch.define("attn", _run, _fake)
 
 
 def _inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
-    def normal(*names: str) -> Tensor:
-        return torch.randn([shape[name] for name in names], dtype=DTYPES[shape["dtype"]], device=device)
-
-    q, k, v = normal("b", "sq", "h", "d"), normal("b", "sk", "hkv", "d"), normal("b", "sk", "hkv", "dv")
+    q = normal(shape, device, "b", "sq", "h", "d")
+    k, v = (normal(shape, device, "b", "sk", "hkv", size) for size in ("d", "dv"))
     return q, k, v, keys.scoring_of(shape, shape["causal"])
 
 
-def _sample(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[tuple[Any, ...], Any]:
+def _sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
     rows = sampled_rows(q.shape[1], q.device)
-    return (q, k, v, scoring, rows), lambda out: out[:, rows]
+    return (q, *others, rows), lambda out: out[:, rows]
 
-
-def _flops(s: Shape) -> int:
-    return 2 * s["b"] * s["h"] * keys.pairs(s["sq"], s["sk"], keys.scoring_of(s, s["causal"])) * (s["d"] + s["dv"])
-
-
-def _bytes(s: Shape) -> int:
-    return s["b"] * (s["sq"] * s["h"] + s["sk"] * s["hkv"]) * (s["d"] + s["dv"]) * itemsize(s["dtype"])
-
-
-_planner = Planner("attention", keys.aligned)
 
 attn = Template(
     name="attn",
@@ -77,15 +88,12 @@ attn = Template(
     short_form=("b", "h", "s", "d"),
     example={"h": 2, "hkv": 1, "s": 96, "d": 32, "causal": 1},
     check_shape=keys.check_heads,
-    space=_planner.space,
-    default=_planner.default,
-    legal=_planner.legal,
-    picks=_planner.picks,
+    **Planner("attention", keys.aligned).fields(),
     inputs=_inputs,
-    launch=launch,
+    launch=launch.dense,
     reference=lambda *inputs: reference.dense(*inputs)[0],
     sample=_sample,
-    flops=_flops,
-    bytes=_bytes,
+    flops=lambda s: s["b"] * keys.flops(s, s["sq"], s["sk"], s["causal"]),
+    bytes=lambda s: s["b"] * (s["sq"] * s["h"] + s["sk"] * s["hkv"]) * (s["d"] + s["dv"]) * itemsize(s["dtype"]),
     peers=peers.sdpa,
 )

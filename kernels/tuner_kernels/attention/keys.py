@@ -1,7 +1,9 @@
 """The shape keys and rules that attention templates share."""
 
+import torch
+
 from tuner_kernels.attention.scoring import Scoring
-from tuner_kernels.dtypes import DTYPES, itemsize
+from tuner_kernels.dtypes import DTYPES, NAMES, itemsize
 from tuner_kernels.template import Config, Key, Shape
 
 MAX_HEAD_SIZE = 256
@@ -9,22 +11,22 @@ MAX_HEAD_SIZE = 256
 HEADS = {"h": Key(int), "hkv": Key(int, same_as="h")}
 HEAD_SIZES = {"d": Key(int), "dv": Key(int, same_as="d")}
 SCORES = {"window": Key(int, 0, minimum=0), "softcap": Key(float, 0.0, minimum=0)}
+PAGE = {"page": Key(int, 0, minimum=0)}
 DTYPE = {"dtype": Key(str, "bf16", choices=tuple(DTYPES))}
 
 
 def check_heads(shape: Shape) -> None:
     if shape["hkv"] < 1 or shape["h"] % shape["hkv"]:
-        raise ValueError(
-            f"h={shape['h']} is not a multiple of hkv={shape['hkv']}: choose a KV head count that divides it"
-        )
+        raise ValueError(f"h={shape['h']} is not a multiple of hkv={shape['hkv']}: choose an hkv that divides it")
     for name in HEAD_SIZES:
-        if not 1 <= shape[name] <= MAX_HEAD_SIZE:
+        if not 1 <= shape.get(name, 1) <= MAX_HEAD_SIZE:
             raise ValueError(f"head size {name}={shape[name]} is not supported: use 1 to {MAX_HEAD_SIZE}")
 
 
 def aligned(config: Config, shape: Shape) -> bool:
-    """Descriptors need rows that are a multiple of 16 bytes."""
-    return config["LOADS"] == "pointers" or all(shape[name] * itemsize(shape["dtype"]) % 16 == 0 for name in HEAD_SIZES)
+    """Descriptors need rows that are a multiple of 16 bytes, and a cache that is not paged."""
+    row_bytes = (shape.get(name, 0) * itemsize(shape["dtype"]) for name in HEAD_SIZES)
+    return config["LOADS"] == "pointers" or (not shape.get("page") and all(size % 16 == 0 for size in row_bytes))
 
 
 def scoring_of(shape: Shape, causal: bool) -> Scoring:
@@ -33,8 +35,16 @@ def scoring_of(shape: Shape, causal: bool) -> Scoring:
     return Scoring(shape["d"] ** -0.5, reach, 0 if causal else reach, shape["softcap"])
 
 
-def key_of(scoring: Scoring) -> Shape:
-    return {"window": max(scoring.left + 1, 0), "softcap": scoring.softcap}
+def key_of(q: torch.Tensor, v: torch.Tensor, scoring: Scoring) -> Shape:
+    """The keys that the flash ops share."""
+    (h, d), (hkv, dv) = q.shape[-2:], v.shape[-2:]
+    scores = {"window": max(scoring.left + 1, 0), "softcap": scoring.softcap}
+    return {"h": h, "hkv": hkv, "d": d, "dv": dv, **scores, "dtype": NAMES[q.dtype]}
+
+
+def flops(shape: Shape, sq: int, sk: int, causal: bool) -> int:
+    """Of one sequence."""
+    return 2 * shape["h"] * pairs(sq, sk, scoring_of(shape, causal)) * (shape["d"] + shape["dv"])
 
 
 def pairs(sq: int, sk: int, scoring: Scoring) -> int:

@@ -50,8 +50,6 @@ def _peers(a: Tensor, b: Tensor, bias: Tensor | None, act: str) -> dict[str, Cal
     return peers
 
 
-_planner = Planner("gemm", _aligned)
-
 gemm = Template(
     name="gemm",
     shape={
@@ -66,10 +64,7 @@ gemm = Template(
     },
     short_form=("m", "n", "k"),
     example={"m": 96, "n": 128, "k": 128, "bias": 1, "act": "gelu_tanh"},
-    space=_planner.space,
-    default=_planner.default,
-    legal=_planner.legal,
-    picks=_planner.picks,
+    **Planner("gemm", _aligned).fields(),
     host_knobs=("PERSISTENT",),
     inputs=_inputs,
     launch=launch,

@@ -1,71 +1,78 @@
-"""Attention of one query tile over a band of keys: position p sees keys p - left to p + right."""
+"""Attention of one query tile over a band of keys: position p sees p - left to p + right, within its own chunk."""
 
 import triton
 import triton.language as tl
 
 from tuner_kernels.jit import softmax
-from tuner_kernels.jit.tiles import load
+from tuner_kernels.jit.sweep import sweep, take
 
 
 @triton.jit
-def _sweep(
-    state, q, k_view, v_view, lo, hi, inner, rows, left, scale, softcap,
-    N: tl.constexpr, LOADS: tl.constexpr, MASK: tl.constexpr,
-):  # fmt: skip
-    """Key tiles from lo to hi. `rows` has each row's position and last key; tiles within `inner` are wholly seen."""
-    acc, m, total = state
-    for n in range(lo, hi, N):
-        n = tl.multiple_of(n, N)
-        k = load(k_view, n, 0, N, q.shape[1], LOADS, MASK != "none")
-        s, factor = softmax.scores(q, k, scale, softcap)
-        if MASK == "all":
-            s = _hide(s, n, rows, left)
-        elif MASK == "edges":
-            if (n < inner[0]) | (n >= inner[1]):
-                s = _hide(s, n, rows, left)
-        p, rescaled = softmax.step((acc, m, total), s, factor)
-        v = load(v_view, n, 0, N, acc.shape[1], LOADS, MASK != "none")
-        acc, m, total = softmax.gather(rescaled, p, v)
-    return acc, m, total
-
-
-@triton.jit
-def _hide(s, n, rows, left):
-    p, last = rows
-    j = tl.arange(0, s.shape[1])[None, :]
-    seen = j <= (last - n)[:, None]
+def _reach(p, keys, left, right, chunk):
+    """The first key that position p sees, and one past the last. Neither ever falls as p rises."""
+    first = p * 0
+    end = tl.minimum(p + right + 1, keys)
     if left is not None:
-        seen &= j >= (p - left - n)[:, None]
+        first = tl.maximum(p - left, 0)
+    if chunk is not None:
+        start = tl.maximum(p, 0) // chunk * chunk
+        first = tl.maximum(first, start)
+        end = tl.minimum(end, tl.where(p < 0, 0, start + chunk))
+    return first, tl.maximum(end, 0)
+
+
+@triton.jit
+def hide(s, n, mask):
+    """`mask` has one past each row's last key, and maybe its first."""
+    j = tl.arange(0, s.shape[1])[None, :]
+    seen = j < (mask[0] - n)[:, None]
+    if len(mask) == 2:
+        seen &= j >= (mask[1] - n)[:, None]
     return tl.where(seen, s, float("-inf"))
 
 
 @triton.jit
 def attend(
-    q, k_view, v_view, p, p_min, p_max, keys, left, right, scale, softcap,
-    N: tl.constexpr, DV: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr,
+    q, source, rows, keys, split, left, right, chunk, scale, softcap,
+    N: tl.constexpr, Z: tl.constexpr, DV: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr, OVERRUNS: tl.constexpr,
 ):  # fmt: skip
-    """The softmax state of rows at positions p, which lie between p_min and p_max. `left` may be None."""
-    rows = (p, tl.minimum(p + right, keys - 1))
-    hi = tl.minimum(p_max + right + 1, keys)
-    inner_hi = tl.maximum(tl.minimum(p_min + right + 1, keys), 0) // N * N
-    if left is None:
-        lo = 0
-        inner_lo = 0
+    """The output and log-sum-exp of part split[0] of split[1] of the keys.
+
+    `rows` has the queries' positions, then the least and the greatest. `left` and `chunk` may be None.
+    OVERRUNS says that the views read whatever lies past `keys`, and not zeros.
+    """
+    first, end = _reach(rows[0], keys, left, right, chunk)
+    lo, inner_hi = _reach(rows[1], keys, left, right, chunk)
+    inner_lo, hi = _reach(rows[2], keys, left, right, chunk)
+    BEHIND: tl.constexpr = (left is not None) or (chunk is not None)
+    if BEHIND:
+        mask = (end, first)
     else:
-        lo = tl.maximum(p_min - left, 0) // N * N
-        inner_lo = tl.cdiv(tl.maximum(p_max - left, 0), N) * N
-        inner_hi = tl.maximum(inner_hi, inner_lo)
-    inner = (inner_lo, inner_hi)
+        mask = (end,)
+
+    lo = lo // N * N
+    share = tl.cdiv(tl.cdiv(tl.maximum(hi - lo, 0), N), split[1]) * N
+    lo += split[0] * share
+    hi = tl.minimum(hi, lo + share)
+    # Every row sees all of the tiles from inner_lo to inner_hi.
+    inner_lo = tl.maximum(tl.cdiv(inner_lo, N) * N, lo)
+    inner_hi = tl.maximum(tl.minimum(inner_hi, hi) // N * N, inner_lo)
+    bounds = (inner_lo, inner_hi, keys)
+    stop = hi
+    if OVERRUNS:
+        stop = tl.minimum(hi, keys // N * N)
 
     state = softmax.begin(q.shape[0], DV)
     if PEEL:
-        if left is not None:
-            edge = tl.minimum(inner_lo, hi)
-            state = _sweep(state, q, k_view, v_view, lo, edge, inner, rows, left, scale, softcap, N, LOADS, "all")
-        state = _sweep(
-            state, q, k_view, v_view, inner_lo, inner_hi, inner, rows, left, scale, softcap, N, LOADS, "none"
-        )
-        state = _sweep(state, q, k_view, v_view, inner_hi, hi, inner, rows, left, scale, softcap, N, LOADS, "all")
+        if BEHIND:
+            edge = tl.minimum(inner_lo, stop)
+            state = sweep(state, q, source, lo, edge, bounds, mask, scale, softcap, N, Z, LOADS, hide, "all")
+        state = sweep(state, q, source, inner_lo, inner_hi, bounds, mask, scale, softcap, N, Z, LOADS, hide, "none")
+        state = sweep(state, q, source, inner_hi, stop, bounds, mask, scale, softcap, N, Z, LOADS, hide, "all")
     else:
-        state = _sweep(state, q, k_view, v_view, lo, hi, inner, rows, left, scale, softcap, N, LOADS, "edges")
-    return state
+        state = sweep(state, q, source, lo, stop, bounds, mask, scale, softcap, N, Z, LOADS, hide, "edges")
+    acc, m, total = state
+    if OVERRUNS:
+        if (lo <= stop) & (stop < hi):
+            acc, m, total = take(state, q, source, stop, bounds, mask, scale, softcap, N, Z, LOADS, hide, "tail")
+    return softmax.finish((acc, m, total))

@@ -3,6 +3,8 @@
 - "pointers": masked loads, for any alignment.
 - "descriptors": 2D descriptors made in the kernel, the form that Intel's block loads want.
 - "tma": descriptors made on the host, which cost NVIDIA's kernels nothing to set up.
+
+A paged cache is read in a fourth style, "paged": pointers, gathered through a page table.
 """
 
 import triton
@@ -18,10 +20,28 @@ def matrix(X, strides, b, h, first, rows, cols, R: tl.constexpr, C: tl.constexpr
         base = X + tl.cast(b, tl.int64) * strides[0] + tl.cast(h, tl.int64) * strides[1]
         base += tl.cast(first, tl.int64) * strides[2]
         if LOADS == "descriptors":
-            view = (tl.make_tensor_descriptor(base, [rows, cols], [strides[2], 1], [R, C]), rows)
+            view = (tl.make_tensor_descriptor(base, [tl.maximum(rows, 1), cols], [strides[2], 1], [R, C]), rows)
         else:
             view = (base, strides[2], rows, cols)
     return view
+
+
+@triton.jit
+def cached(X, strides, Pages, b, h, first, rows, cols, R: tl.constexpr, C: tl.constexpr, LOADS: tl.constexpr, PAGE):
+    """As `matrix`, but a paged X is [page, head, slot, column], and Pages points at this sequence's page numbers."""
+    if LOADS == "paged":
+        view = (X + tl.cast(h, tl.int64) * strides[1], strides[2], rows, cols, Pages, strides[0], first, PAGE)
+    else:
+        view = matrix(X, strides, b, h, first, rows, cols, R, C, LOADS)
+    return view
+
+
+@triton.jit
+def paged_rows(view, j, mask):
+    """Where rows j of a paged view start."""
+    j += view[6]
+    page = tl.load(view[4] + j // view[7], mask, 0)
+    return view[0] + page.to(tl.int64) * view[5] + (j % view[7]).to(tl.int64) * view[1]
 
 
 @triton.jit
@@ -38,6 +58,9 @@ def load(view, row, col, R: tl.constexpr, C: tl.constexpr, LOADS: tl.constexpr, 
         tile = view[0].load([view[1], view[2], view[3] + row, col]).reshape(R, C)
     elif LOADS == "descriptors":
         tile = view[0].load([row, col])
+    elif LOADS == "paged":
+        j, c = row + tl.arange(0, R), col + tl.arange(0, C)[None, :]
+        tile = tl.load(paged_rows(view, j, j < view[2])[:, None] + c, (j < view[2])[:, None] & (c < view[3]), 0.0)
     else:
         pointers, in_rows, in_cols = _address(view, row, col, R, C)
         if RAGGED:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -29,16 +30,23 @@ class Planner:
 
     family: str
     rule: Callable[[Config, Shape], bool]
+    # Knobs that are the same for every vendor. The first value of each is its default.
+    more_knobs: Callable[[Shape, Hardware], Space] = lambda shape, hardware: {}
+
+    def fields(self) -> dict[str, Any]:
+        return {"space": self.space, "default": self.default, "legal": self.legal, "picks": self.picks}
 
     def space(self, shape: Shape, hardware: Hardware) -> Space:
-        return self._plan(hardware).space
+        return {**self._plan(hardware).space, **self.more_knobs(shape, hardware)}
 
     def legal(self, config: Config, shape: Shape, hardware: Hardware) -> bool:
         loadable = hardware.descriptors or config["LOADS"] == "pointers"
         return loadable and self.rule(config, shape) and self._plan(hardware).fits(config, shape, hardware)
 
     def picks(self, shape: Shape, hardware: Hardware) -> list[Config]:
-        return [config for config in self._plan(hardware).picks(shape, hardware) if self.legal(config, shape, hardware)]
+        more = {name: values[0] for name, values in self.more_knobs(shape, hardware).items()}
+        picks = (config | more for config in self._plan(hardware).picks(shape, hardware))
+        return [config for config in picks if self.legal(config, shape, hardware)]
 
     def default(self, shape: Shape, hardware: Hardware) -> Config:
         return self.picks(shape, hardware)[0]

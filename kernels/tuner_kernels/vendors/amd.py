@@ -26,7 +26,8 @@ _GEMM: Space = {
     "PERSISTENT": [0],
     "SUBTILE": [1],
 }
-_ATTENTION_PICKS = configs(_ATTENTION, (128, 64, 1, 4, "pointers", 1), (16, 16, 1, 4, "pointers", 0))
+_ATTENTION_PICKS = configs(_ATTENTION, (128, 64, 1, 4, "pointers", 1), (16, 16, 1, 4, "pointers", 1))
+_DECODE_PICKS = configs(_ATTENTION, (16, 64, 2, 4, "pointers", 0), (16, 16, 1, 4, "pointers", 0))
 _GEMM_PICKS = configs(_GEMM, (128, 128, 64, 2, 4, "pointers", 4, 0, 1), (32, 32, 32, 2, 4, "pointers", 4, 0, 1))
 
 
@@ -52,5 +53,6 @@ _PLANS = {
     "attention": Plan(
         _ATTENTION, lambda s, h: _ATTENTION_PICKS, lambda c, s, h: _fits(c, h, footprint.attention(c, s))
     ),
+    "decode": Plan(_ATTENTION, lambda s, h: _DECODE_PICKS, lambda c, s, h: _fits(c, h, footprint.attention(c, s))),
     "gemm": Plan(_GEMM, lambda s, h: _GEMM_PICKS, lambda c, s, h: _fits(c, h, footprint.gemm(c, s))),
 }

@@ -69,14 +69,20 @@ def _fits(config: Config, hardware: Hardware, tiles: footprint.Footprint) -> boo
 def _attention_picks(shape: Shape, hardware: Hardware) -> list[Config]:
     """The configs of Intel's attention benchmarks, then some that need no alignment."""
     narrow, wide = (128, 64, 3, 8), (128, 32, 3, 16)
-    leaders = [narrow, wide] if max(shape["d"], shape["dv"]) <= 64 else [wide, narrow]
+    leaders = [narrow, wide] if shape["d"] <= 64 else [wide, narrow]
     others = [row for row in itertools.product((128, 256), (32, 64), (2, 3, 4), (8, 16, 32)) if row not in leaders]
     return configs(
         _ATTENTION,
         *((*row, "256", "descriptors", 1) for row in leaders + others),
         (64, 32, 2, 8, "256", "pointers", 1),
-        (16, 16, 1, 4, "256", "pointers", 0),
+        *((side, side, 3, side // 8, "256", "descriptors", 1) for side in (64, 32)),
+        (16, 16, 1, 4, "256", "pointers", 1),
     )
+
+
+def _decode_picks(shape: Shape, hardware: Hardware) -> list[Config]:
+    tiles = [(16, 64, 3, 4, "256", loads, 0) for loads in ("descriptors", "pointers")]
+    return configs(_ATTENTION, *tiles, (16, 16, 1, 4, "256", "pointers", 0))
 
 
 def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
@@ -106,5 +112,6 @@ def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
 
 _FAMILIES = {
     "attention": (_ATTENTION, _attention_picks, footprint.attention),
+    "decode": (_ATTENTION, _decode_picks, footprint.attention),
     "gemm": (_GEMM, _gemm_picks, footprint.gemm),
 }

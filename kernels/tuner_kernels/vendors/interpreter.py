@@ -24,8 +24,10 @@ _GEMM: Space = {
     "PERSISTENT": [0, 1],
     "SUBTILE": [1, 2],
 }
+_ATTENTION_PICKS = configs(_ATTENTION, *((side, side, 2, 4, "pointers", 1) for side in (64, 32, 16)))
 _PLANS = {
-    "attention": Plan(_ATTENTION, lambda *_: configs(_ATTENTION, (64, 64, 2, 4, "pointers", 1)), lambda *_: True),
+    "attention": Plan(_ATTENTION, lambda *_: _ATTENTION_PICKS, lambda *_: True),
+    "decode": Plan(_ATTENTION, lambda *_: _ATTENTION_PICKS, lambda *_: True),
     "gemm": Plan(_GEMM, lambda *_: configs(_GEMM, (64, 64, 64, 2, 4, "pointers", 4, 0, 1)), lambda *_: True),
 }
 

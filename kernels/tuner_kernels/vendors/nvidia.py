@@ -12,12 +12,21 @@ from tuner_kernels.vendors.plan import Plan, configs
 _ATTENTION: Space = {
     "BLOCK_M": [16, 32, 64, 128, 256],
     "BLOCK_N": [16, 32, 64, 128],
-    "num_stages": [1, 2, 3, 4],
+    "num_stages": [1, 2, 3, 4, 5],
     "num_warps": [4, 8],
     "LOADS": ["pointers", "tma"],
     "PEEL": [0, 1],
     # The most registers with which three, or four, programs of four warps share a multiprocessor.
     "maxnreg": [128, 168, None],
+    "Q_REGS": [0, 1],
+}
+_DECODE: Space = {
+    "BLOCK_M": [16, 32, 64],
+    "BLOCK_N": [16, 32, 64, 128, 256],
+    "num_stages": [1, 2, 3, 4, 5, 7, 9],
+    "num_warps": [1, 2, 4, 8],
+    "LOADS": ["pointers", "tma"],
+    "PEEL": [0, 1],
 }
 _GEMM: Space = {
     "BLOCK_M": [16, 32, 64, 128, 256],
@@ -47,29 +56,78 @@ def _fits(config: Config, shape: Shape, hardware: Hardware, tiles: footprint.Foo
     hopper = int(hardware.arch) >= 90
     # Warp-group products read shared memory while the next load lands, so they keep one more buffer.
     asynchronous = hopper and config["BLOCK_M"] >= 64 and shape["dtype"] != "fp32"
-    buffers = max(config["num_stages"] - (not asynchronous), 1)
+    buffers = max(_depth(config["num_stages"], shape) - (not asynchronous), 1)
     # fp32 products are unrolled into scalar FMAs, and large tiles of them compile for minutes.
     per_thread = 64 if shape["dtype"] == "fp32" else (config.get("maxnreg") or 232) - 32
     return (
         config["num_warps"] <= hardware.max_warps
+        and (asynchronous or not config.get("Q_REGS"))
         and buffers * tiles.stage_bytes + tiles.resident_bytes <= hardware.shared_bytes
         and tiles.accumulators <= per_thread * 32 * config["num_warps"]
     )
 
 
+def _indirect(shape: Shape) -> bool:
+    return bool(shape.get("page") or shape.get("block"))
+
+
+def _depth(stages: int, shape: Shape) -> int:
+    """Where addresses come from a table, half of the stages go to loading those."""
+    return (stages + 1) // 2 if _indirect(shape) else stages
+
+
+def _deepened(picks: list[Config], shape: Shape) -> list[Config]:
+    return [pick | {"num_stages": 2 * pick["num_stages"] - 1} for pick in picks] if _indirect(shape) else picks
+
+
 def _attention_picks(shape: Shape, hardware: Hardware) -> list[Config]:
-    return configs(
+    narrow = [
+        (64, 128, 2, 4, "tma", 1, 168, 0),
+        (64, 128, 2, 4, "tma", 0, 168, 0),
+        (64, 128, 2, 4, "tma", 0, 168, 1),
+        (64, 64, 3, 4, "pointers", 0, 128, 0),
+        (64, 64, 3, 4, "tma", 0, 128, 1),
+        (64, 64, 3, 4, "tma", 1, 128, 1),
+        (64, 64, 2, 4, "tma", 1, 128, 0),
+        (64, 64, 3, 4, "pointers", 1, 128, 0),
+        (64, 128, 2, 4, "tma", 1, 168, 1),
+        (128, 128, 3, 8, "pointers", 1, 128, 0),
+    ]
+    wide = [
+        (64, 64, 3, 4, "tma", 0, None, 0),
+        (64, 64, 2, 4, "tma", 0, 168, 1),
+        (64, 64, 3, 4, "tma", 0, None, 1),
+        (64, 128, 1, 4, "tma", 1, 168, 0),
+        (128, 64, 2, 4, "tma", 0, None, 0),
+        (128, 128, 3, 8, "tma", 0, None, 1),
+        (64, 64, 3, 4, "tma", 1, None, 0),
+    ]
+    thin = [(16, 64, 3, 4, "tma", 0, None, 0), (16, 64, 3, 4, "pointers", 0, None, 0)] * (shape.get("sq", 64) <= 16)
+    picks = configs(
         _ATTENTION,
-        (64, 64, 3, 4, "tma", 1, None),
-        (64, 128, 2, 4, "tma", 1, 168),
-        (128, 128, 3, 8, "tma", 1, None),
-        (64, 128, 1, 4, "tma", 1, 168),
-        (128, 64, 3, 8, "pointers", 1, None),
-        (64, 64, 3, 4, "pointers", 1, None),
-        (64, 32, 2, 4, "pointers", 1, None),
-        (16, 16, 2, 4, "pointers", 0, None),
-        (16, 16, 1, 4, "pointers", 0, None),
+        *thin,
+        *(narrow + wide if shape["d"] <= 64 else wide + narrow),
+        (64, 64, 3, 4, "pointers", 1, None, 0),
+        (64, 32, 2, 4, "pointers", 1, None, 0),
+        (32, 32, 2, 4, "pointers", 1, None, 0),
+        (16, 16, 1, 4, "pointers", 1, None, 0),
     )
+    return _deepened(picks, shape)
+
+
+def _decode_picks(shape: Shape, hardware: Hardware) -> list[Config]:
+    m = 16 if shape["sq"] * shape["h"] <= 16 * shape["hkv"] else 64
+    picks = configs(
+        _DECODE,
+        (m, 64, 3, 4, "pointers", 0),
+        (m, 64, 3, 4, "tma", 0),
+        (m, 128, 3, 4, "pointers", 0),
+        (m, 32, 4, 2, "pointers", 0),
+        (m, 64, 5, 4, "pointers", 0),
+        (m, 64, 2, 2, "pointers", 0),
+        (16, 16, 1, 4, "pointers", 0),
+    )
+    return _deepened(picks, shape)
 
 
 def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
@@ -90,7 +148,12 @@ def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
     return configs(_GEMM, *rows, (32, 32, 32, 2, 4, "pointers", 8, 0, 1))
 
 
+def _attention_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    return _fits(config, shape, hardware, footprint.attention(config, shape))
+
+
 _PLANS = {
-    "attention": Plan(_ATTENTION, _attention_picks, lambda c, s, h: _fits(c, s, h, footprint.attention(c, s))),
+    "attention": Plan(_ATTENTION, _attention_picks, _attention_fits),
+    "decode": Plan(_DECODE, _decode_picks, _attention_fits),
     "gemm": Plan(_GEMM, _gemm_picks, lambda c, s, h: _fits(c, s, h, footprint.gemm(c, s))),
 }

@@ -1,0 +1,128 @@
+import random
+
+import pytest
+import torch
+
+from tests.kernels.support import (
+    assert_lse_matches,
+    assert_matches,
+    random_config,
+    random_heads,
+    random_scoring,
+    scattered,
+    wide,
+)
+from tuner.measure.problem import poisoned
+from tuner_kernels import flash_attn_with_kvcache
+from tuner_kernels.attention import reference
+from tuner_kernels.attention.cache import Cache, Rotary, Start
+from tuner_kernels.attention.decode_template import attn_decode
+from tuner_kernels.attention.samples import indices, normal, paged_cache
+from tuner_kernels.attention.scoring import Scoring
+
+
+def slots(cache, row, first, end):
+    j = torch.arange(first, end, device=cache.k.device)
+    return (row, j) if cache.pages is None else (cache.pages[row, j // cache.page], j % cache.page)
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_random_caches_options_and_configs(device, seed):
+    chance = random.Random(seed)
+    shape = random_heads(chance) | {"b": 2, "sq": chance.choice([1, 1, 3, 20]), "sk": 240}
+    shape["page"] = chance.choice([0, 0, 0, 1, 16, 120])
+    q, (scoring, options) = (
+        scattered(chance, normal(shape, device, "b", "sq", "h", "d")),
+        random_scoring(chance, shape["d"]),
+    )
+    contiguous = Cache(*(normal(shape, device, 3, "sk", "hkv", size) for size in ("d", "dv")))
+    cache = paged_cache(shape, device, [240] * 3) if shape["page"] else contiguous
+    rows, before = chance.choice([[0, 1], [2, 0]]), chance.choices([0, 1, 64, 131, 220], k=2)
+    leftpad = indices([length // 3 for length in before], device) if chance.random() < 0.3 else None
+    cache = cache._replace(rows=None if rows == [0, 1] else indices(rows, device))
+    for row, length in zip(rows, before, strict=True):
+        cache.k[slots(cache, row, length, 240)] = cache.v[slots(cache, row, length, 240)] = torch.nan
+    added, new, rotary, angle_starts = chance.choice([0, shape["sq"], shape["sq"]]), (), None, before
+    if added:
+        new = [normal(shape, device, "b", added, "hkv", size) for size in ("d", "dv")]
+    if added and chance.random() < 0.7:
+        angles = torch.randn(300, chance.choice([4, shape["d"] // 2]), device=device)
+        rotary = Rotary(angles.cos().to(q.dtype), angles.sin().to(q.dtype), chance.random() < 0.5)
+        options |= dict(zip(("rotary_cos", "rotary_sin", "rotary_interleaved"), rotary, strict=True))
+        if chance.random() < 0.3:
+            options["rotary_seqlens"] = indices(angle_starts := [250, 3], device)
+    exact_q, exact_cache, exact_new, exact_rotary = wide(q, cache, new, rotary)
+
+    with poisoned():
+        out, lse, *_ = flash_attn_with_kvcache(
+            q, cache.k, cache.v, *new, cache_seqlens=before[0] if before[0] == before[1] else indices(before, device),
+            cache_batch_idx=cache.rows, cache_leftpad=leftpad, page_table=cache.pages, **options,
+            return_softmax_lse=True, config=random_config(chance, attn_decode, shape, device),
+        )  # fmt: skip
+
+    masked = scoring.left >= 0 or scoring.right >= 0 or scoring.chunk > 0
+    for b, row in enumerate(rows if added else ()):
+        place, t = slots(cache, row, before[b], before[b] + added), torch.arange(added, device=device)
+        exact_cache.k[place] = reference.rotate(exact_new[0][b], angle_starts[b] + t, exact_rotary)
+        exact_cache.v[place] = exact_new[1][b]
+        exact_q[b] = reference.rotate(exact_q[b], angle_starts[b] + t * masked, exact_rotary)
+    for actual, exact in zip(cache[:2], exact_cache[:2], strict=True):
+        assert_matches(actual.nan_to_num(torch.inf), exact.nan_to_num(torch.inf))
+    exact, exact_lse = reference.decode(exact_q, exact_cache, Start(indices(before, device), added), leftpad, scoring)
+    assert_matches(out, exact)
+    if rotary is None or q.dtype == torch.float32:
+        assert_lse_matches(lse, exact_lse)
+
+
+@pytest.fixture
+def inputs(device):
+    return [torch.randn(size, device=device) for size in ((2, 1, 4, 16), (2, 100, 2, 16), (2, 100, 2, 16))]
+
+
+def test_the_whole_cache_and_its_split_accumulators(inputs):
+    out, lse, parts, part_lse = flash_attn_with_kvcache(*inputs, num_splits=3, pack_gqa=False, return_softmax_lse=True)
+    assert_matches(out, reference.dense(*wide(*inputs), Scoring(0.25))[0])
+    assert (parts.shape, part_lse.shape) == ((3, 2, 4, 1, 16), (3, 2, 4, 1))
+    torch.testing.assert_close(((part_lse - lse).exp()[..., None] * parts).sum(0).transpose(1, 2), out)
+
+
+def test_a_full_cache_is_never_written_past(inputs, device):
+    q, k, v = inputs
+    before = k.clone()
+    flash_attn_with_kvcache(q, k[:, :50], v[:, :50], k[:, :1] + 1, v[:, :1], cache_seqlens=indices([50, 70], device))
+    assert torch.equal(k, before)
+
+
+def test_an_append_traces_whole(inputs, device):
+    def step(q, k, v, lengths):
+        table = torch.ones(100, 8, device=device)
+        return flash_attn_with_kvcache(
+            q, k, v, q[:, :, :2], q[:, :, 2:], cache_seqlens=lengths, rotary_cos=table, rotary_sin=table
+        )
+
+    copies, lengths = [x.clone() for x in inputs], indices([5, 70], device)
+    assert torch.equal(
+        torch.compile(step, fullgraph=True, backend="aot_eager")(*inputs, lengths), step(*copies, lengths)
+    )
+    assert torch.equal(inputs[1], copies[1])
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        (lambda k: {"k": k[:, :1]}, ValueError, "both or neither"),
+        (lambda k: {"k": k[:, :1], "v": k[:, :1]}, ValueError, "do not fit"),
+        (lambda k: {"k": k[:, :1, :1], "v": k[:, :1, :1], "cache_seqlens": 0}, ValueError, "their cache"),
+        (lambda k: {"rotary_cos": k[0, :, 0, :8], "rotary_sin": k[0, :, 0, :8]}, ValueError, "without new"),
+        (lambda k: {"rotary_cos": k[0, :, 0], "rotary_sin": k[0, :, 0]}, ValueError, "1 to 8 columns"),
+        (lambda k: {"cache_seqlens": k[0, :3, 0, 0].int()}, ValueError, r"must be \[2\]"),
+        (lambda k: {"num_splits": 257}, ValueError, "num_splits"),
+        (lambda k: {"cu_seqlens_q": k}, NotImplementedError, "cu_seqlens_q"),
+        (lambda k: {"page_table": k, "block_table": k}, ValueError, "only one"),
+    ],
+)
+def test_bad_arguments_raise_before_the_cache_is_touched(inputs, change, error, words):
+    before = inputs[1].clone()
+    with pytest.raises(error, match=words):
+        flash_attn_with_kvcache(*inputs, **change(before))
+    assert torch.equal(inputs[1], before)

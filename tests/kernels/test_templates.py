@@ -1,0 +1,120 @@
+"""What holds for every built-in template."""
+
+import pytest
+import torch
+
+from tests.kernels.support import assert_matches, wide
+from tests.support import store_winner, tuner
+from tuner import shapes
+from tuner.measure.compiler import as_tuple
+from tuner.measure.problem import Problem, poisoned
+from tuner_kernels import dispatch, flash_attn_varlen_func, flash_attn_with_kvcache, sparse_attention, use_table
+from tuner_kernels.registry import TEMPLATES
+from tuner_kernels.suites import suites
+from tuner_kernels.vendors import hardware_of
+
+every_template = pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
+
+CALLS = {
+    "attn-varlen": lambda q, cache, packing, *_: flash_attn_varlen_func(
+        q, cache.k, cache.v, packing.cu_q, packing.cu_k, 70, 70, causal=True
+    ),
+    "attn-decode": lambda q, cache, lengths, *_: flash_attn_with_kvcache(
+        q, cache.k, cache.v, cache_seqlens=lengths.table
+    ),
+    "attn-sparse": lambda q, k, v, cache, layouts, lengths, prompt, rotary, _: sparse_attention(
+        *(x.flatten(2) for x in (q, k, v)),
+        cache.k.transpose(1, 2),
+        cache.v.transpose(1, 2),
+        *layouts[:2],
+        lengths,
+        total_sequence_length=96,
+        sparse_block_size=32,
+        rotary_cos=rotary.cos,
+        rotary_sin=rotary.sin,
+    ),
+}
+
+
+def example(template, device):
+    shape = shapes.complete(template, template.example)
+    return shape, template.inputs(shape, device), template.default_for(shape, hardware_of(device))
+
+
+@every_template
+def test_the_default_passes_the_tuners_check(template, device):
+    shape, _, config = example(template, device)
+    problem = Problem(template, shape, device, seed=0, float64=True)
+    with poisoned():
+        assert problem.fault(template.launch(config, *problem.inputs)) is None
+
+
+@pytest.mark.parametrize("name", [name for name, template in TEMPLATES.items() if template.sample])
+def test_sampled_rows_are_those_of_the_whole(name, monkeypatch):
+    monkeypatch.setattr("tuner_kernels.sampling._EDGE", 4)
+    monkeypatch.setattr("tuner_kernels.sampling._INNER", 4)
+    template = TEMPLATES[name]
+    inputs = wide(*example(template, torch.device("cpu"))[1])
+    sampled, pick = template.sample(*inputs)
+    torch.testing.assert_close(template.reference(*sampled), pick(template.reference(*inputs)))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_an_op_finds_the_row_of_the_shape_that_was_searched(name, device, tmp_path, monkeypatch):
+    template = TEMPLATES[name]
+    shape, inputs, default = example(template, device)
+    pinned, rules = default | {"BLOCK_N": 16}, shapes.key_rules(template)
+    store_winner(tmp_path / "t.db", shape, pinned, rules=rules, kernel=name, device=hardware_of(device).name)
+    tuner("export", "--db", tmp_path / "t.db", "--out", tmp_path / "t.py")
+    use_table(tmp_path / "t.py")
+    chosen, choose = [], dispatch.config_for
+    monkeypatch.setattr(dispatch, "config_for", lambda *args: chosen.append(choose(*args)) or chosen[-1])
+    CALLS[name](*inputs)
+    assert chosen == [pinned] != [default]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_an_op_traces_whole(name, device):
+    inputs = example(TEMPLATES[name], device)[1]
+    assert torch.equal(torch.compile(CALLS[name], fullgraph=True, backend="aot_eager")(*inputs), CALLS[name](*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CALLS)
+def test_an_op_never_synchronises_so_a_graph_can_capture_it(name, gpu):
+    inputs, backend = example(TEMPLATES[name], gpu)[1], torch.get_device_module(gpu)
+    eager, graph = CALLS[name](*inputs), backend.CUDAGraph() if gpu.type == "cuda" else backend.XPUGraph()
+    with backend.graph(graph):
+        captured = CALLS[name](*inputs)
+    graph.replay()
+    assert torch.equal(captured, eager)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("attn", "h=4,hkv=2,s=256,d=64,causal=1"),
+        ("attn-varlen", "lengths=200/9/70,h=2,d=64,mask=causal"),
+        ("attn-decode", "b=2,h=8,hkv=2,sk=512,d=64,page=16"),
+        ("attn-sparse", "h=4,hkv=2,s=512,d=64,local=2,stride=3"),
+        ("attn-sparse", "h=4,hkv=2,sq=1,sk=512,d=64,local=2,stride=3"),
+    ],
+)
+def test_peers_compute_the_same(name, text, gpu):
+    if gpu.type != "cuda":
+        pytest.skip("these peers are NVIDIA's")
+    template = TEMPLATES[name]
+    inputs = template.inputs(shapes.parse(template, text), gpu)
+    exact = as_tuple(template.reference(*wide(*inputs)))[0]
+    peers = [call for peer, call in template.peers(*inputs).items() if peer != "copy"]
+    assert peers
+    for call in peers[:2]:
+        assert_matches(call(), exact)
+
+
+def test_every_suites_shapes_are_valid():
+    counts = {
+        name: len([shapes.parse(TEMPLATES[kernel], s) for s in texts]) for name, (kernel, texts) in suites().items()
+    }
+    assert counts == {"attn": 12, "varlen": 10, "decode": 9, "sparse": 3}

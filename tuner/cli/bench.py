@@ -1,0 +1,22 @@
+import contextlib
+import sys
+from typing import Any
+
+import click
+
+from tuner.cli import display, options
+
+
+@click.command("bench")
+@click.option("--suite", "name", required=True, metavar="NAME", help="A suite of docs/performance.md, such as attn.")
+@options.device
+@options.trials
+@options.db
+@options.as_json
+def command(name: str, device: str, as_json: bool, **search: Any) -> None:
+    """Tune a suite's shapes, then time each winner beside torch's own kernels."""
+    from tuner import devices, suite
+
+    with contextlib.redirect_stdout(sys.stderr), display.progress() as watch:
+        found = suite.run(name, devices.choose(device), watch, **search)
+    (display.print_json if as_json else display.print_suite)(found)
