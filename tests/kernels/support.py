@@ -1,5 +1,7 @@
 """Random legal configs, and a comparison that owes nothing to the tuner's own check."""
 
+import dataclasses
+
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -13,6 +15,8 @@ LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 def random_config(chance, template, given, device):
     shape, hardware = shapes.complete(template, given), hardware_of(device)
+    # Legality only estimates shared memory, and a config that turns out not to fit says nothing about results.
+    hardware = dataclasses.replace(hardware, shared_bytes=hardware.shared_bytes * 3 // 4)
     space = dict(template.space_for(shape, hardware))
     if "SPLITS" in space:
         space["SPLITS"] = [1, 1, 2, 5, 19]

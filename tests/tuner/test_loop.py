@@ -196,7 +196,7 @@ def test_no_gain_is_claimed_from_noise_and_a_real_one_is_found(search):
 def test_the_reported_time_is_the_finals(search):
     class Lucky(Track):
         def recheck(self, config):
-            return Outcome("ok", "run", us=1.0 if config["A"] == 4 else bowl(config))
+            return Outcome("ok", "run", us=9.0 if config["A"] == 4 else bowl(config))
 
     best = search(SMALL, Lucky()).best
     assert (best.config, best.us) == ({"A": 3, "B": 2}, 10)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tuner.errors import TunerError
-from tuner_db import Finalist, Outcome, Trial
+from tuner_db import Finalist, Outcome, Trial, canonical
 from tuner_kernels.template import Config
 
 _LEADERS = 5
+_FAR_BEHIND = 1.15
 # Two runs of one config can differ by this much however many samples each has.
 _LEAST_GAIN = 0.01
 # Standard errors. Many, because the best of several rivals is on trial and the spread rests on few rounds.
@@ -29,6 +30,7 @@ def hold(
     """The finalists, winner first. One that fails is recorded, and the next fastest takes its place."""
     correct = sorted((t for t in trials if t.outcome.status == "ok"), key=lambda t: (t.config != default, t.outcome.us))
     waiting = [trial.config for trial in correct]
+    us = {canonical(trial.config): trial.outcome.us or math.inf for trial in correct}
     entrants: list[Config] = []
 
     def passes(config: Config, result: object) -> bool:
@@ -39,6 +41,9 @@ def hold(
 
     while True:
         while waiting and len(entrants) <= _LEADERS:
+            # One that is far behind cannot win, and would let a power-limited card rest between the others' turns.
+            if entrants and us[canonical(waiting[0])] > _FAR_BEHIND * min(us[canonical(each)] for each in entrants):
+                break
             config = waiting.pop(0)
             if passes(config, track.recheck(config)):
                 entrants.append(config)

@@ -5,7 +5,6 @@ import triton.language as tl
 
 from tuner_kernels.jit.band import attend
 from tuner_kernels.jit.math import grouped
-from tuner_kernels.jit.softmax import in_registers
 from tuner_kernels.jit.tiles import load, matrix, store
 
 
@@ -15,7 +14,6 @@ def dense_attention_kernel(
     left, right, chunk, scale, softcap,
     D: tl.constexpr, DV: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr,
-    Q_REGS: tl.constexpr = 0,
 ):  # fmt: skip
     tiles = tl.cdiv(sq, BLOCK_M)
     bh, tile = grouped(tl.program_id(0), batch * heads, tiles, together)
@@ -24,8 +22,6 @@ def dense_attention_kernel(
     row = (tiles - 1 - tile) * BLOCK_M
 
     q = load(matrix(Q, q_strides, b, h, 0, sq, D, BLOCK_M, BLOCK_D, LOADS), row, 0, BLOCK_M, BLOCK_D, LOADS, True)
-    if Q_REGS:
-        q = in_registers(q)
     k = matrix(K, k_strides, b, h // group, 0, sk, D, BLOCK_N, BLOCK_D, LOADS)
     v = matrix(V, v_strides, b, h // group, 0, sk, DV, BLOCK_N, BLOCK_DV, LOADS)
     i = row + tl.arange(0, BLOCK_M)

@@ -106,7 +106,7 @@ def segment_attention_kernel(
     Q, q_strides, K, k_strides, V, v_strides, Out, o_strides, Lse,
     CuQ, UsedQ, CuK, UsedK, QTags, KTags, Summary, seqs, heads, group, scale, softcap,
     D: tl.constexpr, DV: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, UPPER: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr, Q_REGS: tl.constexpr = 0,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr,
 ):  # fmt: skip
     STORES: tl.constexpr = "pointers" if LOADS == "tma" else LOADS
     b, h, row = place(CuQ, seqs, heads, BLOCK_M, not UPPER)
@@ -116,8 +116,6 @@ def segment_attention_kernel(
         q = load(
             matrix(Q, q_strides, 0, h, q_start, sq, D, BLOCK_M, BLOCK_D, LOADS), row, 0, BLOCK_M, BLOCK_D, LOADS, True
         )
-        if Q_REGS:
-            q = softmax.in_registers(q)
         k = matrix(K, k_strides, 0, h // group, k_start, sk, D, BLOCK_N, BLOCK_D, LOADS)
         v = matrix(V, v_strides, 0, h // group, k_start, sk, DV, BLOCK_N, BLOCK_DV, LOADS)
         tags = (QTags + q_start, KTags + k_start, Summary + 3 * first_tile(CuK, b, BLOCK_N).to(tl.int64))

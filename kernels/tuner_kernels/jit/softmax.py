@@ -50,11 +50,3 @@ def finish(state):
     empty = total == 0.0
     total = tl.where(empty, 1.0, total)
     return acc * (1.0 / total)[:, None], tl.where(empty, float("-inf"), (m + tl.log2(total)) * LN_2)
-
-
-@triton.jit
-def in_registers(q):
-    """The same values. Triton keeps a product's result in registers, and any other operand in shared memory."""
-    c = tl.arange(0, q.shape[1])
-    identity = tl.where(c[:, None] == c[None, :], 1.0, 0.0).to(q.dtype)
-    return dot(q, identity, tl.zeros(q.shape, tl.float32), "ieee").to(q.dtype)

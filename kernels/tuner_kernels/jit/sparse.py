@@ -9,7 +9,6 @@ import triton.language as tl
 
 from tuner_kernels.jit.band import attend
 from tuner_kernels.jit.combine import store_rows
-from tuner_kernels.jit.softmax import in_registers
 from tuner_kernels.jit.tiles import load, matrix
 
 
@@ -43,7 +42,7 @@ def sparse_attention_kernel(
     Q, q_strides, K, k_strides, V, v_strides, Out, Lse, Lengths, Offsets, Columns, layouts, blocks, listed, capacity,
     batch, sq, heads, group, tiles, splits, left, right, chunk, scale, softcap,
     D: tl.constexpr, BLOCK_D: tl.constexpr, Z: tl.constexpr, PROMPT: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr, Q_REGS: tl.constexpr = 0,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr,
 ):  # fmt: skip
     # The heads that share keys run together, from their longest tiles down.
     index = tl.program_id(0)
@@ -69,8 +68,6 @@ def sparse_attention_kernel(
         keys = tl.where(real, tl.minimum(count * Z, length + shift), 0)
 
         q = load(matrix(Q, q_strides, b, h, 0, sq, D, BLOCK_M, BLOCK_D, LOADS), row, 0, BLOCK_M, BLOCK_D, LOADS, True)
-        if Q_REGS:
-            q = in_registers(q)
         k = matrix(K, k_strides, b, kv_head, 0, length, D, BLOCK_N, BLOCK_D, LOADS)
         v = matrix(V, v_strides, b, kv_head, 0, length, D, BLOCK_N, BLOCK_D, LOADS)
         i = tl.arange(0, BLOCK_M)

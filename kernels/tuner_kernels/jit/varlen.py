@@ -5,7 +5,6 @@ import triton.language as tl
 
 from tuner_kernels.jit.band import attend
 from tuner_kernels.jit.packing import extent, place
-from tuner_kernels.jit.softmax import in_registers
 from tuner_kernels.jit.tiles import cached, load, matrix, store
 
 
@@ -14,7 +13,7 @@ def varlen_attention_kernel(
     Q, q_strides, K, k_strides, V, v_strides, Out, o_strides, Lse,
     CuQ, UsedQ, CuK, UsedK, Pages, pages_stride, tokens, seqs, heads, group, left, right, chunk, scale, softcap,
     D: tl.constexpr, DV: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr, Q_REGS: tl.constexpr = 0,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr,
 ):  # fmt: skip
     # A host-made descriptor spans all sequences, so a store through it would run into the next one.
     STORES: tl.constexpr = "pointers" if LOADS == "tma" else LOADS
@@ -26,8 +25,6 @@ def varlen_attention_kernel(
         q = load(
             matrix(Q, q_strides, 0, h, q_start, sq, D, BLOCK_M, BLOCK_D, LOADS), row, 0, BLOCK_M, BLOCK_D, LOADS, True
         )
-        if Q_REGS:
-            q = in_registers(q)
         pages = 0
         if PAGE:
             pages, k_start = Pages + b.to(tl.int64) * pages_stride, 0

@@ -16,8 +16,6 @@ class Footprint(NamedTuple):
 def attention(config: Config, shape: Shape) -> Footprint:
     m, n, (d, dv) = config["BLOCK_M"], config["BLOCK_N"], head_blocks(shape["d"], shape.get("dv") or shape["d"])
     size = itemsize(shape["dtype"])
-    if config.get("Q_REGS"):
-        return Footprint(n * (d + dv) * size, 0, m * (n + dv + d // 4))
     return Footprint(n * (d + dv) * size, m * d * size, m * (n + dv))
 
 

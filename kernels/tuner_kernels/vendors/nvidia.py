@@ -18,13 +18,12 @@ _ATTENTION: Space = {
     "PEEL": [0, 1],
     # The most registers with which three, or four, programs of four warps share a multiprocessor.
     "maxnreg": [128, 168, None],
-    "Q_REGS": [0, 1],
 }
 _DECODE: Space = {
     "BLOCK_M": [16, 32, 64],
     "BLOCK_N": [16, 32, 64, 128, 256],
     "num_stages": [1, 2, 3, 4, 5, 7, 9],
-    "num_warps": [1, 2, 4, 8],
+    "num_warps": [2, 4, 8],
     "LOADS": ["pointers", "tma"],
     "PEEL": [0, 1],
 }
@@ -61,8 +60,9 @@ def _fits(config: Config, shape: Shape, hardware: Hardware, tiles: footprint.Foo
     per_thread = 64 if shape["dtype"] == "fp32" else (config.get("maxnreg") or 232) - 32
     return (
         config["num_warps"] <= hardware.max_warps
-        and (asynchronous or not config.get("Q_REGS"))
         and buffers * tiles.stage_bytes + tiles.resident_bytes <= hardware.shared_bytes
+        # Pointer loads are unrolled, and this many for each thread take ptxas half a minute.
+        and (config["LOADS"] != "pointers" or tiles.stage_bytes <= 512 * 32 * config["num_warps"])
         and tiles.accumulators <= per_thread * 32 * config["num_warps"]
     )
 
@@ -82,35 +82,30 @@ def _deepened(picks: list[Config], shape: Shape) -> list[Config]:
 
 def _attention_picks(shape: Shape, hardware: Hardware) -> list[Config]:
     narrow = [
-        (64, 128, 2, 4, "tma", 1, 168, 0),
-        (64, 128, 2, 4, "tma", 0, 168, 0),
-        (64, 128, 2, 4, "tma", 0, 168, 1),
-        (64, 64, 3, 4, "pointers", 0, 128, 0),
-        (64, 64, 3, 4, "tma", 0, 128, 1),
-        (64, 64, 3, 4, "tma", 1, 128, 1),
-        (64, 64, 2, 4, "tma", 1, 128, 0),
-        (64, 64, 3, 4, "pointers", 1, 128, 0),
-        (64, 128, 2, 4, "tma", 1, 168, 1),
-        (128, 128, 3, 8, "pointers", 1, 128, 0),
+        (64, 64, 2, 4, "tma", 1, 128),
+        (64, 128, 2, 4, "tma", 1, 168),
+        (64, 128, 2, 4, "tma", 0, 168),
+        (64, 64, 3, 4, "pointers", 0, 128),
+        (64, 64, 3, 4, "pointers", 1, 128),
+        (64, 64, 2, 4, "tma", 0, 128),
+        (128, 128, 3, 8, "pointers", 1, 128),
     ]
     wide = [
-        (64, 64, 3, 4, "tma", 0, None, 0),
-        (64, 64, 2, 4, "tma", 0, 168, 1),
-        (64, 64, 3, 4, "tma", 0, None, 1),
-        (64, 128, 1, 4, "tma", 1, 168, 0),
-        (128, 64, 2, 4, "tma", 0, None, 0),
-        (128, 128, 3, 8, "tma", 0, None, 1),
-        (64, 64, 3, 4, "tma", 1, None, 0),
+        (64, 64, 3, 4, "tma", 0, None),
+        (128, 64, 2, 4, "tma", 0, None),
+        (64, 128, 1, 4, "tma", 1, 168),
+        (128, 128, 3, 8, "tma", 1, None),
+        (64, 64, 3, 4, "tma", 1, None),
     ]
-    thin = [(16, 64, 3, 4, "tma", 0, None, 0), (16, 64, 3, 4, "pointers", 0, None, 0)] * (shape.get("sq", 64) <= 16)
+    thin = [(16, 64, 3, 4, "tma", 0, None), (16, 64, 3, 4, "pointers", 0, None)] * (shape.get("sq", 64) <= 16)
     picks = configs(
         _ATTENTION,
         *thin,
         *(narrow + wide if shape["d"] <= 64 else wide + narrow),
-        (64, 64, 3, 4, "pointers", 1, None, 0),
-        (64, 32, 2, 4, "pointers", 1, None, 0),
-        (32, 32, 2, 4, "pointers", 1, None, 0),
-        (16, 16, 1, 4, "pointers", 1, None, 0),
+        (64, 64, 3, 4, "pointers", 1, None),
+        (64, 32, 2, 4, "pointers", 1, None),
+        (32, 32, 2, 4, "pointers", 1, None),
+        (16, 16, 1, 4, "pointers", 1, None),
     )
     return _deepened(picks, shape)
 
