@@ -93,3 +93,12 @@ def test_a_failed_write_keeps_the_old_table(tmp_path, monkeypatch):
     assert "No space left" in tuner("export", "--out", "table.py").stderr
     assert (tmp_path / "table.py").read_text() == "old"
     assert sorted(os.listdir()) == ["table.py", "tuner.db"]
+
+
+def test_of_several_samples_with_one_key_the_last_searched_is_exported():
+    rules = {"defaults": {"cv": 0}, "same_as": {}, "sample": ["cv"]}
+    for cv in (2, 1):
+        store_winner("tuner.db", {"m": 1, "cv": cv}, {"B": cv}, rules=rules)
+    table = exported()
+    assert [row["shape"] for row in table.ROWS] == [{"m": 1}]
+    assert table.lookup("gemm", "Card A", m=1).kwargs == {"B": 1}

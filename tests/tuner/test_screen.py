@@ -12,9 +12,11 @@ import triton
 from tests.support import DOUBLE, tuner, tuner_json
 from tuner import shapes
 from tuner.measure import launches
+from tuner.measure.station import Station
 from tuner.screen import intel
 from tuner.screen.job import choose_target
-from tuner_db import Store, spelled
+from tuner.screen.screener import Screener
+from tuner_db import Store
 from tuner_kernels.registry import TEMPLATES
 
 # CI must run these, so there a missing toolchain fails them.
@@ -33,31 +35,51 @@ def screen(kernel, shape, target, **knobs):
     return tuner_json("screen", "--kernel", kernel, "--shape", shape, "--target", target, *settings)
 
 
-def screen_default(template, target, **varied):
-    shape = shapes.complete(template, template.example)
-    default = template.default_for(shape, choose_target(target).hardware)
-    return screen(template.name, spelled(template.example), target, **default | varied)
+class Screeners:
+    def __init__(self, report):
+        self.report = report
+
+    def screen(self, name, shape, target, configs):
+        return list(map(Screener(name, shape, target, self.report).screen, configs))
+
+
+# Every template's example, and the shapes that reach its other kernels.
+SHAPES = [(name, template.example) for name, template in TEMPLATES.items()]
+SHAPES += [("attn-varlen", TEMPLATES["attn-varlen"].example | {"mask": "tags-upper"})]
+SHAPES += [("attn-decode", TEMPLATES["attn-decode"].example | {"page": 16})]
+
+
+@pytest.fixture(scope="module")
+def compile_default():
+    """Compiles a shape's default with one knob varied. All share a worker, since starting one costs more than most."""
+    station = Station(Screeners, {"TRITON_INTERPRET": "0"})
+
+    def run(name, example, target, knob, values):
+        template, target = TEMPLATES[name], choose_target(target)
+        shape = shapes.complete(template, example)
+        default = template.default_for(shape, target.hardware)
+        configs = [default | {knob: value} for value in values]
+        outcomes = station.ask("screen", name, shape, target, configs, timeout_s=600)
+        assert [outcome.message for outcome in outcomes] == [""] * len(values)
+        return [outcome.facts for outcome in outcomes]
+
+    yield run
+    station.close()
 
 
 @needs_intel
 @pytest.mark.parametrize("target", ["xpu:pvc", "xpu:bmg"])
-@pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
-def test_every_template_builds_natively_in_both_grf_modes_and_uses_dpas(template, target):
-    rows = screen_default(template, target, LOADS="pointers", grf_mode="small,256")
-    found = {(row["config"]["grf_mode"], row["regs"], row["matrix_unit"], row["error"]) for row in rows}
-    assert found == {("128", 128, True, None), ("256", 256, True, None)}
+@pytest.mark.parametrize(("name", "example"), SHAPES)
+def test_every_template_builds_natively_in_both_grf_modes_and_uses_dpas(compile_default, name, example, target):
+    found = compile_default(name, example, target, "grf_mode", ["128", "256"])
+    assert [(facts["regs"], facts["matrix_unit"]) for facts in found] == [(128, True), (256, True)]
 
 
-@pytest.mark.parametrize(
-    ("target", "styles"), [("cuda:90", "pointers,descriptors,tma"), ("hip:gfx942", "pointers,descriptors")]
-)
-@pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
-def test_every_template_builds_for_other_vendors_in_every_load_style(template, target, styles):
-    rows = screen_default(template, target, LOADS=styles)
-    assert sorted(row["config"]["LOADS"] for row in rows) == sorted(styles.split(","))
-    assert all(
-        row["matrix_unit"] and row["regs"] and not row["error"] and "grf_mode" not in row["config"] for row in rows
-    )
+@pytest.mark.parametrize(("target", "more"), [("cuda:90", ["tma"]), ("hip:gfx942", [])])
+@pytest.mark.parametrize(("name", "example"), SHAPES[:-1])
+def test_every_template_builds_for_other_vendors_in_every_load_style(compile_default, name, example, target, more):
+    found = compile_default(name, example, target, "LOADS", ["pointers", "descriptors", *more])
+    assert all(facts["matrix_unit"] and facts["regs"] for facts in found)
 
 
 @needs_intel

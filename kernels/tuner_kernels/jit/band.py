@@ -10,13 +10,13 @@ from tuner_kernels.jit.sweep import sweep, take
 @triton.jit
 def _reach(p, keys, left, right, chunk):
     """The first key that position p sees, and one past the last. Neither ever falls as p rises."""
-    first = p * 0
+    first = 0
     end = tl.minimum(p + right + 1, keys)
     if left is not None:
         first = tl.maximum(p - left, 0)
     if chunk is not None:
         start = tl.maximum(p, 0) // chunk * chunk
-        first = tl.maximum(first, start)
+        first = tl.maximum(start, first)
         end = tl.minimum(end, tl.where(p < 0, 0, start + chunk))
     return first, tl.maximum(end, 0)
 
@@ -36,7 +36,7 @@ def attend(
     q, source, rows, keys, split, left, right, chunk, scale, softcap,
     N: tl.constexpr, Z: tl.constexpr, DV: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr, OVERRUNS: tl.constexpr,
 ):  # fmt: skip
-    """The output and log-sum-exp of part split[0] of split[1] of the keys.
+    """The output and log-sum-exp of all the keys, or if `split` is (index, count), of that part of them.
 
     `rows` has the queries' positions, then the least and the greatest. `left` and `chunk` may be None.
     OVERRUNS says that the views read whatever lies past `keys`, and not zeros.
@@ -51,9 +51,10 @@ def attend(
         mask = (end,)
 
     lo = lo // N * N
-    share = tl.cdiv(tl.cdiv(tl.maximum(hi - lo, 0), N), split[1]) * N
-    lo += split[0] * share
-    hi = tl.minimum(hi, lo + share)
+    if len(split) == 2:
+        share = tl.cdiv(tl.cdiv(tl.maximum(hi - lo, 0), N), split[1]) * N
+        lo += split[0] * share
+        hi = tl.minimum(hi, lo + share)
     # Every row sees all of the tiles from inner_lo to inner_hi.
     inner_lo = tl.maximum(tl.cdiv(inner_lo, N) * N, lo)
     inner_hi = tl.maximum(tl.minimum(inner_hi, hi) // N * N, inner_lo)

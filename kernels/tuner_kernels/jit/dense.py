@@ -27,7 +27,7 @@ def dense_attention_kernel(
     i = row + tl.arange(0, BLOCK_M)
     rows = (i + sk - sq, row + sk - sq, tl.minimum(row + BLOCK_M, sq) - 1 + sk - sq)
     out, lse = attend(
-        q, (k, v), rows, sk, (0, 1), left, right, chunk, scale, softcap, BLOCK_N, 0, BLOCK_DV, LOADS, PEEL, False
+        q, (k, v), rows, sk, (0,), left, right, chunk, scale, softcap, BLOCK_N, 0, BLOCK_DV, LOADS, PEEL, False
     )
 
     store(matrix(Out, o_strides, b, h, 0, sq, DV, BLOCK_M, BLOCK_DV, LOADS), row, 0, out, LOADS)

@@ -33,7 +33,7 @@ def varlen_attention_kernel(
         i = row + tl.arange(0, BLOCK_M)
         rows = (i + sk - sq, row + sk - sq, tl.minimum(row + BLOCK_M, sq) - 1 + sk - sq)
         out, lse = attend(
-            q, (k, v), rows, sk, (0, 1), left, right, chunk, scale, softcap,
+            q, (k, v), rows, sk, (0,), left, right, chunk, scale, softcap,
             BLOCK_N, 0, BLOCK_DV, KV_LOADS, PEEL, KV_LOADS == "tma",
         )  # fmt: skip
 
