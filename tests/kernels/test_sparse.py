@@ -126,6 +126,7 @@ def test_a_density_gets_a_pattern(density):
         ({"total_sequence_length": 65}, "allow 4 to 64"),
         ({"sparse_block_size": 24}, "multiple of 16"),
         ({"query": torch.ones(1, 4, 40)}, r"heads \* 16"),
+        ({"config": {"BLOCK_M": 32}}, "must divide the sparse block"),
         ({"key": None}, "both or neither"),
         ({"key": None, "value": None}, r"h \+ 2"),
         ({"block_row_indices": torch.ones(3, 5).int(), "block_col_indices": torch.ones(3, 1).int()}, "must divide"),

@@ -189,8 +189,8 @@ def test_bad_lengths(text, words):
         sizes_of(text)
 
 
-@pytest.mark.parametrize("line", ["4,096", "4.096", "-3", "many"])
-def test_an_ambiguous_line_is_named(tmp_path, line):
-    (tmp_path / "sizes").write_text(f"5\n{line}\n")
+@pytest.mark.parametrize("text", ["5\n4,096", "5\n4.096", "5\n-3", "5\nmany", "length\nn/a\n5", "\nNaN\n5"])
+def test_an_ambiguous_line_is_named(tmp_path, text):
+    (tmp_path / "sizes").write_text(text)
     with pytest.raises(BadInput, match="line 2"):
         sizes_of(f"lengths={tmp_path / 'sizes'}")

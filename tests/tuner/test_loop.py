@@ -193,6 +193,17 @@ def test_no_gain_is_claimed_from_noise_and_a_real_one_is_found(search):
     assert study.best.config == {"A": 4, "B": 3}
 
 
+def test_a_gain_in_doubt_gets_more_rounds():
+    entries, wins, races = [{"A": 0}, {"A": 1}], 0, set()
+    for seed in range(40):
+        track = Track(lambda config: 10 - 0.4 * config["A"], noise=0.04, seed=seed)
+        trials = [Trial(config, Outcome("ok", "run", us=10), 0) for config in entries]
+        wins += final.hold(track, trials, entries[0], print)[0].config == entries[1]
+        races.add(track.races)
+    assert races == {1, 2, 3}
+    assert wins > 30
+
+
 def test_the_reported_time_is_the_finals(search):
     class Lucky(Track):
         def recheck(self, config):

@@ -118,6 +118,8 @@ def sparse(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Appends k and v [b, sq, hkv, d], then attends with q [b, sq, h, d]. Returns the output and the caches."""
     (b, sq, h, d), hkv = q.shape, k.shape[2]
+    if layouts.block % config["BLOCK_M"] or layouts.block % config["BLOCK_N"]:
+        raise ValueError(f"config's BLOCK_M and BLOCK_N must divide the sparse block size, {layouts.block}")
     first = Start(None) if prompt else Start(lengths, -sq)
     append(cache, k, v, first, lengths, rotary, first)
     q, scoring = positive_scale(rotated(q, rotary, first, 1) if rotary else q, Scoring(scale, right=0))

@@ -46,7 +46,8 @@ def _read_file(path: Path) -> list[int]:
     text = content.decode(json.detect_encoding(content), errors="replace")
     lines = [(number, re.findall(r"[^\s,;\[\]\"]+", line)) for number, line in enumerate(text.splitlines(), 1)]
     lines = [(number, words) for number, words in lines if words]
-    while lines and not any(re.fullmatch(r"[\d.+-]+", word) for word in lines[0][1]):
+    # Only one line, and not a spreadsheet's word for a missing value, which would drop a sequence unseen.
+    if lines and re.fullmatch(r"(?!(nan|inf|infinity|null|none|na)$)[^\W\d][\w ()-]*", " ".join(lines[0][1]), re.I):
         lines.pop(0)
     several = len(lines) > 1 and not text.lstrip().startswith("[")
     lengths = []
