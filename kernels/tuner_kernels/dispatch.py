@@ -47,9 +47,11 @@ def run(template: Template, shape: Shape, forced: str | None, *inputs: Any) -> A
             return template.launch(grf.spelled(config, triton.__version__), *inputs)
         except triton.OutOfResources:
             # Misaligned tensors take the pointer style, in which the same tiles can need more shared memory.
-            if forced is not None or template.picks is None:
+            kept = _parse(forced or "{}")
+            if template.picks is None or not kept.keys() <= set(template.host_knobs):
                 raise
-            return template.launch(grf.spelled(template.picks(shape, hardware)[-1], triton.__version__), *inputs)
+            smallest = template.picks(shape, hardware)[-1] | kept
+            return template.launch(grf.spelled(smallest, triton.__version__), *inputs)
 
 
 def on_device_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:

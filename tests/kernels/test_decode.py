@@ -116,6 +116,15 @@ def test_an_append_traces_whole(inputs, device):
         (lambda k: {"rotary_cos": k[0, :, 0, :8], "rotary_sin": k[0, :, 0, :8]}, ValueError, "without new"),
         (lambda k: {"rotary_cos": k[0, :, 0], "rotary_sin": k[0, :, 0]}, ValueError, "1 to 8 columns"),
         (lambda k: {"cache_seqlens": k[0, :3, 0, 0].int()}, ValueError, r"must be \[2\]"),
+        (lambda k: {"config": {"SPLITS": 300}}, ValueError, "1 to 256"),
+        (
+            lambda k: (
+                {"k": k[:, :1], "v": k[:, :1], "cache_seqlens": k[0, :2, 0, 0].int() * 0 + 20}
+                | dict.fromkeys(("rotary_cos", "rotary_sin"), k[0, :8, 0, :8])
+            ),
+            ValueError,
+            "needs 100 rows",
+        ),
         (lambda k: {"num_splits": 257}, ValueError, "num_splits"),
         (lambda k: {"cu_seqlens_q": k}, NotImplementedError, "cu_seqlens_q"),
         (lambda k: {"page_table": k, "block_table": k}, ValueError, "only one"),

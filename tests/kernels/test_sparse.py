@@ -7,6 +7,7 @@ import torch
 
 from tests.kernels.support import assert_matches, random_config, wide
 from tuner import shapes
+from tuner.errors import BadInput
 from tuner.measure.problem import poisoned
 from tuner_kernels import sparse_attention
 from tuner_kernels.attention import patterns, reference
@@ -118,6 +119,14 @@ def test_the_default_pattern_is_phi_3_smalls():
 def test_a_density_gets_a_pattern(density):
     shape = shapes.parse(attn_sparse, f"h=8,s=8192,d=64,density={density}")
     assert patterns.csr(patterns.masks(shape))[1].shape[1] / (128 * 129 / 2) == pytest.approx(density, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "text", ["s=8192,density=5", "s=256,block=32,density=0.3,local=8", "s=128,block=16,density=0.1"]
+)
+def test_a_density_that_the_sample_would_not_have_is_refused(text):
+    with pytest.raises(BadInput, match="far from"):
+        shapes.parse(attn_sparse, f"h=2,d=16,{text}")
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,24 @@ from tests.support import store_winner, tuner
 from tuner import shapes
 from tuner.measure.compiler import as_tuple
 from tuner.measure.problem import Problem, poisoned
-from tuner_kernels import dispatch, flash_attn_varlen_func, flash_attn_with_kvcache, sparse_attention, use_table
+from tuner.screen.job import choose_target
+from tuner.search import space
+from tuner_kernels import (
+    Hardware,
+    dispatch,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+    sparse_attention,
+    use_table,
+)
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.suites import suites
 from tuner_kernels.vendors import hardware_of
 
 every_template = pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
+
+CARDS = [choose_target(name).hardware for name in ("cuda:86", "cuda:90", "hip:gfx942")]
+CARDS += [Hardware("xpu", "xpu:bmg", "bmg", 20, 128 * 1024, 64, grf_modes=("128", "256"))]
 
 CALLS = {
     "attn-varlen": lambda q, cache, packing, *_: flash_attn_varlen_func(
@@ -118,3 +130,14 @@ def test_every_suites_shapes_are_valid():
         name: len([shapes.parse(TEMPLATES[kernel], s) for s in texts]) for name, (kernel, texts) in suites().items()
     }
     assert counts == {"attn": 12, "varlen": 10, "decode": 9, "sparse": 3}
+
+
+@every_template
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize("hardware", CARDS, ids=lambda card: card.name)
+def test_every_card_has_a_default_for_the_largest_heads_and_it_lies_in_the_space(template, dtype, hardware):
+    shape = shapes.complete(
+        template, template.example | {"dtype": dtype} | ({"d": 256} if "d" in template.shape else {})
+    )
+    built = space.build(template, shape, hardware, {})
+    assert built.default in built.legal

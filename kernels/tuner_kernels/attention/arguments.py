@@ -40,6 +40,7 @@ def check_others(options: dict[str, Any]) -> None:
 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, q_rank: int, kv_rank: int) -> None:
+    require(q=q, k=k, v=v)
     check_tensors(q=q, k=k, v=v)
     for name, x, rank in (("q", q, q_rank), ("k", k, kv_rank), ("v", v, kv_rank)):
         if x.dim() != rank:
@@ -49,6 +50,12 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, q_rank: int, kv_rank: int) -> Non
     if q.shape[-1] != k.shape[-1]:
         raise ValueError(f"q has head size {q.shape[-1]} and k has {k.shape[-1]}: they must match")
     check_heads({"h": q.shape[-2], "hkv": k.shape[-2], "d": q.shape[-1], "dv": v.shape[-1]})
+
+
+def require(**tensors: Tensor | None) -> None:
+    for name, x in tensors.items():
+        if x is None:
+            raise TypeError(f"{name} is None: it must be a tensor")
 
 
 def check_batch(b: int, **tensors: Tensor) -> None:

@@ -68,16 +68,19 @@ def flash_attn_with_kvcache(
         raise ValueError(
             f"{offset} cached and {added} new tokens do not fit {cache.capacity} slots: mend cache_seqlens"
         )
-    arguments.check_rotary(q, rotary_cos, rotary_sin, offset + added if rotary_seqlens is None else 0)
+    scoring = arguments.scoring(q.shape[-1], softmax_scale, causal, window_size, softcap, attention_chunk)
+    masked = scoring.left >= 0 or scoring.right >= 0 or scoring.chunk > 0
+    # Positions that are on the device cannot be checked, so the table must cover the whole cache.
+    on_host = table is None and rotary_seqlens is None
+    positions = offset + max(added, q.shape[1] if masked else 1) if on_host else cache.capacity
+    arguments.check_rotary(q, rotary_cos, rotary_sin, positions)
     if rotary_cos is not None and k is None:
         raise ValueError("rotary_cos is given without new k and v, which rotary embedding needs")
 
-    scoring = arguments.scoring(q.shape[-1], softmax_scale, causal, window_size, softcap, attention_chunk)
     if k is not None:
         rotary = rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens
         torch.ops.tuner.cache_append(k_cache, v_cache, k, v, table, offset, cache_batch_idx, pages, *rotary)
         if rotary_cos is not None:
-            masked = scoring.left >= 0 or scoring.right >= 0 or scoring.chunk > 0
             q = torch.ops.tuner.rotate(q, table, offset, int(masked), *rotary)
     knobs = dispatch.as_dict(config) | ({"SPLITS": num_splits} if num_splits else {})
     knobs |= {} if pack_gqa is None else {"PACK": int(pack_gqa)}

@@ -98,7 +98,7 @@ def decode(
     q, scoring = positive_scale(q, scoring)
     k, v, (wide, v_wide) = Operand(cache.k, BSHD), Operand(cache.v, BSHD), head_blocks(d, dv)
     knobs: Config = config | {"LOADS": "pointers" if cache.page else load_style(config["LOADS"], k, v)}
-    count, packed = knobs.pop("SPLITS"), h // hkv if knobs.pop("PACK") else 1
+    count, packed = splits.checked(knobs.pop("SPLITS")), h // hkv if knobs.pop("PACK") else 1
     parts = parts or (splits.parts_for(q, dv, count) if count > 1 else None)
     count, loads, n = len(parts.out) if parts else 1, knobs["LOADS"], knobs["BLOCK_N"]
     start(decode_attention_kernel, b * count * h // packed * cdiv(sq * packed, knobs["BLOCK_M"]), q.device, loads)(
@@ -125,7 +125,7 @@ def sparse(
     q, scoring = positive_scale(rotated(q, rotary, first, 1) if rotary else q, Scoring(scale, right=0))
     out = q.new_empty((b, sq, h, d))
     knobs, inputs = _tiled(config, Operand(q, BSHD), Operand(cache.k, BSHD), Operand(cache.v, BSHD))
-    count, m = knobs.pop("SPLITS"), knobs["BLOCK_M"]
+    count, m = splits.checked(knobs.pop("SPLITS")), knobs["BLOCK_M"]
     parts = splits.parts_for(q, d, count) if count > 1 else None
     tiles = cdiv(sq if prompt else sq + m - 1, m)
     start(sparse_attention_kernel, b * h * tiles * count, q.device, knobs["LOADS"])(

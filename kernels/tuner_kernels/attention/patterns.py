@@ -10,6 +10,8 @@ from tuner_kernels.operands import cdiv
 from tuner_kernels.template import Shape
 
 _PHI_3_SMALL = {"local": 16, "stride": 8}
+# A pattern stands in for any layout of about its density.
+_NEAR = 0.05
 
 
 def density(blocks: int, most_listed: int) -> float:
@@ -27,7 +29,12 @@ def derive(given: Shape) -> Shape:
         widths = range(1, shape["blocks"])
         shape["local"] = 1 + bisect.bisect_left(widths, given["density"], key=lambda n: _density(shape | {"local": n}))
     shape = _PHI_3_SMALL | shape
-    return shape | {"density": round(given.get("density", _density(shape)), 2)}
+    found = _density(shape)
+    if abs(given.get("density", found) - found) > _NEAR:
+        raise ValueError(
+            f"density={given['density']} is far from the pattern's {found}: drop it, or change the pattern"
+        )
+    return shape | {"density": round(given.get("density", found), 2)}
 
 
 def masks(shape: Shape) -> Tensor:

@@ -34,6 +34,8 @@ def sparse_attention(
     query is [b, s, h * d], key and value [b, s, hkv * d], and the caches [b, hkv, capacity, d]. With key and value
     None, query holds all three. `key_total_lengths` counts each sequence's tokens after the append.
     """
+    arguments.require(query=query, key_cache=key_cache, value_cache=value_cache, key_total_lengths=key_total_lengths)
+    arguments.require(block_row_indices=block_row_indices, block_col_indices=block_col_indices)
     dispatch.check_tensors(query=query, key=key, value=value, key_cache=key_cache, value_cache=value_cache)
     if key_cache.dim() != 4 or key_cache.shape != value_cache.shape or 0 in key_cache.shape[1::2]:
         raise ValueError("key_cache and value_cache must both be [b, hkv, capacity, d]")

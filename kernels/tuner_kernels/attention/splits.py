@@ -25,6 +25,12 @@ def parts_for(q: Tensor, dv: int, splits: int) -> Parts:
     return Parts(*(q.new_empty((splits, *sizes), dtype=torch.float32) for sizes in ((b, sq, h, dv), (b, h, sq))))
 
 
+def checked(count: int) -> int:
+    if not 1 <= count <= MOST_SPLITS:
+        raise ValueError(f"config's SPLITS is {count}: use 1 to {MOST_SPLITS}")
+    return count
+
+
 def combine(parts: Parts, out: Tensor, lse: Tensor | None) -> None:
     splits, b, sq, h, dv = parts.out.shape
     # Few widths, so that few binaries serve every split count.

@@ -82,6 +82,7 @@ def segment_attention(
     if mask not in _TRIANGLES:
         raise ValueError(f'mask is {mask!r}: use "tags-upper" (or 1) or "tags-lower" (or 2)')
     arguments.check_qkv(q, k, v, 3, 3)
+    arguments.require(q_tags=q_tags, k_tags=k_tags, cu_seqlens_k=cu_seqlens_k)
     _check_offsets(q, cu_seqlens_q, cu_seqlens_k)
     arguments.check_indices(q, (q.shape[0],), q_tags=q_tags)
     arguments.check_indices(q, (k.shape[0],), k_tags=k_tags)
@@ -93,6 +94,7 @@ def segment_attention(
 
 
 def _check_offsets(q: Tensor, cu_q: Tensor, cu_k: Tensor | None) -> int:
+    arguments.require(cu_seqlens_q=cu_q)
     arguments.check_indices(q, (None,), cu_seqlens_q=cu_q)
     arguments.check_indices(q, (cu_q.shape[0],), cu_seqlens_k=cu_k)
     if cu_q.shape[0] == 0:

@@ -1,7 +1,7 @@
 """All that differs between vendors at run time, one module each."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,12 +44,15 @@ class Planner:
         return loadable and self.rule(config, shape) and self._plan(hardware).fits(config, shape, hardware)
 
     def picks(self, shape: Shape, hardware: Hardware) -> list[Config]:
-        more = {name: values[0] for name, values in self.more_knobs(shape, hardware).items()}
-        picks = (config | more for config in self._plan(hardware).picks(shape, hardware))
-        return [config for config in picks if self.legal(config, shape, hardware)]
+        return list(self._picks(shape, hardware))
 
     def default(self, shape: Shape, hardware: Hardware) -> Config:
-        return self.picks(shape, hardware)[0]
+        return next(self._picks(shape, hardware))
+
+    def _picks(self, shape: Shape, hardware: Hardware) -> Iterator[Config]:
+        more = {name: values[0] for name, values in self.more_knobs(shape, hardware).items()}
+        picks = (config | more for config in self._plan(hardware).picks(shape, hardware))
+        return (config for config in picks if self.legal(config, shape, hardware))
 
     def _plan(self, hardware: Hardware) -> Plan:
         return VENDORS[hardware.backend].plan(self.family, hardware)
