@@ -68,14 +68,14 @@ def flash_attn_with_kvcache(
         raise ValueError(
             f"{offset} cached and {added} new tokens do not fit {cache.capacity} slots: mend cache_seqlens"
         )
+    if rotary_cos is not None and k is None:
+        raise ValueError("rotary_cos is given without new k and v, which rotary embedding needs")
     scoring = arguments.scoring(q.shape[-1], softmax_scale, causal, window_size, softcap, attention_chunk)
     masked = scoring.left >= 0 or scoring.right >= 0 or scoring.chunk > 0
     # Positions that are on the device cannot be checked, so the table must cover the whole cache.
     on_host = table is None and rotary_seqlens is None
     positions = offset + max(added, q.shape[1] if masked else 1) if on_host else cache.capacity
     arguments.check_rotary(q, rotary_cos, rotary_sin, positions)
-    if rotary_cos is not None and k is None:
-        raise ValueError("rotary_cos is given without new k and v, which rotary embedding needs")
 
     if k is not None:
         rotary = rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens
