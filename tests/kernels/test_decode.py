@@ -114,7 +114,17 @@ def test_an_append_traces_whole(inputs, device):
         (lambda k: {"k": k[:, :1], "v": k[:, :1]}, ValueError, "do not fit"),
         (lambda k: {"k": k[:, :1, :1], "v": k[:, :1, :1], "cache_seqlens": 0}, ValueError, "their cache"),
         (lambda k: {"rotary_cos": k[0, :, 0, :8], "rotary_sin": k[0, :, 0, :8]}, ValueError, "without new"),
-        (lambda k: {"rotary_cos": k[0, :, 0], "rotary_sin": k[0, :, 0]}, ValueError, "1 to 8 columns"),
+        (
+            lambda k: {
+                "k": k[:, :1],
+                "v": k[:, :1],
+                "cache_seqlens": 0,
+                "rotary_cos": k[0, :, 0],
+                "rotary_sin": k[0, :, 0],
+            },
+            ValueError,
+            "1 to 8 columns",
+        ),
         (lambda k: {"cache_seqlens": k[0, :3, 0, 0].int()}, ValueError, r"must be \[2\]"),
         (lambda k: {"config": {"SPLITS": 300}}, ValueError, "1 to 256"),
         (
