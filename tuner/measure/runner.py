@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -23,8 +23,25 @@ from tuner_kernels.vendors import grf
 # A config this much slower than the best on its first run is not timed again.
 _CLEAR_LOSER = 1.3
 _TRIAL_S, _TRIAL_SAMPLES = 0.015, 15
-_ROUNDS, _TURN_S, _MOST_RUNS = 9, 0.025, 80
+# A run this short is mostly its cache wipe, and never nears the power limit.
+_LIGHT_US, _LIGHT_RUNS = 100, 80
 _OPTIONS = ("num_warps", "num_stages")
+
+
+class _Pace(NamedTuple):
+    rounds: int
+    turn_s: float
+    most_runs: int
+    settling: float  # the share of a turn that does not count
+
+    def runs(self, us: float) -> int:
+        return min(int(self.turn_s * 1e6 / us) + 1, self.most_runs if us > _LIGHT_US else _LIGHT_RUNS)
+
+
+# A power-limited card takes about 100 ms to find a kernel's own clocks. Finalists get that long, since the fastest
+# in sustained use is wanted. Peers take short turns, so that all run at the same clocks.
+_FINAL = _Pace(rounds=7, turn_s=0.12, most_runs=1000, settling=0.5)
+_PEERS = _Pace(rounds=9, turn_s=0.025, most_runs=80, settling=0.0)
 
 
 class Runner:
@@ -96,7 +113,7 @@ class Runner:
                 self._problem.restore()
                 call()
             self._reset = self._problem.restorer()
-            return self._interleave(calls)
+            return self._interleave(calls, _FINAL)
         except Exception as error:
             return self._failure(error)
 
@@ -113,7 +130,7 @@ class Runner:
             names = [name for name in peers if name not in failed]
             ours()
             self._reset = self._problem.restorer()
-            own, *theirs = map(statistics.median, self._interleave([ours, *(peers[name] for name in names)]))
+            own, *theirs = map(statistics.median, self._interleave([ours, *(peers[name] for name in names)], _PEERS))
             return own, dict(zip(names, theirs, strict=True)), failed
         except Exception as error:
             return self._failure(error)
@@ -131,15 +148,16 @@ class Runner:
             samples += self._time(call, min(int(_TRIAL_S * 1e6 / samples[0]), _TRIAL_SAMPLES - 1))
         return statistics.median(samples)
 
-    def _interleave(self, calls: Sequence[Call]) -> list[list[float]]:
-        """In each round every call takes a turn of several runs, which lets the clocks settle to its own power draw."""
-        runs = [min(int(_TURN_S * 1e6 / self._time(call, 1)[0]) + 1, _MOST_RUNS) for call in calls]
+    def _interleave(self, calls: Sequence[Call], pace: _Pace) -> list[list[float]]:
+        """In each round every call takes a turn of several runs."""
+        runs = [pace.runs(self._time(call, 1)[0]) for call in calls]
         times: list[list[float]] = [[] for _ in calls]
         chance = random.Random(0)
         # The first round is dropped: a card that comes from rest runs faster than it can keep up.
-        for _ in range(1 + _ROUNDS):
+        for _ in range(1 + pace.rounds):
             for index in chance.sample(range(len(calls)), len(calls)):
-                times[index].append(statistics.median(self._time(calls[index], runs[index])))
+                turn = self._time(calls[index], runs[index])
+                times[index].append(statistics.median(turn[int(len(turn) * pace.settling) :]))
         return [own[1:] for own in times]
 
     def _time(self, call: Call, count: int) -> list[float]:

@@ -9,10 +9,10 @@ from tuner.errors import TunerError
 from tuner_db import Finalist, Outcome, Trial
 from tuner_kernels.template import Config
 
-_MOST_ENTRANTS = 6
+_MOST_ENTRANTS = 5
 # One this far behind cannot win, and would let a power-limited card rest between the others' turns.
 _FAR_BEHIND = 1.15
-_MOST_RACES = 3
+_MOST_RACES = 2
 # Two runs of one config can differ by this much however many samples each has.
 _LEAST_GAIN = 0.01
 # Standard errors. Many, because the best of several rivals is on trial and the spread rests on few rounds.
