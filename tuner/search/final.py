@@ -13,6 +13,8 @@ _MOST_ENTRANTS = 5
 # One this far behind cannot win, and would let a power-limited card rest between the others' turns.
 _FAR_BEHIND = 1.15
 _MOST_RACES = 2
+# One race settles it only by this margin over the noise.
+_CLEAR = 2
 # Two runs of one config can differ by this much however many samples each has.
 _LEAST_GAIN = 0.01
 # Standard errors. Many, because the best of several rivals is on trial and the spread rests on few rounds.
@@ -64,7 +66,7 @@ def hold(
 
 
 def _race(track: Racetrack, configs: list[Config], default: Config) -> Times | Outcome:
-    """Runs more rounds while the leader's gain over the default is there, but within the noise."""
+    """Runs more rounds while the leader's gain over the default is there, but near the noise."""
     times: Times = [[] for _ in configs]
     for _ in range(_MOST_RACES):
         more = track.race(configs)
@@ -74,7 +76,7 @@ def _race(track: Racetrack, configs: list[Config], default: Config) -> Times | O
         if default not in configs:
             break
         gain, noise = _gain(min(times, key=statistics.median), times[configs.index(default)])
-        if not _LEAST_GAIN < gain <= noise:
+        if not _LEAST_GAIN < gain <= _CLEAR * noise:
             break
     return times
 
