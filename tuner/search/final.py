@@ -12,8 +12,7 @@ from tuner_kernels.template import Config
 _MOST_ENTRANTS = 5
 # One this far behind cannot win, and would let a power-limited card rest between the others' turns.
 _FAR_BEHIND = 1.15
-_MOST_RACES = 2
-# One race settles it only by this margin over the noise.
+# One race settles it only by this margin over the noise. Short of it, the leader and the default race again.
 _CLEAR = 2
 # Two runs of one config can differ by this much however many samples each has.
 _LEAST_GAIN = 0.01
@@ -55,30 +54,34 @@ def hold(
         if not entrants:
             return []
         configs = [config for _, config in entrants]
-        times = _race(track, configs, default)
-        if not isinstance(times, Outcome):
-            return _ranked(configs, times, default)
+        result = _race(track, configs, default)
+        if not isinstance(result, Outcome):
+            return result
         # Launches are asynchronous, so only running each alone shows whose failure that was.
         entrants = [(us, config) for us, config in entrants if passes(config, track.race([config]))]
         unexplained += len(entrants) == len(configs)
         if unexplained == 2:
-            raise TunerError(f"the final failed twice, though each finalist runs alone: {times.message}")
+            raise TunerError(f"the final failed twice, though each finalist runs alone: {result.message}")
 
 
-def _race(track: Racetrack, configs: list[Config], default: Config) -> Times | Outcome:
-    """Runs more rounds while the leader's gain over the default is there, but near the noise."""
-    times: Times = [[] for _ in configs]
-    for _ in range(_MOST_RACES):
-        more = track.race(configs)
-        if isinstance(more, Outcome):
-            return more
-        times = [before + after for before, after in zip(times, more, strict=True)]
-        if default not in configs:
-            break
-        gain, noise = _gain(min(times, key=statistics.median), times[configs.index(default)])
-        if not _LEAST_GAIN < gain <= _CLEAR * noise:
-            break
-    return times
+def _race(track: Racetrack, configs: list[Config], default: Config) -> list[Finalist] | Outcome:
+    """The fastest wins, unless the default is within the noise of it."""
+    times = track.race(configs)
+    if isinstance(times, Outcome):
+        return times
+    order = sorted(range(len(configs)), key=lambda index: statistics.median(times[index]))
+    if default in configs:
+        leader, holder = order[0], configs.index(default)
+        gain, noise = _gain(times[leader], times[holder])
+        if _LEAST_GAIN < gain <= _CLEAR * noise:
+            more = track.race([configs[leader], default])
+            if isinstance(more, Outcome):
+                return more
+            times[leader], times[holder] = times[leader] + more[0], times[holder] + more[1]
+            gain, noise = _gain(times[leader], times[holder])
+        if gain <= max(noise, _LEAST_GAIN):
+            order.sort(key=lambda index: index != holder)
+    return [_summary(configs[index], times[index]) for index in order]
 
 
 def _gain(rival: Sequence[float], default: Sequence[float]) -> tuple[float, float]:
@@ -87,7 +90,7 @@ def _gain(rival: Sequence[float], default: Sequence[float]) -> tuple[float, floa
     gain = statistics.median(gains)
     # The rounds furthest out are left aside: a power-limited card dips now and then.
     spread = statistics.stdev(sorted(gains, key=lambda each: abs(each - gain))[: len(gains) * 8 // 9])
-    return gain, max(_ERRORS * 1.2533 * spread / math.sqrt(len(gains)), _LEAST_GAIN)
+    return gain, _ERRORS * 1.2533 * spread / math.sqrt(len(gains))
 
 
 def _summary(config: Config, times: Sequence[float]) -> Finalist:
@@ -95,12 +98,3 @@ def _summary(config: Config, times: Sequence[float]) -> Finalist:
     # The order statistics that bracket the median 95 times in 100.
     edge = max(int(count / 2 - 0.98 * math.sqrt(count)), 0)
     return Finalist(config, statistics.median(ordered), ordered[edge], ordered[-1 - edge])
-
-
-def _ranked(configs: list[Config], times: Times, default: Config) -> list[Finalist]:
-    def standing(entry: tuple[Config, list[float]]) -> tuple[bool, float]:
-        config, own = entry
-        gain, noise = _gain(own, times[configs.index(default)]) if default in configs else (math.inf, 0)
-        return gain <= noise and config != default, statistics.median(own)
-
-    return [_summary(*entry) for entry in sorted(zip(configs, times, strict=True), key=standing)]
