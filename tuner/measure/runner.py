@@ -1,10 +1,9 @@
 """The timing child: checks configs on the device, and times those that pass."""
 
-import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -12,9 +11,10 @@ import triton
 from tuner import templates
 from tuner.devices.base import Call, Device, DeviceInfo
 from tuner.errors import with_causes
-from tuner.measure import ceilings
-from tuner.measure.launches import intercepted, main_launch
+from tuner.measure import ceilings, turns
+from tuner.measure.launches import intercepted
 from tuner.measure.problem import Problem, poisoned
+from tuner.measure.watch import Watch
 from tuner_db import Outcome, Setup
 from tuner_kernels.fingerprint import digest, fingerprint
 from tuner_kernels.template import Config, Shape
@@ -23,25 +23,6 @@ from tuner_kernels.vendors import grf
 # A config this much slower than the best on its first run is not timed again.
 _CLEAR_LOSER = 1.3
 _TRIAL_S, _TRIAL_SAMPLES = 0.015, 15
-# A run this short is mostly its cache wipe, and never nears the power limit.
-_LIGHT_US, _LIGHT_RUNS = 100, 80
-_OPTIONS = ("num_warps", "num_stages")
-
-
-class _Pace(NamedTuple):
-    rounds: int
-    turn_s: float
-    most_runs: int
-    settling: float  # the share of a turn that does not count
-
-    def runs(self, us: float) -> int:
-        return min(int(self.turn_s * 1e6 / us) + 1, self.most_runs if us > _LIGHT_US else _LIGHT_RUNS)
-
-
-# A power-limited card takes about 100 ms to find a kernel's own clocks. Finalists get that long, since the fastest
-# in sustained use is wanted. Peers take short turns, so that all run at the same clocks.
-_FINAL = _Pace(rounds=7, turn_s=0.12, most_runs=1000, settling=0.5)
-_PEERS = _Pace(rounds=9, turn_s=0.025, most_runs=80, settling=0.0)
 
 
 class Runner:
@@ -83,7 +64,7 @@ class Runner:
         return self._version
 
     def measure(self, config: Config, best_us: float) -> Outcome:
-        start, watch = time.perf_counter(), _Watch(self._enter)
+        start, watch = time.perf_counter(), Watch(self._enter)
         try:
             self._enter("run")
             self._problem.restore()
@@ -113,7 +94,7 @@ class Runner:
                 self._problem.restore()
                 call()
             self._reset = self._problem.restorer()
-            return self._interleave(calls, _FINAL)
+            return turns.interleave(self._time, calls, turns.FINAL)
         except Exception as error:
             return self._failure(error)
 
@@ -130,7 +111,8 @@ class Runner:
             names = [name for name in peers if name not in failed]
             ours()
             self._reset = self._problem.restorer()
-            own, *theirs = map(statistics.median, self._interleave([ours, *(peers[name] for name in names)], _PEERS))
+            times = turns.interleave(self._time, [ours, *(peers[name] for name in names)], turns.PEERS)
+            own, *theirs = map(statistics.median, times)
             return own, dict(zip(names, theirs, strict=True)), failed
         except Exception as error:
             return self._failure(error)
@@ -148,18 +130,6 @@ class Runner:
             samples += self._time(call, min(int(_TRIAL_S * 1e6 / samples[0]), _TRIAL_SAMPLES - 1))
         return statistics.median(samples)
 
-    def _interleave(self, calls: Sequence[Call], pace: _Pace) -> list[list[float]]:
-        """In each round every call takes a turn of several runs."""
-        runs = [pace.runs(self._time(call, 1)[0]) for call in calls]
-        times: list[list[float]] = [[] for _ in calls]
-        chance = random.Random(0)
-        # The first round is dropped: a card that comes from rest runs faster than it can keep up.
-        for _ in range(1 + pace.rounds):
-            for index in chance.sample(range(len(calls)), len(calls)):
-                turn = self._time(calls[index], runs[index])
-                times[index].append(statistics.median(turn[int(len(turn) * pace.settling) :]))
-        return [own[1:] for own in times]
-
     def _time(self, call: Call, count: int) -> list[float]:
         self._enter("run")
         return self._device.time(call, count, self._reset) if count else []
@@ -170,40 +140,3 @@ class Runner:
 
     def _failure(self, error: Exception) -> Outcome:
         return Outcome("crash" if self._device.is_fault(error) else "invalid", self._phase, with_causes(error))
-
-
-class _Watch:
-    """Follows one `launch`: tells its compiling from its running, and notes what reached Triton."""
-
-    def __init__(self, enter: Callable[[str], None]) -> None:
-        self._enter = enter
-        self._seen: set[int] = set()
-        self._names: set[str] = set()
-        self._launches: list[tuple[dict[str, Any], Any]] = []
-        self.compile_s = 0.0
-
-    def __call__(self, kernel: Any, kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
-        # Only a kernel's first launch restarts the deadline, or an endless loop of launches would never meet it.
-        if id(kernel) not in self._seen:
-            self._seen.add(id(kernel))
-            self._names |= {*kernel.arg_names, *kwargs}
-            self._enter("compile")
-            start = time.perf_counter()
-            compiled = run(warmup=True)
-            # Reading `run` loads the binary, which on some backends is when native code is made.
-            getattr(compiled, "run", None)
-            self.compile_s += time.perf_counter() - start
-            self._launches.append((kwargs, compiled))
-            self._enter("run")
-        return run()
-
-    def facts(self, config: Config, host_knobs: Sequence[str], device: Device) -> dict[str, Any]:
-        """Which knobs are the host's, and the main kernel's usage and compile options."""
-        unseen = config.keys() - self._names if self._launches else set()
-        facts: dict[str, Any] = {"host": sorted(unseen | (config.keys() & set(host_knobs)))}
-        kwargs, compiled = main_launch(self._launches, config)
-        if compiled is None:
-            return facts | {"options": {name: kwargs[name] for name in _OPTIONS if name in kwargs}}
-        loaded = device.facts(compiled)
-        options = {name: getattr(compiled.metadata, name) for name in _OPTIONS} | loaded.get("options", {})
-        return facts | loaded | {"shared": compiled.metadata.shared, "options": options}
