@@ -6,6 +6,7 @@ import pytest
 from tests.support import processes_with, wait_until
 from tests.tuner.scripted import Server
 from tuner.errors import TunerError
+from tuner.measure.pool import Pool
 from tuner.measure.station import Station
 
 
@@ -62,6 +63,11 @@ def test_a_leak_is_not_blamed_on_the_config_that_meets_it(attempt, act):
 def test_a_config_that_exhausts_a_fresh_worker_is_blamed(attempt):
     attempt("fine")
     assert attempt("too large").status == "invalid"
+
+
+def test_a_pool_replaces_a_lost_worker_with_nothing_to_prepare():
+    with Pool(functools.partial(Server, 0), {}, 1) as pool:
+        assert [pool.attempt("job", act, timeout_s=60).status for act in ("abort", "fine")] == ["crash", "ok"]
 
 
 def test_a_worker_that_cannot_start_fails_the_job():

@@ -36,9 +36,10 @@ class Station:
         """The method's result, or the Outcome of its failure. `first` readies a worker, outside the deadline."""
         while True:
             first()
+            worker = self._live_worker()
             used, self._jobs = self._jobs > 0, self._jobs + 1
             try:
-                result = self._worker.call(method, *args, timeout_s=timeout_s, phase=phase)
+                result = worker.call(method, *args, timeout_s=timeout_s, phase=phase)
                 exhausted = False
             except WorkerLost as lost:
                 result = Outcome("timeout" if lost.timed_out else "crash", lost.phase, str(lost))
@@ -46,7 +47,7 @@ class Station:
             failed = isinstance(result, Outcome) and result.status != "ok"
             exhausted |= failed and bool(_EXHAUSTED.search(result.message))
             if (failed and result.status == "crash") or (exhausted and used) or self._jobs >= _JOBS_PER_WORKER:
-                self._worker.close()
+                worker.close()
             # Memory that ran out in a used worker may have gone to earlier configs: only a fresh one can tell.
             if not (exhausted and used):
                 return dataclasses.replace(result, timeout_s=timeout_s) if isinstance(result, Outcome) else result
