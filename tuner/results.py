@@ -41,10 +41,6 @@ def as_json(study: Study, default: dict[str, Any] | None = None) -> dict[str, An
     }
 
 
-def title(study: Study) -> str:
-    return f"{study.setup.kernel} {spelled(study.short_shape)}"
-
-
 def failures(study: Study) -> list[str]:
     """One line for each cause, commonest first. Messages that differ only in their numbers are one cause."""
     groups: dict[tuple[str, ...], list[Trial]] = defaultdict(list)

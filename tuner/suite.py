@@ -32,10 +32,10 @@ def run(name: str, device: Device, watch: Callable[[str], loop.Progress], **opti
         rows = []
         for study in studies:
             if study.best is None:
-                raise TunerError(f"no correct config for {results.title(study)}: see `tuner best`")
+                raise TunerError(f"no correct config for {study.title}: see `tuner best`")
             ours, peers, failed = running.bench.track(study.shape, request.seed).compare(study.best.config)
             for peer, reason in failed.items():
-                log.warning("%s did not run on %s: %s", peer, results.title(study), results.gist(reason))
+                log.warning("%s did not run on %s: %s", peer, study.title, results.gist(reason))
             rows.append(row(running.template, study, ours, peers, ceilings))
     setup = studies[0].setup
     versions = {"triton": setup.triton, "driver": setup.driver}

@@ -113,6 +113,19 @@ class Study:
         return {status: counted[status] for status in STATUSES}
 
     @property
+    def title(self) -> str:
+        return f"{self.setup.kernel} {spelled(self.short_shape)}"
+
+    @property
+    def marks(self) -> list[str]:
+        """What must be said wherever its times are shown."""
+        return ["interpreter"] * self.setup.interpreted + ["stale"] * self.stale
+
+    @property
+    def tally(self) -> str:
+        return ", ".join(f"{count} {status}" for status, count in self.counts.items() if count) or "none"
+
+    @property
     def key(self) -> dict[str, Any]:
         """The part of the shape that the runtime can know."""
         return {name: value for name, value in self.shape.items() if name not in self.key_rules.get("sample", ())}

@@ -26,7 +26,7 @@ _NOTES = {
 
 def render(studies: list[Study]) -> str:
     if studies:
-        marks = {mark for study in studies for mark in series.marks(study)}
+        marks = {mark for study in studies for mark in study.marks}
         notes = "".join(f"<p><mark>{mark}</mark> {_NOTES[mark]}</p>" for mark in sorted(marks))
         body = notes + _summary(studies) + "".join(map(_section, studies))
     else:
@@ -44,7 +44,7 @@ def _summary(studies: list[Study]) -> str:
         gain = "" if study.gain is None else "none" if best == default else f"{study.gain:.2f}x"
         numbers = [*(f"{timed.us:,.2f}" if timed else "" for timed in (default, best)), gain, len(study.trials)]
         cells = "".join(f'<td class="number">{number}</td>' for number in numbers)
-        link = f'<a href="#study-{study.id}">{_title(study)}</a>'
+        link = f'<a href="#study-{study.id}">{escape(study.title)}</a>'
         return f"<tr><td>{link} {_marks(study)}</td><td>{escape(study.setup.device)}</td>{cells}</tr>"
 
     heads = "".join(f'<th class="number">{head}</th>' for head in ("Default (µs)", "Best (µs)", "Gain", "Trials"))
@@ -52,7 +52,6 @@ def _summary(studies: list[Study]) -> str:
 
 
 def _section(study: Study) -> str:
-    counts = ", ".join(f"{count} {status}" for status, count in study.counts.items() if count) or "none"
     figures = [charts.search_history(series.history(study))] if study.counts["ok"] else []
     if best := study.best:
         verdict = f"Best: <code>{escape(spelled(best.config))}</code>."
@@ -64,8 +63,8 @@ def _section(study: Study) -> str:
             else "No config was correct: see <code>tuner best</code>."
         )
     return (
-        f'<h2 id="study-{study.id}">{_title(study)} on {escape(study.setup.device)} {_marks(study)}</h2>'
-        f'<p>{verdict} Trials: {counts}.</p><div class="charts">{"".join(map(_embedded, figures))}</div>'
+        f'<h2 id="study-{study.id}">{escape(study.title)} on {escape(study.setup.device)} {_marks(study)}</h2>'
+        f'<p>{verdict} Trials: {study.tally}.</p><div class="charts">{"".join(map(_embedded, figures))}</div>'
     )
 
 
@@ -73,9 +72,5 @@ def _embedded(figure: go.Figure) -> str:
     return figure.to_html(full_html=False, include_plotlyjs=False, config={"displayModeBar": False})
 
 
-def _title(study: Study) -> str:
-    return escape(f"{study.setup.kernel} {spelled(study.short_shape)}")
-
-
 def _marks(study: Study) -> str:
-    return " ".join(f"<mark>{mark}</mark>" for mark in series.marks(study))
+    return " ".join(f"<mark>{mark}</mark>" for mark in study.marks)

@@ -25,7 +25,3 @@ def history(study: Study) -> History:
         best_so_far=list(itertools.accumulate(times, min)),
         configs=[spelled(config) for _, _, config in timed],
     )
-
-
-def marks(study: Study) -> list[str]:
-    return ["interpreter"] * study.setup.interpreted + ["stale"] * study.stale

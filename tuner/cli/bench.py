@@ -1,5 +1,3 @@
-import contextlib
-import sys
 from typing import Any
 
 import click
@@ -17,6 +15,6 @@ def command(name: str, device: str, as_json: bool, **search: Any) -> None:
     """Tune a suite's shapes, then time each winner beside torch's own kernels."""
     from tuner import devices, suite
 
-    with contextlib.redirect_stdout(sys.stderr), display.progress() as watch:
+    with display.progress() as watch:
         found = suite.run(name, devices.choose(device), watch, **search)
     (display.print_json if as_json else display.print_suite)(found)

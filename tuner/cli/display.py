@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,9 +25,8 @@ def print_json(value: Any) -> None:
 
 def print_studies(studies: list[Study]) -> None:
     for study in studies:
-        marks = ["interpreter"] * study.setup.interpreted + ["stale"] * study.stale
-        heading = f"{results.title(study)} on {study.setup.device}"
-        click.echo(click.style(heading, bold=True) + "".join(f" [{mark}]" for mark in marks))
+        heading = f"{study.title} on {study.setup.device}"
+        click.echo(click.style(heading, bold=True) + "".join(f" [{mark}]" for mark in study.marks))
         for label, text in _lines(study):
             click.echo(f"  {label:<8} {text}")
     if any(study.setup.interpreted for study in studies):
@@ -69,7 +69,7 @@ def _lines(study: Study) -> Iterator[tuple[str, str]]:
         gain = f"  ({study.gain:.2f}x the default)" if default else ""
         yield "best", f"{best.us:,.2f} us  {spelled(best.config)}{gain}"
         yield "default", f"{default.us:,.2f} us  {spelled(default.config)}" if default else "failed"
-    yield "trials", ", ".join(f"{count} {status}" for status, count in study.counts.items() if count) or "none"
+    yield "trials", study.tally
     for cause in results.failures(study)[:_CAUSES_SHOWN]:
         yield "", cause
 
@@ -95,5 +95,6 @@ def progress() -> Iterator[Callable[[str], Callable[[int, int, float], None]]]:
 
         return update
 
-    with contextlib.nullcontext() if bars.disable else bars:
+    # Whatever a user's template prints meanwhile must not mix with the results.
+    with contextlib.redirect_stdout(sys.stderr), contextlib.nullcontext() if bars.disable else bars:
         yield watch

@@ -1,6 +1,4 @@
-import contextlib
 import math
-import sys
 from typing import Any
 
 import click
@@ -23,7 +21,7 @@ def command(as_json: bool, **request: Any) -> None:
     """Compile configs with no GPU, and list the shared memory, registers and spills of each."""
     from tuner.screen import job
 
-    with contextlib.redirect_stdout(sys.stderr), display.progress() as watch:
+    with display.progress() as watch:
         update = watch(request["target"])
         screened = job.run(job.Request(**request), lambda done, total: update(done, total, math.inf))
     figures = dict.fromkeys(("shared", "regs", "spills", "matrix_unit"))

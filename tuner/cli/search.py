@@ -1,5 +1,3 @@
-import contextlib
-import sys
 from typing import Any
 
 import click
@@ -31,8 +29,7 @@ def command(device: str, as_json: bool, **request: Any) -> None:
     from tuner import devices
     from tuner.search import job
 
-    # Whatever a user's template prints must not mix with the results.
-    with contextlib.redirect_stdout(sys.stderr), display.progress() as watch:
+    with display.progress() as watch:
         found = job.run(job.Request(**request), devices.choose(device), watch)
     if as_json:
         display.print_json({"results": [results.as_json(r.study, r.default) | {"measured": r.measured} for r in found]})
@@ -40,4 +37,4 @@ def command(device: str, as_json: bool, **request: Any) -> None:
         display.print_studies([result.study for result in found])
     if failed := [result.study for result in found if result.study.best is None]:
         causes = "; ".join(results.failures(failed[0])[:3])
-        raise TunerError(f"no correct config for {', '.join(map(results.title, failed))}: {causes}")
+        raise TunerError(f"no correct config for {', '.join(study.title for study in failed)}: {causes}")

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 from typing import Any
 
-from tuner import results
 from tuner.errors import BadInput, TunerError
 from tuner_db import Finalist, Study, canonical
 
@@ -66,9 +65,9 @@ def _row(study: Study, best: Finalist) -> dict[str, Any]:
 
 
 def _warn_of_gaps(studies: list[Study], exported: list[Study], allow_interpreter: bool) -> None:
-    told = {(study.setup.device, results.title(study)) for study in exported}
+    told = {(study.setup.device, study.title) for study in exported}
     for study in studies:
-        if (name := (study.setup.device, results.title(study))) in told:
+        if (name := (study.setup.device, study.title)) in told:
             continue
         told.add(name)
         if study.stale:

@@ -13,7 +13,7 @@ from tuner.devices.base import Device
 from tuner.errors import BadInput
 from tuner.measure.bench import Bench
 from tuner.search import leads, limits, loop, space
-from tuner_db import Setup, Store, Study, canonical, spelled
+from tuner_db import Setup, Store, Study, canonical
 from tuner_kernels import Template
 from tuner_kernels.template import Config, Shape
 
@@ -67,7 +67,7 @@ class Job:
             deadline = now + (self.end - now) / (len(self.shapes) - len(results))
             budget = loop.Budget(self.trials, deadline, request.timeout_s, request.retry, request.seed, bench.check)
             study_id = store.begin_study(bench.setup, shapes.key_rules(self.template), shape)
-            progress = watch(f"{self.template.name} {spelled(store.study(study_id).short_shape)}")
+            progress = watch(store.study(study_id).title)
             known = leads.gather(bench.setup, shape, configs, earlier, screenings, [r.study for r in results])
             measured = loop.search(store, study_id, configs, bench.track(shape, request.seed), budget, known, progress)
             results.append(Result(store.study(study_id), measured, configs.default))
