@@ -34,7 +34,8 @@ def compare(result: dict[str, Any]) -> None:
     if template.name == "attn":
         ours = functools.partial(tuner_kernels.flash_attn_func, *inputs[:3], causal=True)
     else:
-        ours = functools.partial(tuner_kernels.fused_gemm, inputs[0][0], inputs[1][0], bias=inputs[2], act=inputs[3])
+        a, b, fusion = inputs
+        ours = functools.partial(tuner_kernels.fused_gemm, a[0], b[0], bias=fusion.bias, act=fusion.act)
     rivals = {"ours": ours, **template.peers(*inputs)}
     for call in rivals.values():
         torch.testing.assert_close(ours(), call(), atol=0.05, rtol=0.02)

@@ -65,16 +65,24 @@ def on_device_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def check_tensors(**tensors: torch.Tensor | None) -> None:
-    """The given tensors must share a device and a supported dtype, and need no gradient."""
+    """As `check_placement`, and they must share a supported dtype."""
+    check_placement(**tensors)
+    given = [(name, x) for name, x in tensors.items() if x is not None]
+    first_name, first = given[0]
+    for name, x in given:
+        if x.dtype not in NAMES:
+            raise TypeError(f"{name} is {x.dtype}: use bfloat16, float16 or float32")
+        if x.dtype != first.dtype:
+            raise TypeError(f"{name} is {x.dtype} and {first_name} is {first.dtype}: they must match")
+
+
+def check_placement(**tensors: torch.Tensor | None) -> None:
+    """The given tensors must share a device, and need no gradient."""
     given = [(name, x) for name, x in tensors.items() if x is not None]
     first_name, first = given[0]
     for name, x in given:
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
-        if x.dtype not in NAMES:
-            raise TypeError(f"{name} is {x.dtype}: use bfloat16, float16 or float32")
-        if x.dtype != first.dtype:
-            raise TypeError(f"{name} is {x.dtype} and {first_name} is {first.dtype}: they must match")
         if x.device != first.device:
             raise ValueError(f"{name} is on {x.device} and {first_name} is on {first.device}: they must match")
         if x.requires_grad and torch.is_grad_enabled():

@@ -1,44 +1,169 @@
+import itertools
 import random
 
 import pytest
 import torch
+from torch.nn import functional
 
-from tests.kernels.support import assert_matches, random_config, scattered, wide
+from tests.kernels.support import LIMITS, assert_matches, random_config, scattered
+from tests.kernels.test_tables import launched
+from tests.kernels.test_templates import CARDS
+from tests.support import store_winner, tuner
 from tuner import shapes
-from tuner.measure.problem import poisoned
-from tuner_kernels import fused_gemm
-from tuner_kernels.dtypes import DTYPES
-from tuner_kernels.gemm.reference import ACTIVATIONS, reference
+from tuner.errors import BadInput
+from tuner.measure.problem import Problem, poisoned
+from tuner_kernels import dispatch, fused_gemm, use_table
+from tuner_kernels.dtypes import OPERANDS
+from tuner_kernels.gemm.reference import ACTIVATIONS
 from tuner_kernels.gemm.template import gemm
+from tuner_kernels.vendors import hardware_of
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_random_shapes_epilogues_and_configs(device, seed):
+def exact(a, b, bias=None, act="none", residual=None, pre="none", scale_a=None, scale_b=None, out_dtype=None):
+    """The documented formula in float64, with nothing taken from the template's reference."""
+    x = (a.double().exp() if pre == "exp" else a.double()) @ b.double()
+    x = x * (1 if scale_a is None else scale_a.double()) * (1 if scale_b is None else scale_b.double())
+    x = x + (0 if bias is None else bias.double())
+    half = x.shape[-1] // 2
+    x = {
+        "none": lambda: x,
+        "relu": lambda: x.clamp_min(0),
+        "gelu": lambda: x * torch.special.ndtr(x),
+        "gelu_tanh": lambda: functional.gelu(x, approximate="tanh"),
+        "silu": lambda: x * x.sigmoid(),
+        "swiglu": lambda: x[..., :half] * x[..., :half].sigmoid() * x[..., half:],
+    }[act]()
+    return x + (0 if residual is None else residual.double())
+
+
+def sample(given, device):
+    a, b, fusion = gemm.inputs(shapes.complete(gemm, given), device)
+    return a, b, {name: value for name, value in fusion._asdict().items() if name != "tf32"}
+
+
+@pytest.fixture
+def allow_tf32():
+    settings = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    before = [setting.fp32_precision for setting in settings]
+
+    def allow(on):
+        for setting in settings:
+            setting.fp32_precision = "tf32" if on else "ieee"
+        if torch.xpu.is_available():
+            torch.backends.mkldnn.allow_tf32 = on
+
+    yield allow
+    allow(False)
+    for setting, value in zip(settings, before, strict=True):
+        setting.fp32_precision = value
+
+
+def random_shape(chance):
+    sizes = chance.choice([[1, 7, 33, 130, 257], [16, 80, 144, 272]])
+    given = {name: chance.choice(sizes) for name in "mnk"} | {"b": chance.choice([1, 1, 2])}
+    given |= {name: chance.choice([0, 1]) for name in ("bias", "residual")}
+    given |= {"layout": chance.choice(["nt", "nn", "tn", "tt"]), "act": chance.choice([*ACTIVATIONS, "swiglu"])}
+    given["dtype"] = chance.choice([*OPERANDS, "bf16"])
+    if given["dtype"] in ("fp8", "int8"):
+        given["scales"] = chance.choice(["row", "row", "tensor", "none"])
+    elif chance.random() < 0.3:
+        given["pre"] = "exp"
+    return given | ({"out": chance.choice(["bf16", "fp16", "fp32"])} if chance.random() < 0.4 else {})
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_random_shapes_epilogues_and_configs(device, seed, allow_tf32):
     chance = random.Random(seed)
-    sizes = chance.choice([[1, 7, 33, 130, 257], [8, 72, 136, 264]])
-    given = {name: chance.choice(sizes) for name in "mnk"} | {"b": chance.choice([1, 1, 3])}
-    given |= {"layout": chance.choice(["nt", "nn", "tn", "tt"]), "bias": chance.choice([0, 1])}
-    given |= {"act": chance.choice(list(ACTIVATIONS)), "dtype": chance.choice(list(DTYPES))}
-    a, b, bias, act = gemm.inputs(shapes.complete(gemm, given), device)
-    a = scattered(chance, a)
+    given = random_shape(chance)
+    a, b, options = sample(given, device)
+    a, b = scattered(chance, a), scattered(chance, b) if seed % 3 == 0 else b
+    allow_tf32(given["dtype"] == "tf32")
 
     with poisoned():
-        out = fused_gemm(a, b, bias=bias, act=act, config=random_config(chance, gemm, given, device))
+        out = fused_gemm(a, b, **options, config=random_config(chance, gemm, given, device))
 
-    assert_matches(out, reference(*wide(a, b, bias), act))
+    assert out.dtype == options["out_dtype"]
+    # TF32 is cut to fp16's 10 bits where fp16 is rounded, and Hopper gathers fp8 products in 14.
+    rough = {"tf32": torch.bfloat16, "fp8": torch.float16}.get(given["dtype"]) if device.type != "cpu" else None
+    rounded = [out.dtype, rough or out.dtype, a.dtype if "pre" in given else out.dtype]
+    assert_matches(out, exact(a, b, **options), max(rounded, key=LIMITS.get))
+
+
+@pytest.mark.parametrize("dtype", OPERANDS)
+def test_the_tuners_check_passes_each_dtype_and_fails_a_lost_term(dtype, device):
+    given = {"m": 32, "n": 32, "k": 256, "bias": 1, "act": "swiglu", "residual": 1, "scales": "row", "dtype": dtype}
+    shape = shapes.complete(gemm, given)
+    problem, config = Problem(gemm, shape, device, 0, True), gemm.default_for(shape, hardware_of(device))
+    a, b, fusion = problem.inputs
+    assert problem.fault(gemm.launch(config, a, b, fusion)) is None
+    assert problem.fault(gemm.launch(config, a[..., 1:], b[..., 1:, :], fusion))
+
+
+@pytest.mark.parametrize("splits", [1, 4, 16])
+def test_a_long_split_sum_passes_the_check_with_the_same_bits_every_time(device, splits):
+    shape = shapes.parse(gemm, f"64x64x{2048 if device.type == 'cpu' else 32768},dtype=fp16")
+    problem, hardware = Problem(gemm, shape, device, 0, True), hardware_of(device)
+    config = gemm.default_for(shape, hardware) | {"SPLIT_K": splits}
+    first, *others = (gemm.launch(config, *problem.inputs) for _ in range(2 if device.type == "cpu" else 50))
+    assert problem.fault(first) is None
+    assert all(torch.equal(first, other) for other in others)
+    a, b, fusion = problem.inputs
+    kept = shape["k"] // 16 * 15
+    assert problem.fault(gemm.launch(config, a[..., :kept], b[:, :kept], fusion))
+
+
+@pytest.mark.parametrize("act", ["gelu", "swiglu"])
+@pytest.mark.parametrize("splits", [2, 3, 99])
+def test_a_split_sum_gets_the_whole_epilogue_once(device, act, splits):
+    given = {"m": 5, "n": 33, "k": 300, "b": 2, "bias": 1, "act": act, "residual": 1, "scales": "row", "pre": "exp"}
+    a, b, options = sample(given | {"dtype": "fp32"}, device)
+    with poisoned():
+        assert_matches(fused_gemm(a, b, **options, config={"SPLIT_K": splits}), exact(a, b, **options))
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_an_int32_result_is_exact_past_the_integers_of_fp32(device, splits):
+    a, b = (torch.randint(100, 128, size, dtype=torch.int8, device=device) for size in ((5, 2001), (2001, 7)))
+    out = fused_gemm(a, b, out_dtype=torch.int32, config={"SPLIT_K": splits})
+    assert out.min() > 2**24
+    assert torch.equal(out.cpu(), a.cpu().int() @ b.cpu().int())
+
+
+@pytest.mark.parametrize(
+    ("a_scales", "b_scales"), [((), (40,)), ((2, 3, 1), (1, 1)), ((2, 3), (1, 40)), ((1,), None), (None, (40,))]
+)
+def test_scales_of_either_kind_on_either_side_and_both_fp8_formats(device, a_scales, b_scales):
+    a = torch.randn(2, 3, 32, device=device).to(torch.float8_e5m2)
+    b = torch.randn(40, 32, device=device).to(torch.float8_e4m3fn).T
+    scale_a, scale_b = (
+        None if size is None else torch.rand((*size, 2), device=device)[..., 0] for size in (a_scales, b_scales)
+    )
+    out = fused_gemm(a, b, scale_a=scale_a, scale_b=scale_b)
+    assert out.dtype == torch.bfloat16
+    assert_matches(out, exact(a, b, scale_a=scale_a[..., None] if a_scales == (2, 3) else scale_a, scale_b=scale_b))
+
+
+def test_tf32_follows_torchs_setting(device, allow_tf32):
+    a = torch.randn(32, 32, device=device)
+    for allowed, precision in ((False, "ieee"), (True, "tf32")):
+        allow_tf32(allowed)
+        assert launched(lambda: fused_gemm(a, a))["PRECISION"] == precision
 
 
 @pytest.mark.parametrize("leading", [(), (5,), (2, 3), (0,)])
 def test_leading_dimensions_as_in_linear(device, leading):
     x, layer = torch.randn(*leading, 24, device=device), torch.nn.Linear(24, 40, device=device)
+    skip = torch.randn(*leading, 40, device=device)
     with torch.no_grad():
-        assert_matches(fused_gemm(x, layer.weight.T, bias=layer.bias), layer.double()(x.double()))
+        out = fused_gemm(x, layer.weight.T, bias=layer.bias, residual=skip)
+        assert_matches(out, layer.double()(x.double()) + skip)
 
 
 def test_any_strides(device):
     a, b = torch.randn(20, 48, device=device)[:, ::2], torch.randn(24, 1, device=device).expand(24, 40)
-    bias = torch.randn(80, device=device)[::2]
-    assert_matches(fused_gemm(a, b, bias=bias), reference(*wide(a, b, bias), "none"))
+    options = {"bias": torch.randn(80, device=device)[::2], "act": "swiglu"}
+    for residual in (torch.randn(20, 20, device=device).T, torch.randn(20, device=device).expand(20, 20)):
+        assert_matches(fused_gemm(a, b, residual=residual, **options), exact(a, b, residual=residual, **options))
 
 
 def test_empty_sum_leaves_the_bias(device):
@@ -46,16 +171,120 @@ def test_empty_sum_leaves_the_bias(device):
     assert torch.equal(fused_gemm(a, b, bias=bias, act="relu"), bias.relu().expand(3, 4))
 
 
+@pytest.mark.parametrize("loads", ["pointers", "descriptors", "tma"])
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_offsets_past_32_bits(device, loads, by_columns):
+    if loads != "pointers" and not hardware_of(device).descriptors:
+        pytest.skip("needs descriptors")
+    # Only the rows in use are ever touched.
+    far = torch.empty(17, 2**27, dtype=torch.int8, device=device)[:, :32].random_(-9, 9)
+    a, b = (far.T, far) if by_columns else (far, far[1:].T)
+    out = fused_gemm(a, b, out_dtype=torch.int32, config={"LOADS": loads, "BLOCK_M": 32, "BLOCK_N": 32})
+    assert torch.equal(out.double(), exact(a, b))
+
+
+@pytest.mark.parametrize("knobs", [{"PERSISTENT": 1, "LOADS": "tma"}, {"SPLIT_K": 2}])
+def test_the_path_for_sizes_past_32_bits(device, knobs, monkeypatch):
+    monkeypatch.setattr("tuner_kernels.gemm.launch.LONGEST_NARROW", 100)
+    a, b, options = sample({"m": 144, "n": 80, "k": 528, "bias": 1, "act": "swiglu", "scales": "row"}, device)
+    assert_matches(fused_gemm(a, b, **options, config=knobs), exact(a, b, **options))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "n", "k"), [(2**16 + 8, 2**15, 64), (2**16 + 8, 64, 2**15), (2**31 + 5, 1, 1)])
+def test_matrices_of_over_two_billion_elements(gpu, m, n, k):
+    a, b, _ = sample({"m": m, "n": n, "k": k}, gpu)
+    out = fused_gemm(a, b)
+    for rows in (slice(300), slice(m // 2, m // 2 + 300), slice(-300, None)):
+        assert_matches(out[:, rows], exact(a[:, rows], b))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_config_that_is_legal_for_one_shape_cannot_spoil_another(device, seed):
+    chance = random.Random(seed)
+    config = random_config(chance, gemm, {"m": 16, "n": 64, "k": 4096}, device)
+    a, b, options = sample({"m": 33, "n": 7, "k": 5, "layout": "tn", "bias": 1}, device)
+    assert_matches(fused_gemm(a, b, **options, config=config), exact(a, b, **options))
+
+
+def pinned_and_chosen(given, knobs, device, tmp_path, monkeypatch):
+    shape, hardware = shapes.complete(gemm, given), hardware_of(device)
+    pinned = gemm.default_for(shape, hardware) | knobs
+    store_winner(tmp_path / "t.db", shape, pinned, rules=shapes.key_rules(gemm), device=hardware.name)
+    tuner("export", "--db", tmp_path / "t.db", "--out", tmp_path / "t.py")
+    use_table(tmp_path / "t.py")
+    chosen, choose = [], dispatch.config_for
+    monkeypatch.setattr(dispatch, "config_for", lambda *args: chosen.append(choose(*args)) or chosen[-1])
+    a, b, options = sample(given, device)
+    fused_gemm(a, b, **options)
+    return pinned, chosen[0]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_op_finds_the_row_of_the_shape_that_was_searched(device, seed, allow_tf32, tmp_path, monkeypatch):
+    given = random_shape(random.Random(seed)) | {"m": 32, "n": 48, "k": 64}
+    allow_tf32(given["dtype"] == "tf32")
+    pinned, chosen = pinned_and_chosen(given, {"GROUP_M": 3}, device, tmp_path, monkeypatch)
+    assert chosen == pinned
+
+
+@pytest.mark.parametrize("knobs", [{"LOADS": "tma"}, {"SPLIT_K": 16}])
+def test_a_row_that_is_illegal_for_its_shape_is_not_launched(device, knobs, tmp_path, monkeypatch):
+    _, chosen = pinned_and_chosen({"m": 32, "n": 48, "k": 65}, knobs, device, tmp_path, monkeypatch)
+    assert (chosen["LOADS"], chosen["SPLIT_K"]) == ("pointers", 1)
+
+
+@pytest.mark.parametrize("hardware", CARDS, ids=lambda card: card.name)
+def test_every_card_has_a_default_in_its_space_for_every_kind_of_product(hardware):
+    for m, dtype, act, out in itertools.product((1, 100, 4096), OPERANDS, ("none", "swiglu"), ("bf16", "fp32")):
+        shape = shapes.parse(gemm, f"{m}x4096x4096,dtype={dtype},act={act},out={out},residual=1")
+        space = gemm.space_for(shape, hardware)
+        assert all(value in space[name] for name, value in gemm.default_for(shape, hardware).items())
+
+
+def test_it_traces_whole(device):
+    a, b, options = sample({"m": 8, "n": 16, "k": 32, "act": "swiglu", "dtype": "int8", "scales": "row"}, device)
+    traced = torch.compile(lambda: fused_gemm(a, b, **options) + 1, fullgraph=True, backend="aot_eager")
+    assert torch.equal(traced(), fused_gemm(a, b, **options) + 1)
+
+
+def int8(*sizes):
+    return torch.ones(sizes, dtype=torch.int8)
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"act": "gleu"}, "gelu_tanh"),
+        ({"pre": "log"}, "none, exp"),
         ({"b": torch.ones(5, 4)}, "must be"),
         ({"b": torch.ones(2, 3, 4)}, "leading dimensions"),
+        ({"b": torch.ones(3, 4).half()}, "must match"),
+        ({"b": torch.ones(3, 5), "act": "swiglu"}, "gate's columns first"),
+        ({"a": torch.ones(2, 3).double()}, "use bfloat16"),
         ({"bias": torch.ones(3)}, "one value for each column"),
         ({"bias": torch.ones(4, device="meta")}, "must match"),
+        ({"residual": torch.ones(4)}, "output's shape"),
+        ({"residual": torch.ones(2, 4).half()}, "the output is torch.float32"),
+        ({"scale_a": torch.ones(1, 2)}, "each row of a"),
+        ({"scale_b": torch.ones(4, 1)}, "each column of b"),
+        ({"scale_b": torch.ones(4).half()}, "use float32"),
+        ({"scale_a": 2.0}, "must be a tensor"),
+        ({"out_dtype": torch.int32}, "plain int8"),
+        ({"out_dtype": torch.float8_e5m2}, "out_dtype is"),
+        ({"a": int8(2, 3), "b": int8(3, 4), "pre": "exp"}, "cannot be applied"),
+        ({"a": int8(1, 2**17), "b": int8(2**17, 1)}, "overflow"),
     ],
 )
 def test_bad_arguments_raise(change, words):
-    with pytest.raises(ValueError, match=words):
+    with pytest.raises((ValueError, TypeError), match=words):
         fused_gemm(**{"a": torch.ones(2, 3), "b": torch.ones(3, 4)} | change)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("dtype=fp8,pre=exp", "cannot be applied"), ("out=int32", "plain int8"), ("out=fp8", "unknown out")],
+)
+def test_shapes_that_the_op_would_refuse_are_bad_input(text, words):
+    with pytest.raises(BadInput, match=words):
+        shapes.parse(gemm, f"8x8x8,{text}")

@@ -109,6 +109,9 @@ def test_an_op_never_synchronises_so_a_graph_can_capture_it(name, gpu):
         ("attn", "h=4,hkv=2,s=256,d=64,causal=1"),
         ("attn-varlen", "lengths=200/9/70,h=2,d=64,mask=causal"),
         ("attn-decode", "b=2,h=8,hkv=2,sk=512,d=64,page=16"),
+        ("gemm", "64x256x128,bias=1,act=gelu_tanh,residual=1"),
+        ("gemm", "64x256x128,bias=1,act=swiglu"),
+        ("gemm", "64x256x128,dtype=fp8,scales=row"),
         ("attn-sparse", "h=4,hkv=2,s=512,d=64,local=2,stride=3"),
         ("attn-sparse", "h=4,hkv=2,sq=1,sk=512,d=64,local=2,stride=3"),
     ],
@@ -121,15 +124,15 @@ def test_peers_compute_the_same(name, text, gpu):
     exact = as_tuple(template.reference(*wide(*inputs)))[0]
     peers = [call for peer, call in template.peers(*inputs).items() if peer != "copy"]
     assert peers
-    for call in peers[:2]:
-        assert_matches(call(), exact)
+    for call in peers[: 3 if name == "gemm" else 2]:
+        assert_matches(call().view_as(exact), exact)
 
 
 def test_every_suites_shapes_are_valid():
     counts = {
         name: len([shapes.parse(TEMPLATES[kernel], s) for s in texts]) for name, (kernel, texts) in suites().items()
     }
-    assert counts == {"attn": 12, "varlen": 10, "decode": 9, "sparse": 3}
+    assert counts == {"attn": 12, "varlen": 10, "decode": 9, "sparse": 3, "gemm": 8, "swiglu": 5, "gemm-fp8": 8}
 
 
 @every_template

@@ -47,6 +47,7 @@ class Screeners:
 SHAPES = [(name, template.example) for name, template in TEMPLATES.items()]
 SHAPES += [("attn-varlen", TEMPLATES["attn-varlen"].example | {"mask": "tags-upper"})]
 SHAPES += [("attn-decode", TEMPLATES["attn-decode"].example | {"page": 16})]
+SHAPES += [("gemm", {"m": 64, "n": 64, "k": 64, "act": "swiglu", "residual": 1, "dtype": "int8", "scales": "row"})]
 
 
 @pytest.fixture(scope="module")

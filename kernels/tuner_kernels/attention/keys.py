@@ -4,6 +4,7 @@ import torch
 
 from tuner_kernels.attention.scoring import Scoring
 from tuner_kernels.dtypes import DTYPES, NAMES, itemsize
+from tuner_kernels.hardware import Hardware
 from tuner_kernels.template import Config, Key, Shape
 
 MAX_HEAD_SIZE = 256
@@ -23,7 +24,7 @@ def check_heads(shape: Shape) -> None:
             raise ValueError(f"head size {name}={shape[name]} is not supported: use 1 to {MAX_HEAD_SIZE}")
 
 
-def aligned(config: Config, shape: Shape) -> bool:
+def aligned(config: Config, shape: Shape, hardware: Hardware) -> bool:
     """Descriptors need rows that are a multiple of 16 bytes, and a cache that is not paged."""
     row_bytes = (shape.get(name, 0) * itemsize(shape["dtype"]) for name in HEAD_SIZES)
     return config["LOADS"] == "pointers" or (not shape.get("page") and all(size % 16 == 0 for size in row_bytes))

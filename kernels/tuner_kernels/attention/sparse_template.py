@@ -31,8 +31,9 @@ def _check(shape: Shape) -> None:
         raise ValueError("h must be a multiple of layouts, and with rotary d must be even: change one of them")
 
 
-def _legal(config: Config, shape: Shape) -> bool:
-    return keys.aligned(config, shape) and all(shape["block"] % config[name] == 0 for name in ("BLOCK_M", "BLOCK_N"))
+def _legal(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    whole = all(shape["block"] % config[name] == 0 for name in ("BLOCK_M", "BLOCK_N"))
+    return whole and keys.aligned(config, shape, hardware)
 
 
 def _host_knobs(shape: Shape, hardware: Hardware) -> Space:

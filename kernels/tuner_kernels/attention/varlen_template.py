@@ -11,6 +11,7 @@ from tuner_kernels.attention.cache import Cache
 from tuner_kernels.attention.launch import Packing, Tags
 from tuner_kernels.attention.samples import indices, normal, paged_cache
 from tuner_kernels.dtypes import itemsize
+from tuner_kernels.hardware import Hardware
 from tuner_kernels.sampling import sampled_rows
 from tuner_kernels.template import Config, Key, Shape, Template
 from tuner_kernels.vendors import Planner
@@ -26,9 +27,9 @@ def _check(shape: Shape) -> None:
         raise ValueError(f"mask={shape['mask']} takes no window, softcap or page: drop them")
 
 
-def _legal(config: Config, shape: Shape) -> bool:
+def _legal(config: Config, shape: Shape, hardware: Hardware) -> bool:
     # Tiles that tags mask always run in a loop of their own.
-    return keys.aligned(config, shape) and (config["PEEL"] or not _tagged(shape))
+    return keys.aligned(config, shape, hardware) and (config["PEEL"] or not _tagged(shape))
 
 
 def _inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:

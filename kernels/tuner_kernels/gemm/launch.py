@@ -1,13 +1,21 @@
-"""Launches the GEMM kernel."""
+"""Launches the GEMM kernels. Any tiles give the right result on any shape."""
+
+from typing import Any
 
 import torch
+import triton.language as tl
+from torch import Tensor
 
-from tuner_kernels.jit.gemm import gemm_kernel
+from tuner_kernels.gemm.fusion import Fusion, widening
+from tuner_kernels.jit.gemm import gemm_kernel, join_kernel
 from tuner_kernels.operands import Operand, cdiv, load_style, start
 from tuner_kernels.template import Config
 from tuner_kernels.vendors import hardware_of
 
-Tensor = torch.Tensor
+# Past this size an index could overflow 32 bits, which is all that descriptors take.
+LONGEST_NARROW = 2**30
+
+_JOIN_ROWS, _JOIN_COLS = 4, 128
 
 
 def transposed(x: Tensor) -> bool:
@@ -15,28 +23,86 @@ def transposed(x: Tensor) -> bool:
     return x.stride(-2) == 1 and x.stride(-1) != 1
 
 
-def launch(config: Config, a: Tensor, b: Tensor, bias: Tensor | None, act: str) -> Tensor:
+def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     """a [m, k] and b [k, n] give [m, n], and all three may have a batch axis in front."""
-    (*outer, m, k), n, device = a.shape, b.shape[-1], a.device
-    batch, out = outer[0] if outer else 1, a.new_empty((*outer, m, n))
-    a_t, b_t = transposed(a), transposed(b)
-    x, w, y = _stored(a, a_t), _stored(b, b_t), _stored(out, False)
+    (*outer, m, k), width = a.shape, b.shape[-1]
+    n, knobs = width // widening(fusion.act), dict(config)
+    out = a.new_empty((*outer, m, n), dtype=fusion.out_dtype)
+    if (wanted := knobs.pop("SPLIT_K")) < 1:
+        raise ValueError(f"config's SPLIT_K is {wanted}: use 1 or more")
+    # As many parts as are wanted, less those that would be empty.
+    steps = cdiv(k, knobs["BLOCK_K"])
+    splits = cdiv(steps, cdiv(steps, wanted))
+    if splits == 1:
+        _multiply(knobs, a, b, _stored(out), fusion, None)
+        return out
 
-    knobs: Config = config | {"LOADS": load_style(config["LOADS"], x, w, y)}
-    loads, bm, bn, bk = knobs["LOADS"], knobs["BLOCK_M"], knobs["BLOCK_N"], knobs["BLOCK_K"]
-    programs = batch * cdiv(m, bm) * cdiv(n, bn)
-    if per_core := knobs.pop("PERSISTENT"):
-        programs = min(programs, per_core * hardware_of(device).cores)
-    start(gemm_kernel, programs, device, loads)(
-        *x.tiled(loads, *((bk, bm) if a_t else (bm, bk))),
-        *w.tiled(loads, *((bn, bk) if b_t else (bk, bn))),
-        *y.tiled(loads, bm, bn // knobs["SUBTILE"]),
-        None if bias is None else bias.contiguous(), batch, m, n, k,
-        A_T=a_t, B_T=b_t, ACT=act, PRECISION="ieee", FLATTEN=bool(per_core), **knobs,
+    parts = a.new_empty((*(outer or [1]), splits, m, width), dtype=torch.int32 if _whole(a) else torch.float32)
+    sums = Operand(parts, (0, 1, 2, 3))
+    _multiply(knobs, a, b, sums, Fusion(parts.dtype, "raw", fusion.pre, fusion.tf32), splits)
+    residual = (None, None) if fusion.residual is None else _stored(fusion.residual).pointers()
+    join_kernel[(len(parts) * cdiv(m, _JOIN_ROWS) * cdiv(n, _JOIN_COLS),)](
+        *sums.pointers(), *_stored(out).pointers(), *_vectors(fusion), *residual, splits, m, n,
+        _act(fusion), _sum_type(a), max(m, width) > LONGEST_NARROW, _JOIN_ROWS, _JOIN_COLS,
     )  # fmt: skip
     return out
 
 
-def _stored(x: Tensor, by_columns: bool) -> Operand:
+def _multiply(knobs: Config, a: Tensor, b: Tensor, y: Operand, fusion: Fusion, splits: int | None) -> None:
+    (batch, _, m, n), k, device = y.layout.sizes, a.shape[-1], a.device
+    a_t, b_t = transposed(a), transposed(b)
+    x, w = _stored(a, a_t), _gate_and_up(b, b_t) if fusion.act == "swiglu" else _stored(b, b_t)
+    added = [] if fusion.residual is None else [_stored(fusion.residual)]
+    wide = max(m, k, b.shape[-1]) > LONGEST_NARROW
+
+    knobs["LOADS"] = loads = "pointers" if wide else load_style(knobs["LOADS"], x, w, y, *added)
+    bm, bn, bk = knobs["BLOCK_M"], knobs["BLOCK_N"], knobs["BLOCK_K"]
+    programs = batch * (splits or 1) * cdiv(m, bm) * cdiv(n, bn)
+    if per_core := knobs.pop("PERSISTENT"):
+        programs = min(programs, per_core * hardware_of(device).cores)
+    knobs.setdefault("APPROX", 0)
+    part = bm, bn // knobs["SUBTILE"]
+    start(gemm_kernel, programs, device, loads)(
+        *x.tiled(loads, *((bk, bm) if a_t else (bm, bk))),
+        *w.tiled(loads, *((bn, bk) if b_t else (bk, bn))),
+        *y.tiled(loads, *part),
+        *_vectors(fusion),
+        *(added[0].tiled(loads, *part) if added else (None, None)),
+        batch, splits, m, n, k,
+        A_T=a_t, B_T=b_t, PRE=fusion.pre, ACT=_act(fusion), SUM=_sum_type(a),
+        PRECISION="tf32" if fusion.tf32 else "ieee", WIDE=wide, FLATTEN=bool(per_core), **knobs,
+    )  # fmt: skip
+
+
+def _stored(x: Tensor, by_columns: bool = False) -> Operand:
     batch = 0 if x.dim() == 3 else None
     return Operand(x, (batch, None, -1, -2) if by_columns else (batch, None, -2, -1))
+
+
+def _gate_and_up(b: Tensor, by_columns: bool) -> Operand:
+    batch = 0 if b.dim() == 3 else None
+    return Operand(b.unflatten(-1, (2, -1)), (batch, -2, -1, -3) if by_columns else (batch, -2, -3, -1))
+
+
+def _vectors(fusion: Fusion) -> tuple[Any, ...]:
+    bias = None if fusion.bias is None else fusion.bias.contiguous()
+    return *_scales(fusion.scale_a, -2), *_scales(fusion.scale_b, -1), bias
+
+
+def _scales(x: Tensor | None, along: int) -> tuple[Any, Any]:
+    """The tensor, and its strides between batches and between elements. Those that are broadcast are 0."""
+    if x is None:
+        return None, None
+    return x, tuple(x.stride(axis) if x.dim() >= -axis and x.size(axis) > 1 else 0 for axis in (-3, along))
+
+
+def _act(fusion: Fusion) -> str:
+    return "raw" if fusion.out_dtype == torch.int32 else fusion.act
+
+
+def _whole(a: Tensor) -> bool:
+    return a.dtype == torch.int8
+
+
+def _sum_type(a: Tensor) -> Any:
+    return tl.int32 if _whole(a) else tl.float32

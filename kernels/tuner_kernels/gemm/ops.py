@@ -6,48 +6,84 @@ import torch
 from torch import Tensor
 
 from tuner_kernels import dispatch
-from tuner_kernels.dtypes import NAMES
+from tuner_kernels.dtypes import ALL_NAMES, NAMES
+from tuner_kernels.gemm import arguments
+from tuner_kernels.gemm.fusion import Fusion, widening
 from tuner_kernels.gemm.launch import transposed
-from tuner_kernels.gemm.reference import ACTIVATIONS, reference
+from tuner_kernels.gemm.reference import reference
 from tuner_kernels.gemm.template import gemm
 from tuner_kernels.template import Shape
+from tuner_kernels.vendors import allows_tf32
 
 
 def fused_gemm(
-    a: Tensor, b: Tensor, *, bias: Tensor | None = None, act: str = "none", config: dispatch.Forced = None
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    act: str = "none",
+    residual: Tensor | None = None,
+    pre: str = "none",
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    config: dispatch.Forced = None,
 ) -> Tensor:
-    """act(a @ b + bias), for a [..., m, k] and b [k, n] with any strides, so a Linear passes `weight.T`.
+    """act(pre(a) @ b * scale_a * scale_b + bias) + residual.
 
-    b may also be [..., k, n], with a's leading dimensions.
+    a is [..., m, k] and b is [k, n] with any strides, so a Linear passes `weight.T`; or b has a's leading dimensions.
+    For swiglu b is [k, 2n], gate first. A scale is one fp32 value, or one for each row of a or column of b.
     """
-    dispatch.check_tensors(a=a, b=b, bias=bias)
-    if act not in ACTIVATIONS:
-        raise ValueError(f"act is {act!r}: use one of {', '.join(ACTIVATIONS)}")
-    if a.dim() < 1 or b.dim() < 2 or a.shape[-1] != b.shape[-2]:
-        raise ValueError(f"a is {list(a.shape)} and b is {list(b.shape)}: they must be [..., m, k] and [k, n]")
-    if b.dim() > 2 and a.shape[:-2] != b.shape[:-2]:
-        raise ValueError(f"a is {list(a.shape)} and b is {list(b.shape)}: a batched b needs a's leading dimensions")
-    if bias is not None and bias.shape != b.shape[-1:]:
-        raise ValueError(f"bias is {list(bias.shape)}: it must be [{b.shape[-1]}], one value for each column")
-    return torch.ops.tuner.gemm(a, b, bias, act, dispatch.as_text(config))
+    dispatch.check_placement(a=a, b=b, bias=bias, residual=residual, scale_a=scale_a, scale_b=scale_b)
+    out_dtype = out_dtype or (a.dtype if a.dtype in NAMES else torch.bfloat16)
+    arguments.check(a, b, Fusion(out_dtype, act, pre, False, bias, residual, scale_a, scale_b))
+    return torch.ops.tuner.gemm(a, b, out_dtype, act, pre, bias, residual, scale_a, scale_b, dispatch.as_text(config))
 
 
-def _run(a: Tensor, b: Tensor, bias: Tensor | None, act: str, config: str | None) -> Tensor:
-    if a.dim() != b.dim() or a.dim() > 3:
-        batch = (b.shape[:-2].numel(),) if b.dim() > 2 else ()
-        m = a.shape[-2] if batch else a.shape[:-1].numel()
-        out = _run(a.reshape(*batch, m, a.shape[-1]), b.reshape(*batch, *b.shape[-2:]), bias, act, config)
-        return out.view(*a.shape[:-1], b.shape[-1])
-    (*outer, m, k), n = a.shape, b.shape[-1]
-    if 0 in (*outer, m, n, k):
-        return reference(a, b, bias, act)
-    shape: Shape = {"m": m, "n": n, "k": k, "b": outer[0] if outer else 1}
-    shape |= {"layout": "nt"[transposed(a)] + "nt"[transposed(b)], "bias": int(bias is not None), "act": act}
-    return dispatch.run(gemm, shape | {"dtype": NAMES[a.dtype]}, config, a, b, bias, act)
+def _run(
+    a: Tensor, b: Tensor, out_dtype: torch.dtype, act: str, pre: str, bias: Tensor | None, residual: Tensor | None,
+    scale_a: Tensor | None, scale_b: Tensor | None, config: str | None,
+) -> Tensor:  # fmt: skip
+    (*rows, k), width = a.shape, b.shape[-1]
+    n, batch = width // widening(act), (b.shape[:-2].numel(),) if b.dim() > 2 else ()
+    m = rows[-1] if batch else a.shape[:-1].numel()
+    if folded := a.dim() != b.dim() or a.dim() > 3:
+        a, b = a.reshape(*batch, m, k), b.reshape(*batch, k, width)
+        residual = None if residual is None else residual.reshape(*batch, m, n)
+    tf32 = a.dtype == torch.float32 and allows_tf32(a.device)
+    scales = _spread(scale_a, *batch, m, 1), _spread(scale_b, *batch, 1, width)
+    fusion = Fusion(out_dtype, act, pre, tf32, bias, residual, *scales)
+    if 0 in (*batch, m, n, k):
+        out = reference(a, b, fusion).contiguous()
+    else:
+        out = dispatch.run(gemm, _key(a, b, fusion), config, a, b, fusion)
+    return out.view(*rows, n) if folded else out
 
 
-def _fake(a: Tensor, b: Tensor, *options: Any) -> Tensor:
-    return a.new_empty(*a.shape[:-1], b.shape[-1])
+def _spread(scale: Tensor | None, *sizes: int) -> Tensor | None:
+    return None if scale is None else scale.reshape(() if scale.numel() == 1 else sizes)
+
+
+def _key(a: Tensor, b: Tensor, fusion: Fusion) -> Shape:
+    (*outer, m, k), scales = a.shape, [x.dim() for x in (fusion.scale_a, fusion.scale_b) if x is not None]
+    return {
+        "m": m,
+        "n": b.shape[-1] // widening(fusion.act),
+        "k": k,
+        "b": outer[0] if outer else 1,
+        "layout": "nt"[transposed(a)] + "nt"[transposed(b)],
+        "bias": int(fusion.bias is not None),
+        "act": fusion.act,
+        "residual": int(fusion.residual is not None),
+        "pre": fusion.pre,
+        "scales": "row" if any(scales) else "tensor" if scales else "none",
+        "dtype": "tf32" if fusion.tf32 else ALL_NAMES[a.dtype],
+        "out": ALL_NAMES[fusion.out_dtype],
+    }
+
+
+def _fake(a: Tensor, b: Tensor, out_dtype: torch.dtype, act: str, *options: Any) -> Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[-1] // widening(act)), dtype=out_dtype)
 
 
 dispatch.define("gemm", _run, _fake)

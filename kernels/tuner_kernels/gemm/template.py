@@ -1,53 +1,80 @@
 """The `gemm` template."""
 
-from collections.abc import Callable
-from typing import Any
-
-import torch
-
-from tuner_kernels.dtypes import DTYPES, itemsize
+from tuner_kernels.dtypes import DTYPES, OPERANDS, OUTPUTS, itemsize
+from tuner_kernels.gemm import samples
+from tuner_kernels.gemm.arguments import MOST_INT8_TERMS, PRE
+from tuner_kernels.gemm.fusion import widening
 from tuner_kernels.gemm.launch import launch
+from tuner_kernels.gemm.peers import peers
 from tuner_kernels.gemm.reference import ACTIVATIONS, reference
-from tuner_kernels.sampling import sampled_rows
-from tuner_kernels.template import Config, Key, Shape, Template
+from tuner_kernels.hardware import Hardware
+from tuner_kernels.operands import cdiv
+from tuner_kernels.template import Config, Key, Shape, Space, Template
 from tuner_kernels.vendors import Planner
 
-Tensor = torch.Tensor
+_SPLITS = (2, 3, 4, 8, 16, 32)
+_FEWEST_TERMS = 64  # in one part of a split sum
+_LARGEST_TILE = 128 * 256
+_WAVES = 4
+_GATED = ("gelu_tanh", "silu", "swiglu")
 
 
-def _inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
-    def normal(*sizes: int, std: float = 1.0) -> Tensor:
-        return torch.empty(sizes, dtype=DTYPES[shape["dtype"]], device=device).normal_(std=std)
-
-    def matrix(rows: int, cols: int, order: str, std: float) -> Tensor:
-        return normal(shape["b"], cols, rows, std=std).mT if order == "t" else normal(shape["b"], rows, cols, std=std)
-
-    # Products of unit size land where activations bend and the bias matters.
-    m, n, k = shape["m"], shape["n"], shape["k"]
-    a, b = matrix(m, k, shape["layout"][0], 1.0), matrix(k, n, shape["layout"][1], k**-0.5)
-    return a, b, normal(n) if shape["bias"] else None, shape["act"]
+def _derive(given: Shape) -> Shape:
+    dtype = given.get("dtype", "bf16")
+    return {"out": dtype if dtype in DTYPES else "fp32" if dtype == "tf32" else "bf16"} | given
 
 
-def _aligned(config: Config, shape: Shape) -> bool:
-    """Descriptors need stored rows that are a multiple of 16 bytes."""
+def _check_shape(shape: Shape) -> None:
+    dtype = shape["dtype"]
+    if shape["pre"] != "none" and itemsize(dtype) == 1:
+        raise ValueError(f"pre={shape['pre']} cannot be applied to {dtype}: use bf16, fp16, fp32 or tf32")
+    fused = shape["bias"] or shape["residual"] or shape["act"] != "none" or shape["scales"] != "none"
+    if shape["out"] == "int32" and (dtype != "int8" or fused):
+        raise ValueError("out=int32 is for a plain int8 product: use bf16, fp16 or fp32")
+    if dtype == "int8" and shape["k"] > MOST_INT8_TERMS:
+        raise ValueError(f"an int8 sum of over {MOST_INT8_TERMS} terms can overflow: use a smaller k")
+
+
+def _splits(shape: Shape, hardware: Hardware) -> Space:
+    """Splitting the sum pays only where the output is too small to fill the device."""
+    cells = shape["b"] * max(shape["m"], 128) * shape["n"] * widening(shape["act"])
+    most = min(shape["k"] // _FEWEST_TERMS, 2 * hardware.cores * _LARGEST_TILE // cells)
+    return {"SPLIT_K": [1, *(count for count in _SPLITS if count <= most)]}
+
+
+def _legal(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    size = itemsize(shape["dtype"])
+    return (
+        config["BLOCK_K"] * size >= 32
+        and (config["LOADS"] == "pointers" or _describable(config, shape, size))
+        and (config["SPLIT_K"] == 1 or _splittable(config, shape, hardware))
+        # The hardware's tanh has 11 good bits, which only bf16 hides.
+        and not (config.get("APPROX") and (shape["out"] != "bf16" or shape["act"] not in _GATED))
+    )
+
+
+def _describable(config: Config, shape: Shape, size: int) -> bool:
+    """Descriptors need stored rows, and a tile's rows, that are a multiple of 16 bytes."""
     a_order, b_order = shape["layout"]
-    widths = ("m" if a_order == "t" else "k", "k" if b_order == "t" else "n", "n")
-    return config["LOADS"] == "pointers" or all(shape[name] * itemsize(shape["dtype"]) % 16 == 0 for name in widths)
+    a_row = shape["m"] | config["BLOCK_M"] if a_order == "t" else shape["k"]
+    b_row = shape["k" if b_order == "t" else "n"]
+    return (a_row * size | b_row * size | shape["n"] * itemsize(shape["out"])) % 16 == 0
 
 
-def _sample(a: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
-    rows = sampled_rows(a.shape[1], a.device)
-    return (a[:, rows], *others), lambda out: out[:, rows]
+def _splittable(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    """Every part has work, the parts fill the device a few times at most, and no knob is set that would do nothing."""
+    width = shape["n"] * widening(shape["act"])
+    tiles = shape["b"] * cdiv(shape["m"], config["BLOCK_M"]) * cdiv(width, config["BLOCK_N"])
+    return (
+        config["SPLIT_K"] * config["BLOCK_K"] <= shape["k"]
+        and config["SPLIT_K"] * tiles <= _WAVES * hardware.cores
+        and not config.get("APPROX")
+    )
 
 
-def _peers(a: Tensor, b: Tensor, bias: Tensor | None, act: str) -> dict[str, Callable[[], Tensor]]:
-    if len(a) > 1:
-        return {"eager": lambda: reference(a, b, bias, act)}
-    x, w = a[0], b[0]
-    peers = {"eager": lambda: ACTIVATIONS[act](torch.nn.functional.linear(x, w.T, bias))}
-    if bias is not None and act in ("relu", "gelu_tanh"):
-        peers["cuBLASLt"] = lambda: torch._addmm_activation(bias, x, w, use_gelu=act == "gelu_tanh")
-    return peers
+def _bytes(s: Shape) -> int:
+    operands = (s["m"] + s["n"] * widening(s["act"])) * s["k"] * itemsize(s["dtype"])
+    return s["b"] * (operands + (1 + s["residual"]) * s["m"] * s["n"] * itemsize(s["out"]))
 
 
 gemm = Template(
@@ -60,17 +87,23 @@ gemm = Template(
         "layout": Key(str, "nt", choices=("nt", "nn", "tn", "tt")),
         "bias": Key(int, 0, choices=(0, 1)),
         "act": Key(str, "none", choices=tuple(ACTIVATIONS)),
-        "dtype": Key(str, "bf16", choices=tuple(DTYPES)),
+        "residual": Key(int, 0, choices=(0, 1)),
+        "pre": Key(str, "none", choices=PRE),
+        "scales": Key(str, "none", choices=("none", "tensor", "row")),
+        "dtype": Key(str, "bf16", choices=tuple(OPERANDS)),
+        "out": Key(str, same_as="dtype", choices=tuple(OUTPUTS)),
     },
     short_form=("m", "n", "k"),
     example={"m": 96, "n": 128, "k": 128, "bias": 1, "act": "gelu_tanh"},
-    **Planner("gemm", _aligned).fields(),
-    host_knobs=("PERSISTENT",),
-    inputs=_inputs,
+    derive=_derive,
+    check_shape=_check_shape,
+    **Planner("gemm", _legal, _splits).fields(),
+    host_knobs=("PERSISTENT", "SPLIT_K"),
+    inputs=samples.inputs,
     launch=launch,
     reference=reference,
-    sample=_sample,
-    flops=lambda s: 2 * s["b"] * s["m"] * s["n"] * s["k"],
-    bytes=lambda s: s["b"] * (s["m"] * s["k"] + s["k"] * s["n"] + s["m"] * s["n"]) * itemsize(s["dtype"]),
-    peers=_peers,
+    sample=samples.some_rows,
+    flops=lambda s: 2 * s["b"] * s["m"] * s["n"] * widening(s["act"]) * s["k"],
+    bytes=_bytes,
+    peers=peers,
 )

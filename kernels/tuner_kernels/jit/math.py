@@ -32,6 +32,11 @@ def dot(a, b, acc, PRECISION: tl.constexpr):
             b = b.to(tl.float32)
     if a.dtype == tl.float32:
         acc = tl.dot(a, b, acc, input_precision=PRECISION)
+    elif a.dtype == tl.int8:
+        acc = tl.dot(a, b, acc, out_dtype=tl.int32)
+    elif a.dtype.is_fp8():
+        # Hopper sums fp8 products in about 14 bits. Like cuBLAS, move the sum into fp32 at least every 128 of them.
+        acc = tl.dot(a, b, acc, max_num_imprecise_acc=a.shape[1] if a.shape[1] < 128 else 128)
     else:
         acc = tl.dot(a, b, acc)
     return acc

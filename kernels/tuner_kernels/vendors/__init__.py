@@ -24,12 +24,18 @@ def hardware_of(device: torch.device) -> Hardware:
     return VENDORS[backend].describe(device.index or 0)
 
 
+def allows_tf32(device: torch.device) -> bool:
+    """Whether torch's own fp32 products may use TF32 on this device."""
+    hardware = hardware_of(device)
+    return VENDORS[hardware.backend].allows_tf32(hardware)
+
+
 @dataclass(frozen=True)
 class Planner:
     """A built-in template's space, default, picks and legality, from its own rule and the vendor's plan."""
 
     family: str
-    rule: Callable[[Config, Shape], bool]
+    rule: Callable[[Config, Shape, Hardware], bool]
     # Knobs that are the same for every vendor. The first value of each is its default.
     more_knobs: Callable[[Shape, Hardware], Space] = lambda shape, hardware: {}
 
@@ -41,7 +47,7 @@ class Planner:
 
     def legal(self, config: Config, shape: Shape, hardware: Hardware) -> bool:
         loadable = hardware.descriptors or config["LOADS"] == "pointers"
-        return loadable and self.rule(config, shape) and self._plan(hardware).fits(config, shape, hardware)
+        return loadable and self.rule(config, shape, hardware) and self._plan(hardware).fits(config, shape, hardware)
 
     def picks(self, shape: Shape, hardware: Hardware) -> list[Config]:
         return list(self._picks(shape, hardware))

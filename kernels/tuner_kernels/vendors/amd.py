@@ -37,6 +37,10 @@ def describe(index: int) -> Hardware:
     return Hardware("hip", card.name, arch, card.multi_processor_count, card.shared_memory_per_block, 16)
 
 
+def allows_tf32(hardware: Hardware) -> bool:
+    return hardware.arch == "gfx942" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def plan(family: str, hardware: Hardware) -> Plan:
     return _PLANS[family]
 

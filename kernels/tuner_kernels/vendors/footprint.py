@@ -21,7 +21,11 @@ def attention(config: Config, shape: Shape) -> Footprint:
 
 def gemm(config: Config, shape: Shape) -> Footprint:
     m, n, k = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"]
-    size = itemsize(shape["dtype"])
-    # A persistent program stages its output while the next tile's loads are in flight.
-    staged = m * n * size // config["SUBTILE"] if config["PERSISTENT"] and config["LOADS"] != "pointers" else 0
-    return Footprint((m + n) * k * size, staged, m * n)
+    split = config["SPLIT_K"] > 1
+    # A split sum is stored in 32 bits, and its epilogue is another kernel's.
+    sums = 2 if shape["act"] == "swiglu" and not split else 1
+    tile_bytes = m * n // config["SUBTILE"] * (4 if split else itemsize(shape["out"]))
+    # A persistent program stages its output, and its residual, while the next tile's loads are in flight.
+    tiles = 1 + (shape["residual"] and not split)
+    staged = tiles * tile_bytes if config["PERSISTENT"] and config["LOADS"] != "pointers" else 0
+    return Footprint((m + sums * n) * k * itemsize(shape["dtype"]), staged, sums * m * n)

@@ -54,6 +54,10 @@ def describe(index: int) -> Hardware:
     )
 
 
+def allows_tf32(hardware: Hardware) -> bool:
+    return bool(torch.backends.mkldnn.allow_tf32)
+
+
 @functools.cache
 def plan(family: str, hardware: Hardware) -> Plan:
     space, picks, tiles = _FAMILIES[family]

@@ -1,5 +1,7 @@
 """Triton's interpreter. Its spaces reach every code path of the kernels, on tiles that suit small shapes."""
 
+import torch
+
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.template import Space
 from tuner_kernels.vendors.plan import Plan, configs
@@ -35,6 +37,10 @@ _PLANS = {
 def describe(index: int) -> Hardware:
     # Three cores make a persistent program loop even on a small shape.
     return Hardware("cpu", "cpu", "interpreter", cores=3, shared_bytes=2**31, max_warps=64)
+
+
+def allows_tf32(hardware: Hardware) -> bool:
+    return torch.backends.mkldnn.matmul.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
 def plan(family: str, hardware: Hardware) -> Plan:

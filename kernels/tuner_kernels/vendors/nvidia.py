@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from tuner_kernels.dtypes import itemsize
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.template import Config, Shape, Space
 from tuner_kernels.vendors import footprint
@@ -37,6 +38,7 @@ _GEMM: Space = {
     "GROUP_M": [8, 16],
     "PERSISTENT": [0, 1],
     "SUBTILE": [1, 2],
+    "APPROX": [0, 1],
 }
 
 
@@ -45,6 +47,10 @@ def describe(index: int) -> Hardware:
     arch = f"{card.major}{card.minor}"
     shared = card.shared_memory_per_block_optin
     return Hardware("cuda", card.name, arch, card.multi_processor_count, shared, 32, descriptors=card.major >= 9)
+
+
+def allows_tf32(hardware: Hardware) -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def plan(family: str, hardware: Hardware) -> Plan:
@@ -140,15 +146,38 @@ def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
         rows = medium + large
     else:
         rows = large + medium
-    return configs(_GEMM, *rows, (32, 32, 32, 2, 4, "pointers", 8, 0, 1))
+    # The approximate tanh is never the default, so it runs only where a search has checked it.
+    picks = [_adapted(pick, shape) for pick in configs(_GEMM, *((*row, 0) for row in rows), (*rows[0], 1))]
+    return picks + configs(_GEMM, (32, 32, 32, 2, 4, "pointers", 8, 0, 1, 0))
+
+
+def _adapted(pick: Config, shape: Shape) -> Config:
+    """A pick for 16-bit operands and one accumulator, with the same bytes in a stage and the same registers."""
+    narrower = 2 if shape["act"] == "swiglu" or (shape["dtype"] == "fp8" and pick["BLOCK_N"] > 128) else 1
+    depth = pick["BLOCK_K"] * 2 // itemsize(shape["dtype"])
+    crowded = pick["PERSISTENT"] and (shape["residual"] or itemsize(shape["out"]) > 2)
+    return pick | {
+        "BLOCK_N": max(pick["BLOCK_N"] // narrower, 32),
+        "BLOCK_K": depth,
+        "SUBTILE": 2 if crowded else pick["SUBTILE"],
+    }
 
 
 def _attention_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
     return _fits(config, shape, hardware, footprint.attention(config, shape))
 
 
+def _gemm_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    tiles = footprint.gemm(config, shape)
+    if shape["dtype"] == "fp8" and hardware.arch == "90":
+        # Each step's products gather in an accumulator of their own before they join the sum.
+        gathered = min(config["BLOCK_M"], 16 * config["num_warps"]) * min(config["BLOCK_N"], 128)
+        tiles = tiles._replace(accumulators=tiles.accumulators + gathered)
+    return _fits(config, shape, hardware, tiles)
+
+
 _PLANS = {
     "attention": Plan(_ATTENTION, _attention_picks, _attention_fits),
     "decode": Plan(_DECODE, _decode_picks, _attention_fits),
-    "gemm": Plan(_GEMM, _gemm_picks, lambda c, s, h: _fits(c, s, h, footprint.gemm(c, s))),
+    "gemm": Plan(_GEMM, _gemm_picks, _gemm_fits),
 }
