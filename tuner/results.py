@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from tuner.errors import unknown
+from tuner.errors import BadInput, TunerError, unknown
 from tuner_db import Store, Study, Trial, spelled
 
 INTERPRETER_NOTE = "Interpreter times say nothing about a GPU: they only show that these configs are correct."
@@ -20,6 +20,20 @@ def read(db: str, kernel: str | None) -> list[Study]:
                 raise unknown(f"kernel in {db}", kernel, known)
             kernel = found[0]
         return store.studies(kernel)
+
+
+def of_one_setup(studies: list[Study], device: str | None) -> list[Study]:
+    """The current studies, which must all be of one kernel on one device."""
+    current = [study for study in studies if study.trials and not study.stale]
+    if not current:
+        raise TunerError("there are no results yet: run `tuner search`")
+    chosen = [study for study in current if device is None or study.setup.device.lower() == device.lower()]
+    if not chosen:
+        raise unknown("device", str(device), (study.setup.device for study in current))
+    for field in ("kernel", "device"):
+        if len(names := sorted({getattr(study.setup, field) for study in chosen})) > 1:
+            raise BadInput(f"there are results for {' and '.join(names)}: choose one with --{field}")
+    return chosen
 
 
 def as_json(study: Study, default: dict[str, Any] | None = None) -> dict[str, Any]:

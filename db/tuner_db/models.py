@@ -69,6 +69,7 @@ class FinalRow(Base):
     finalists: Mapped[list[dict[str, Any]]]
     default_config: Mapped[dict[str, Any]]
     seen_until: Mapped[float]
+    reach: Mapped[dict[str, Any] | None]
 
 
 class CompileFactRow(Base):

@@ -75,6 +75,8 @@ class Final:
     finalists: list[Finalist]  # the winner first
     default: Config
     seen_until: float  # when the last trial that it knew of ended
+    # The "effort" and the "knobs" of the last search that ended because more trials were unlikely to pay.
+    reach: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

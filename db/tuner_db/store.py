@@ -98,7 +98,9 @@ class Store:
         for row in sorted(trial_rows, key=lambda row: (row.finished_at, row.id)):
             trials[row.study_id].append(Trial(row.config, _record(Outcome, row), row.finished_at))
         finals = {
-            row.study_id: Final([Finalist(**entry) for entry in row.finalists], row.default_config, row.seen_until)
+            row.study_id: Final(
+                [Finalist(**each) for each in row.finalists], row.default_config, row.seen_until, row.reach
+            )
             for row in final_rows
         }
         return [

@@ -47,6 +47,7 @@ class Template:
     check_shape: Callable[[Shape], None] | None = None
     legal: Callable[[Config, Shape, Hardware], bool] | None = None
     picks: Callable[[Shape, Hardware], Sequence[Config]] | None = None
+    cost: Callable[[Config, Shape, Hardware], float] | None = None
     host_knobs: Sequence[str] = ()
     sample: Callable[..., tuple[Sequence[Any], Callable[[Any], Any]]] | None = None
     tolerance: float | None = None

@@ -8,6 +8,7 @@ from tuner.cli import display, options
 @click.command("bench")
 @click.option("--suite", "name", required=True, metavar="NAME", help="A suite of docs/performance.md, such as attn.")
 @options.device
+@options.effort
 @options.trials
 @options.db
 @options.as_json

@@ -50,6 +50,13 @@ def print_suite(found: dict[str, Any]) -> None:
     click.echo("A ratio is the peer's time over ours.")
 
 
+def print_replay(found: dict[str, Any]) -> None:
+    click.echo(f"{'regret':>7} {'p90':>6} {'trials':>7}  shape")
+    for row in (*found["shapes"], found | {"shape": "all"}):
+        click.echo(f"{row['regret']:>7.3f} {row['p90']:>6.3f} {row['trials']:>7.1f}  {row['shape']}")
+    click.echo("Regret is the time found over the optimum.")
+
+
 def print_screened(rows: list[dict[str, Any]]) -> None:
     click.echo(f"{'shared B':>9} {'regs':>5} {'spill B':>8} {'matrix':>7}  config")
     for row in sorted(rows, key=lambda row: (bool(row["error"]), row["spills"] or 0)):

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from tuner.search.budget import EFFORTS
+
 db = click.option(
     "--db",
     envvar="TUNER_DB",
@@ -19,6 +21,12 @@ device = click.option(
     "--device", default="auto", metavar="auto|xpu[:N]|cuda[:N]|cpu", help="auto takes the first found."
 )
 trials = click.option("--trials", type=click.IntRange(min=1), help="Distinct configs per shape, stored ones included.")
+effort = click.option(
+    "--effort", type=click.Choice(EFFORTS), help="Stop when more trials are unlikely to pay [default: normal]."
+)
+sampler = click.option(
+    "--sampler", type=click.Choice(["guided", "tpe", "random"]), default="guided", help="tpe and random are to compare."
+)
 only_kernel = click.option("--kernel", metavar="NAME", help="Only this kernel.")
 
 _SECONDS = {"ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}

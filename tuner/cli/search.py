@@ -13,6 +13,7 @@ from tuner.errors import TunerError
     "--shape", "shapes", required=True, multiple=True, help="name=value pairs, or sizes as 64x64x64. Repeatable."
 )
 @options.device
+@options.effort
 @options.trials
 @click.option(
     "--time", "time_s", callback=options.seconds, metavar="90s", help="Time to search, for all shapes together."
@@ -21,6 +22,7 @@ from tuner.errors import TunerError
 @click.option("--exhaustive", is_flag=True, help="Try every legal config.")
 @options.settings
 @click.option("--retry", type=click.Choice(["failed", "all"]), help="Measure stored configs again.")
+@options.sampler
 @options.seed
 @options.db
 @options.as_json

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import math
 import threading
 from collections.abc import Sequence
@@ -11,16 +10,15 @@ from typing import Any, Self
 
 from tuner.devices.base import Device, DeviceInfo
 from tuner.errors import TunerError
+from tuner.measure.builds import Builds
 from tuner.measure.ceilings import Ceilings
-from tuner.measure.compiler import Compiler, Unbuilt
+from tuner.measure.compiler import Compiler
 from tuner.measure.pool import Pool, room_for_workers
 from tuner.measure.runner import Runner
 from tuner.measure.station import Station
 from tuner.measure.worker import START_TIMEOUT_S
 from tuner_db import Outcome, Setup
 from tuner_kernels.template import Config, Shape
-
-log = logging.getLogger(__name__)
 
 
 class Bench:
@@ -38,7 +36,6 @@ class Bench:
         # One trial more than there are compilers keeps them busy while the device times.
         self.width = self._compilers + 1
         self.device_lock = threading.Lock()
-        self._warned = False
 
     def __enter__(self) -> Self:
         self._runner = Station(functools.partial(Runner, self._kernel, self._device), self._device.environment())
@@ -48,6 +45,7 @@ class Bench:
         except BaseException:
             self.__exit__()
             raise
+        self.builds = Builds(self.pool, self.info, self.timeout_s)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -60,19 +58,6 @@ class Bench:
     def ceilings(self) -> Ceilings:
         with self.device_lock:
             return self._runner.ask("ceilings", timeout_s=START_TIMEOUT_S)
-
-    def build(self, shape: Shape, config: Config) -> Outcome | None:
-        """None if there is no pool or it could not tell."""
-        if not self._compilers:
-            return None
-        limit, prepare = self.info.hardware.shared_bytes, (self.info.target, shape)
-        built = self.pool.attempt("build", config, limit, timeout_s=self.timeout_s, prepare=prepare)
-        if not isinstance(built, Unbuilt):
-            return built
-        if not (built.reached_compiler or self._warned):
-            self._warned = True
-            log.warning("Compiling one config at a time, since the template fails on meta tensors: %s", built.reason)
-        return None
 
     def run(self, shape: Shape, seed: int, method: str, *args: Any, timeout_s: float | None = None) -> Any:
         def prepare() -> None:
@@ -90,6 +75,9 @@ class Track:
         self._abandoned = False
         self.width = bench.width
         self.best_us = math.inf
+
+    def built(self) -> list[Config]:
+        return self._bench.builds.built(self._shape)
 
     def submit(self, config: Config) -> Future[Outcome]:
         return self._bench.pool.threads.submit(self._trial, config)
@@ -117,7 +105,7 @@ class Track:
         return result
 
     def _trial(self, config: Config) -> Outcome:
-        built = self._bench.build(self._shape, config)
+        built = self._bench.builds.build(self._shape, config)
         if built and built.status != "ok":
             return built
         with self._bench.device_lock:

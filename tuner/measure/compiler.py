@@ -64,6 +64,32 @@ class Compiler:
             return Outcome("invalid", "compile", message, compile_s=seconds, facts={"shared": shared})
         return Outcome("ok", "compile", compile_s=seconds)
 
+    def specialisation(self, config: Config) -> tuple[str, ...] | None:
+        """Triton's keys for the binaries that a launch would need. Nothing is compiled."""
+        if isinstance(self._inputs, Unbuilt):
+            return None
+        keys = []
+
+        def note(key: Any, **_: Any) -> bool:
+            keys.append(str(key))
+            return True
+
+        def look_up(kernel: Any, kwargs: dict[str, Any], run: Callable[..., Any]) -> None:
+            # The hook is told only of misses.
+            kernel.device_caches.clear()
+            run(warmup=True)
+
+        try:
+            with triton.knobs.runtime.scope(), intercepted(look_up):
+                triton.knobs.runtime.jit_cache_hook = note
+                self._template.launch(grf.spelled(dict(config), triton.__version__), *self._inputs)
+        except Exception:
+            return None
+        return tuple(keys)
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(self._template, *args)
+
 
 def over_limit(shared: int, limit: int) -> str:
     """Compiling does not check this."""

@@ -28,6 +28,9 @@ class Pool:
             self._idle.put(station)
         self.threads = ThreadPoolExecutor(2 * size + 2)
 
+    def __len__(self) -> int:
+        return len(self._stations)
+
     def __enter__(self) -> Self:
         return self
 
@@ -36,8 +39,8 @@ class Pool:
             closers.map(Station.close, self._stations)
         self.threads.shutdown(cancel_futures=True)
 
-    def ask(self, method: str) -> Any:
-        return self._on_a_station(lambda station: station.ask(method, timeout_s=START_TIMEOUT_S))
+    def ask(self, method: str, *args: Any) -> Any:
+        return self._on_a_station(lambda station: station.ask(method, *args, timeout_s=START_TIMEOUT_S))
 
     def attempt(self, method: str, *args: Any, timeout_s: float, prepare: Sequence[Any] = ()) -> Any:
         """A config's compile. With `prepare`, the worker's method of that name runs first, outside the deadline."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tuner.devices.base import Call
 
 # A run this short is mostly its cache wipe, and never nears the power limit.
-_LIGHT_US, _LIGHT_RUNS = 100, 80
+LIGHT_US, _LIGHT_RUNS = 100, 80
 
 
 class Pace(NamedTuple):
@@ -18,7 +18,7 @@ class Pace(NamedTuple):
     settling: float  # the share of a turn that does not count
 
     def runs(self, us: float) -> int:
-        return min(int(self.turn_s * 1e6 / us) + 1, self.most_runs if us > _LIGHT_US else _LIGHT_RUNS)
+        return min(int(self.turn_s * 1e6 / us) + 1, self.most_runs if us > LIGHT_US else _LIGHT_RUNS)
 
 
 # A power-limited card takes about 100 ms to find a kernel's own clocks. Finalists get that long, since the fastest

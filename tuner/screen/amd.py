@@ -16,8 +16,12 @@ class Amd:
     archs = ("gfx942",)
 
     def __init__(self, arch: str) -> None:
-        self.hardware = Hardware("hip", f"hip:{arch}", arch, cores=304, shared_bytes=64 * 1024, max_warps=16)
+        self.hardware = self.card(arch)
         self.compiler = triton.__version__
+
+    @staticmethod
+    def card(arch: str) -> Hardware:
+        return Hardware("hip", f"hip:{arch}", arch, cores=304, shared_bytes=64 * 1024, max_warps=16)
 
     def open(self) -> None:
         compile_for(GPUTarget("hip", self.hardware.arch, 64))

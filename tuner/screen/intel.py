@@ -1,5 +1,6 @@
 """Screens for Intel GPUs: a Triton makes SPIR-V, and ocloc makes the native binary that the figures are read from."""
 
+import dataclasses
 import functools
 import io
 import os
@@ -50,16 +51,11 @@ class Intel:
         ocloc_version = subprocess.run([self._ocloc, "--version"], capture_output=True, text=True).stdout.strip()
         # Never just Triton's version: on a card it is the driver, and not this ocloc, that makes the native code.
         self.compiler = f"triton-xpu {self._triton}, ocloc {ocloc_version}"
-        self.hardware = Hardware(
-            backend="xpu",
-            name=f"xpu:{arch}",
-            arch=arch,
-            cores=_CARDS[arch][1],
-            shared_bytes=128 * 1024,
-            max_warps=64,
-            descriptors=self._installed,
-            grf_modes=("128", "256"),
-        )
+        self.hardware = dataclasses.replace(self.card(arch), descriptors=self._installed)
+
+    @staticmethod
+    def card(arch: str) -> Hardware:
+        return Hardware("xpu", f"xpu:{arch}", arch, _CARDS[arch][1], 128 * 1024, 64, grf_modes=("128", "256"))
 
     def open(self) -> None:
         if self._installed:

@@ -17,6 +17,7 @@ from tuner.screen.screener import Screener
 from tuner.screen.target import Target
 from tuner.search import space
 from tuner_db import Outcome, Screened, Screening, Store, canonical
+from tuner_kernels import Hardware
 from tuner_kernels.template import Config
 
 log = logging.getLogger(__name__)
@@ -37,10 +38,20 @@ class Request:
 
 
 def choose_target(text: str) -> Target:
+    vendor, arch = _parsed(text)
+    return vendor(arch)
+
+
+def typical_card(text: str) -> Hardware:
+    vendor, arch = _parsed(text)
+    return vendor.card(arch)
+
+
+def _parsed(text: str) -> tuple[type[Intel | Nvidia | Amd], str]:
     backend, _, arch = text.lower().partition(":")
     if backend not in _VENDORS or arch not in _VENDORS[backend].archs:
         raise unknown("target", text, (f"{name}:{arch}" for name, kind in _VENDORS.items() for arch in kind.archs))
-    return _VENDORS[backend](arch)
+    return _VENDORS[backend], arch
 
 
 def run(request: Request, progress: Callable[[int, int], None]) -> list[Screened]:

@@ -21,11 +21,13 @@ class Nvidia:
     archs = tuple(_CARDS)
 
     def __init__(self, arch: str) -> None:
-        cores, shared_kib = _CARDS[arch]
-        self.hardware = Hardware(
-            "cuda", f"cuda:{arch}", arch, cores, shared_kib * 1024, 32, descriptors=int(arch) >= 90
-        )
+        self.hardware = self.card(arch)
         self.compiler = triton.__version__
+
+    @staticmethod
+    def card(arch: str) -> Hardware:
+        cores, shared_kib = _CARDS[arch]
+        return Hardware("cuda", f"cuda:{arch}", arch, cores, shared_kib * 1024, 32, descriptors=int(arch) >= 90)
 
     def open(self) -> None:
         compile_for(GPUTarget("cuda", int(self.hardware.arch), 32))

@@ -9,7 +9,7 @@ from tuner.errors import TunerError
 from tuner_db import Finalist, Outcome, Trial
 from tuner_kernels.template import Config
 
-_MOST_ENTRANTS = 5
+MOST_ENTRANTS = 5
 # One this far behind cannot win, and would let a power-limited card rest between the others' turns.
 _FAR_BEHIND = 1.15
 # One race settles it only by this margin over the noise. Short of it, the leader and the default race again.
@@ -30,8 +30,9 @@ class Racetrack(Protocol):
 
 
 def hold(
-    track: Racetrack, trials: Sequence[Trial], default: Config, record: Callable[[Config, Outcome], None]
-) -> list[Finalist]:
+    track: Racetrack, trials: Sequence[Trial], default: Config, record: Callable[[Config, Outcome], None],
+    most: int = MOST_ENTRANTS,
+) -> list[Finalist]:  # fmt: skip
     """The finalists, winner first. One that fails is recorded, and the next fastest takes its place."""
     correct = [(trial.outcome.us, trial.config) for trial in trials if trial.outcome.us is not None]
     waiting = sorted(correct, key=lambda entry: (entry[1] != default, entry[0]))
@@ -45,9 +46,7 @@ def hold(
 
     unexplained = 0
     while True:
-        while (
-            waiting and len(entrants) < _MOST_ENTRANTS and all(waiting[0][0] < _FAR_BEHIND * us for us, _ in entrants)
-        ):
+        while waiting and len(entrants) < most and all(waiting[0][0] < _FAR_BEHIND * us for us, _ in entrants):
             us, config = waiting.pop(0)
             if passes(config, track.recheck(config)):
                 entrants.append((us, config))

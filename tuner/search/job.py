@@ -13,13 +13,15 @@ from tuner.devices.base import Device
 from tuner.errors import BadInput
 from tuner.measure.bench import Bench
 from tuner.search import leads, limits, loop, space
+from tuner.search.ahead import Lookahead
+from tuner.search.budget import EFFORTS, Budget
 from tuner_db import Setup, Store, Study, canonical
 from tuner_kernels import Template
 from tuner_kernels.template import Config, Shape
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TRIALS = {"device": 160, "interpreter": 8}
+_INTERPRETER_TRIALS = 8
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Request:
     settings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     retry: str | None = None
     seed: int = 0
+    effort: str | None = None
+    sampler: str = "guided"
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,7 @@ class Job:
     request: Request
     template: Template
     shapes: list[tuple[Shape, space.SearchSpace]]
-    trials: float
-    end: float
+    budget: Budget  # its deadline is for all shapes together
     store: Store
     bench: Bench
 
@@ -61,16 +64,21 @@ class Job:
         earlier = store.studies(self.template.name)
         screenings = store.screenings(self.template.name, f"{hardware.backend}:{hardware.arch}")
         _announce_staleness(earlier, bench.setup)
+        searched = [study.shape for study in earlier if study.setup == bench.setup and study.final]
+        budget = dataclasses.replace(self.budget, check=bench.check)
+        ahead = Lookahead(bench, self.shapes, request.settings, budget, lambda shape: shape not in searched)
+        known = {study.id: study for study in earlier}
         results: list[Result] = []
-        for shape, configs in self.shapes:
+        for index, (shape, _) in enumerate(self.shapes):
             now = time.monotonic()
-            deadline = now + (self.end - now) / (len(self.shapes) - len(results))
-            budget = loop.Budget(self.trials, deadline, request.timeout_s, request.retry, request.seed, bench.check)
+            share = dataclasses.replace(budget, deadline=now + (budget.deadline - now) / (len(self.shapes) - index))
+            configs = ahead.begin(index)
             study_id = store.begin_study(bench.setup, shapes.key_rules(self.template), shape)
             progress = watch(store.study(study_id).title)
-            known = leads.gather(bench.setup, shape, configs, earlier, screenings, [r.study for r in results])
-            measured = loop.search(store, study_id, configs, bench.track(shape, request.seed), budget, known, progress)
-            results.append(Result(store.study(study_id), measured, configs.default))
+            found = leads.gather(bench.setup, shape, configs, list(known.values()), screenings)
+            measured = loop.search(store, study_id, configs, bench.track(shape, request.seed), share, found, progress)
+            known[study_id] = store.study(study_id)
+            results.append(Result(known[study_id], measured, configs.default))
         return results
 
 
@@ -81,15 +89,14 @@ def run(request: Request, device: Device, watch: Callable[[str], loop.Progress])
 
 @contextlib.contextmanager
 def started(request: Request, device: Device) -> Iterator[Job]:
-    end = time.monotonic() + (request.time_s or math.inf)
+    budget = _budget(request, device)
     template = templates.load(request.kernel)
     wanted = list({canonical(shape): shape for shape in (shapes.parse(template, s) for s in request.shapes)}.values())
     if device.timing == "interpreter":
         for shape in wanted:
             limits.check_interpretable(template, shape)
-    unbounded = request.exhaustive or request.time_s
-    trials = request.trials or (math.inf if unbounded else DEFAULT_TRIALS[device.timing])
 
+    trials = budget.trials * len(wanted)
     with Store(request.db, create=True) as store, Bench(request.kernel, device, request.timeout_s, trials) as bench:
         hardware = bench.info.hardware
         for shape in wanted:
@@ -97,7 +104,21 @@ def started(request: Request, device: Device) -> Iterator[Job]:
         spaces = [space.build(template, shape, hardware, request.settings) for shape in wanted]
         if request.exhaustive and any(each.sampled for each in spaces):
             raise BadInput(f"the space has over {space.MOST_CONFIGS:,} configs: narrow it with --set, or use --trials")
-        yield Job(request, template, list(zip(wanted, spaces, strict=True)), trials, end, store, bench)
+        yield Job(request, template, list(zip(wanted, spaces, strict=True)), budget, store, bench)
+
+
+def _budget(request: Request, device: Device) -> Budget:
+    """With no limit given, a search runs at normal effort."""
+    if request.effort and request.exhaustive:
+        raise BadInput("--effort stops a search early, and --exhaustive tries everything: drop one")
+    trials, effort = request.trials or math.inf, request.effort
+    if not (request.trials or request.time_s or request.exhaustive or effort):
+        trials, effort = (trials, "normal") if device.timing == "device" else (_INTERPRETER_TRIALS, None)
+    deadline = time.monotonic() + (request.time_s or math.inf)
+    return Budget(
+        trials, deadline, request.timeout_s, request.retry, request.seed,
+        effort=EFFORTS[effort] if effort else None, sampler=request.sampler,
+    )  # fmt: skip
 
 
 def _announce_staleness(earlier: list[Study], setup: Setup) -> None:

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tuner.search import neighbours
 from tuner.search.space import SearchSpace
+from tuner.search.surrogate import Evidence
 from tuner_db import Screened, Screening, Setup, Study, canonical
 from tuner_kernels.template import Config, Shape
 
 # A small spill is often the price of the fastest config. Intel's driver draws the same line.
 _HEAVY_SPILL_BYTES = 1000
-_SIBLINGS = 6
+_WINNERS = 2
+
+Screenings = Sequence[tuple[Screening, list[Screened]]]
 
 
 @dataclass(frozen=True)
@@ -17,21 +21,27 @@ class Leads:
     first: list[Config] = field(default_factory=list)  # tried right after the default
     spill_free: list[Config] = field(default_factory=list)  # fill the first half of the budget
     last: list[Config] = field(default_factory=list)  # tried only when nothing else is left
+    neighbours: list[Evidence] = field(default_factory=list)
 
 
 def gather(
     setup: Setup,
     shape: Shape,
     space: SearchSpace,
-    earlier: list[Study],
-    screenings: list[tuple[Screening, list[Screened]]],
-    siblings: Sequence[Study] = (),
+    earlier: Sequence[Study],
+    screenings: Screenings = (),
 ) -> Leads:
-    winners = [best.config for study in earlier if study.shape == shape and (best := study.best)]
-    # What won the job's last few shapes is already compiled.
-    winners += [best.config for study in siblings[-_SIBLINGS:] if (best := study.best)]
+    near = neighbours.nearest(setup, shape, earlier)
+    winners = [neighbours.translated(study.best.config, space) for _, study in near[:_WINNERS] if study.best]
+    return Leads(winners, *_screened(setup, shape, space, screenings), neighbours.evidence(space, near))
+
+
+def _screened(
+    setup: Setup, shape: Shape, space: SearchSpace, screenings: Screenings
+) -> tuple[list[Config], list[Config]]:
+    """The configs that the nearest screening found spill-free, and those that it found hopeless."""
     if not screenings:
-        return Leads(winners)
+        return [], []
 
     def distance(entry: tuple[Screening, list[Screened]]) -> tuple[int, bool, bool]:
         screening = entry[0]
@@ -43,7 +53,7 @@ def gather(
     clean = [each.config for each in entries if not each.error and each.facts["spills"] == 0]
     if not any(distance(nearest)):
         heavy = [each.config for each in entries if each.error or each.facts["spills"] > _HEAVY_SPILL_BYTES]
-        return Leads(winners, clean, heavy)
+        return clean, heavy
 
     # Another compiler's figures rule nothing out. They carry over to values of the knobs that it held fixed.
     varied = [name for name in space.knobs if len({each.config.get(name) for each in entries}) > 1]
@@ -52,4 +62,4 @@ def gather(
         return canonical({name: config.get(name) for name in varied})
 
     liked = set(map(likeness, clean))
-    return Leads(winners, [config for config in space.legal if likeness(config) in liked])
+    return [config for config in space.legal if likeness(config) in liked], []

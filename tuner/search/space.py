@@ -1,12 +1,15 @@
 """The configs that a search may try."""
 
+import contextlib
+import functools
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tuner.errors import BadInput, described, unknown
+from tuner.search.candidates import Candidates
 from tuner_kernels import Hardware, Template
 from tuner_kernels.template import Config, Shape, Value
 from tuner_kernels.vendors import grf
@@ -20,17 +23,47 @@ _WORDS: dict[str, Value] = {"true": True, "false": False, "none": None}
 @dataclass(frozen=True)
 class SearchSpace:
     knobs: dict[str, list[Value]]
-    legal: list[Config]
     default: Config
     picks: list[Config]  # legal, and worth trying first
     sampled: bool
     allows: Callable[[Config], bool]  # also for stored configs outside today's values
+    cost: Callable[[Config, Shape], float]  # for any shape
+    # Takes up to a second, so it waits until the shape's turn, or runs in a worker.
+    survey: Callable[[], Candidates]
+
+    @functools.cached_property
+    def candidates(self) -> Candidates:
+        return self.survey()
+
+    @property
+    def legal(self) -> list[Config]:
+        return list(map(self.candidates.config, self.candidates.points.tolist()))
 
 
 def build(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> SearchSpace:
     """`settings` replaces the values of some knobs, as `--set` spells them."""
-    try:
+    with _blamed(template):
         return _build(template, shape, hardware, settings)
+
+
+def survey(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> Candidates:
+    return build(template, shape, hardware, settings).survey()
+
+
+def cost_of(template: Template, hardware: Hardware, config: Config, shape: Shape) -> float:
+    try:
+        estimate = float(template.cost(config, shape, hardware)) if template.cost else 1.0
+    except Exception as error:
+        raise BadInput(f"`cost` of template {template.name} failed ({described(error)}): mend it") from error
+    if not estimate > 0:
+        raise BadInput(f"`cost` of template {template.name} gives {estimate} for {config}: make it positive")
+    return estimate
+
+
+@contextlib.contextmanager
+def _blamed(template: Template) -> Iterator[None]:
+    try:
+        yield
     except BadInput:
         raise
     except Exception as error:
@@ -78,7 +111,7 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
         values = [_stored({name: value}, hardware)[name] for value in values]
         if not values or not all(isinstance(value, Value) for value in (*values, default[name])):
             raise BadInput(f"knob {name} of template {template.name} needs a list of numbers, strings, bools or None")
-        knobs[name] = _ordered(values)
+        knobs[name] = ordered(values)
 
     def allowed(config: Config) -> bool:
         return (
@@ -86,15 +119,24 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
         )
 
     sampled = math.prod(map(len, knobs.values())) > MOST_CONFIGS
-    rows = _sample(list(knobs.values())) if sampled else itertools.product(*knobs.values())
-    legal = list(filter(allowed, (dict(zip(knobs, row, strict=True)) for row in rows)))
-    if not legal:
+    cost = functools.partial(cost_of, template, hardware)
+
+    def legal() -> Iterator[Config]:
+        rows = _sample(list(knobs.values())) if sampled else itertools.product(*knobs.values())
+        return filter(allowed, (dict(zip(knobs, row, strict=True)) for row in rows))
+
+    def survey() -> Candidates:
+        with _blamed(template):
+            configs = list(legal())
+        return Candidates.of(knobs, configs, [cost(config, shape) for config in configs])
+
+    if next(legal(), None) is None:
         raise BadInput(f"no config of {template.name} is legal for this shape on {hardware.name}: widen it with --set")
     if not allowed(default):
         raise BadInput(f"the default of template {template.name} is not legal for this shape: make it one that is")
     picks = [default | _stored(pick, hardware) for pick in (template.picks(shape, hardware) if template.picks else ())]
     picks = [pick for pick in picks if within(knobs, pick) and allowed(pick)]
-    return SearchSpace(knobs, legal, {name: default[name] for name in knobs}, picks, sampled, allowed)
+    return SearchSpace(knobs, {name: default[name] for name in knobs}, picks, sampled, allowed, cost, survey)
 
 
 def within(knobs: Mapping[str, Sequence[Value]], config: Config) -> bool:
@@ -108,7 +150,7 @@ def _stored(config: Config, hardware: Hardware) -> Config:
         raise BadInput(str(error)) from error
 
 
-def _ordered(values: list[Value]) -> list[Value]:
+def ordered(values: list[Value]) -> list[Value]:
     unique = list(dict.fromkeys(values))
     numbers = [value for value in unique if isinstance(value, int | float)]
     return [*sorted(numbers), *(value for value in unique if not isinstance(value, int | float))]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tuner_kernels.attention import keys, launch, peers, reference, splits
+from tuner_kernels.attention import cost, keys, launch, peers, reference, splits
 from tuner_kernels.attention.cache import Cache, Start
 from tuner_kernels.attention.samples import indices, normal, paged_cache
 from tuner_kernels.dtypes import itemsize
@@ -64,6 +64,7 @@ attn_decode = Template(
     example={"b": 1, "h": 4, "hkv": 1, "sk": 192, "d": 32},
     check_shape=_check,
     **Planner("decode", keys.aligned, _host_knobs).fields(),
+    cost=cost.decode,
     host_knobs=("PACK", "SPLITS"),
     inputs=_inputs,
     launch=launch.decode,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tuner_kernels import dispatch
-from tuner_kernels.attention import arguments, keys, launch, peers, reference
+from tuner_kernels.attention import arguments, cost, keys, launch, peers, reference
 from tuner_kernels.attention.samples import normal
 from tuner_kernels.attention.scoring import Scoring
 from tuner_kernels.dtypes import itemsize
@@ -89,6 +89,7 @@ attn = Template(
     example={"h": 2, "hkv": 1, "s": 96, "d": 32, "causal": 1},
     check_shape=keys.check_heads,
     **Planner("attention", keys.aligned).fields(),
+    cost=cost.dense,
     inputs=_inputs,
     launch=launch.dense,
     reference=lambda *inputs: reference.dense(*inputs)[0],

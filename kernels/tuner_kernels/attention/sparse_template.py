@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner_kernels.attention import flex, keys, launch, patterns, reference, splits
+from tuner_kernels.attention import cost, flex, keys, launch, patterns, reference, splits
 from tuner_kernels.attention.cache import Cache, Rotary
 from tuner_kernels.attention.launch import Layouts
 from tuner_kernels.attention.samples import indices, normal
@@ -92,6 +92,7 @@ attn_sparse = Template(
     example={"h": 2, "hkv": 1, "s": 96, "d": 32, "block": 32, "local": 1, "stride": 2, "rotary": 1},
     check_shape=_check,
     **Planner("attention", _legal, _host_knobs).fields(),
+    cost=cost.sparse,
     host_knobs=("SPLITS",),
     inputs=_inputs,
     launch=launch.sparse,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner_kernels.attention import keys, launch, lengths, peers, reference
+from tuner_kernels.attention import cost, keys, launch, lengths, peers, reference
 from tuner_kernels.attention.cache import Cache
 from tuner_kernels.attention.launch import Packing, Tags
 from tuner_kernels.attention.samples import indices, normal, paged_cache
@@ -78,6 +78,7 @@ attn_varlen = Template(
     example={"lengths": "70/0/33", "h": 2, "hkv": 1, "d": 32, "mask": "causal"},
     check_shape=_check,
     **Planner("attention", _legal).fields(),
+    cost=cost.varlen,
     inputs=_inputs,
     launch=launch.varlen,
     reference=lambda *inputs: reference.varlen(*inputs)[0],

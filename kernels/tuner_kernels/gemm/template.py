@@ -1,7 +1,7 @@
 """The `gemm` template."""
 
 from tuner_kernels.dtypes import DTYPES, OPERANDS, OUTPUTS, itemsize
-from tuner_kernels.gemm import samples
+from tuner_kernels.gemm import cost, samples
 from tuner_kernels.gemm.arguments import MOST_INT8_TERMS, PRE
 from tuner_kernels.gemm.fusion import widening
 from tuner_kernels.gemm.launch import launch
@@ -72,11 +72,6 @@ def _splittable(config: Config, shape: Shape, hardware: Hardware) -> bool:
     )
 
 
-def _bytes(s: Shape) -> int:
-    operands = (s["m"] + s["n"] * widening(s["act"])) * s["k"] * itemsize(s["dtype"])
-    return s["b"] * (operands + (1 + s["residual"]) * s["m"] * s["n"] * itemsize(s["out"]))
-
-
 gemm = Template(
     name="gemm",
     shape={
@@ -98,12 +93,13 @@ gemm = Template(
     derive=_derive,
     check_shape=_check_shape,
     **Planner("gemm", _legal, _splits).fields(),
+    cost=cost.clocks,
     host_knobs=("PERSISTENT", "SPLIT_K"),
     inputs=samples.inputs,
     launch=launch,
     reference=reference,
     sample=samples.some_rows,
     flops=lambda s: 2 * s["b"] * s["m"] * s["n"] * widening(s["act"]) * s["k"],
-    bytes=_bytes,
+    bytes=cost.traffic,
     peers=peers,
 )

@@ -5,7 +5,7 @@ import torch
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.template import Config, Space
 from tuner_kernels.vendors import footprint
-from tuner_kernels.vendors.plan import Plan, configs
+from tuner_kernels.vendors.plan import Core, Plan, configs
 
 _ATTENTION: Space = {
     "BLOCK_M": [16, 32, 64, 128, 256],
@@ -39,6 +39,11 @@ def describe(index: int) -> Hardware:
 
 def allows_tf32(hardware: Hardware) -> bool:
     return hardware.arch == "gfx942" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def core(config: Config, hardware: Hardware) -> Core:
+    buffers = max(config["num_stages"] - 1, 1)
+    return Core(2048, 8, lanes=64, team=1, buffers=buffers, registers=2**17, fewest_registers=32, most_registers=512)
 
 
 def plan(family: str, hardware: Hardware) -> Plan:

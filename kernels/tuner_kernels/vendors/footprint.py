@@ -29,3 +29,12 @@ def gemm(config: Config, shape: Shape) -> Footprint:
     tiles = 1 + (shape["residual"] and not split)
     staged = tiles * tile_bytes if config["PERSISTENT"] and config["LOADS"] != "pointers" else 0
     return Footprint((m + sums * n) * k * itemsize(shape["dtype"]), staged, sums * m * n)
+
+
+def indirect(shape: Shape) -> bool:
+    return bool(shape.get("page") or shape.get("block"))
+
+
+def depth(stages: int, shape: Shape) -> int:
+    """Where addresses come from a table, half of the stages go to loading those."""
+    return (stages + 1) // 2 if indirect(shape) else stages

@@ -9,7 +9,7 @@ import triton
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.template import Config, Shape, Space
 from tuner_kernels.vendors import footprint, grf
-from tuner_kernels.vendors.plan import Plan, configs
+from tuner_kernels.vendors.plan import Core, Plan, configs
 
 _ARCH_BY_ID_BYTE = {0x0B: "pvc", 0xE2: "bmg"}
 _REGISTER_BYTES = 64
@@ -56,6 +56,15 @@ def describe(index: int) -> Hardware:
 
 def allows_tf32(hardware: Hardware) -> bool:
     return bool(torch.backends.mkldnn.allow_tf32)
+
+
+def core(config: Config, hardware: Hardware) -> Core:
+    flops, memory_bytes = (4096, 14) if hardware.arch == "pvc" else (2048, 8)
+    # The mode, and not the kernel's need, sets a thread's registers, and so how many threads an Xe core holds.
+    held = int(config["grf_mode"])
+    return Core(
+        flops, memory_bytes, lanes=16, team=1, buffers=0, registers=2**17, fewest_registers=held, most_registers=held
+    )
 
 
 @functools.cache

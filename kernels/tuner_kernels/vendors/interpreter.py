@@ -3,8 +3,8 @@
 import torch
 
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.template import Space
-from tuner_kernels.vendors.plan import Plan, configs
+from tuner_kernels.template import Config, Space
+from tuner_kernels.vendors.plan import Core, Plan, configs
 
 _STYLES = ["pointers", "descriptors", "tma"]
 _ATTENTION: Space = {
@@ -41,6 +41,11 @@ def describe(index: int) -> Hardware:
 
 def allows_tf32(hardware: Hardware) -> bool:
     return torch.backends.mkldnn.matmul.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+def core(config: Config, hardware: Hardware) -> Core:
+    """A nominal one, so that a search takes the same path as on a GPU."""
+    return Core(1024, 8, lanes=32, team=1, buffers=0, registers=2**16, fewest_registers=32, most_registers=255)
 
 
 def plan(family: str, hardware: Hardware) -> Plan:

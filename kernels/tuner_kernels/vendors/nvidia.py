@@ -8,7 +8,7 @@ from tuner_kernels.dtypes import itemsize
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.template import Config, Shape, Space
 from tuner_kernels.vendors import footprint
-from tuner_kernels.vendors.plan import Plan, configs
+from tuner_kernels.vendors.plan import Core, Plan, configs
 
 _ATTENTION: Space = {
     "BLOCK_M": [16, 32, 64, 128, 256],
@@ -41,6 +41,10 @@ _GEMM: Space = {
     "APPROX": [0, 1],
 }
 
+# A multiprocessor's 16-bit FLOPs and memory bytes in a clock, on the data centre cards and on the others.
+_RATES = {"80": (2048, 12), "90": (4096, 16), "100": (8192, 28), "103": (8192, 28)}
+_OTHER_RATES = 1024, 4
+
 
 def describe(index: int) -> Hardware:
     card: Any = torch.cuda.get_device_properties(index)
@@ -53,6 +57,22 @@ def allows_tf32(hardware: Hardware) -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def core(config: Config, hardware: Hardware) -> Core:
+    flops, memory_bytes = _RATES.get(hardware.arch, _OTHER_RATES)
+    modern = flops > 2048
+    grouped = modern and config["BLOCK_M"] >= 64 and config["num_warps"] >= 4
+    return Core(
+        flops=flops / 2 if modern and not grouped else flops,
+        memory_bytes=memory_bytes,
+        lanes=32,
+        team=4 if grouped else 1,
+        buffers=max(config["num_stages"] - (not grouped), 1),
+        registers=2**16,
+        fewest_registers=32,
+        most_registers=config.get("maxnreg") or 255,
+    )
+
+
 def plan(family: str, hardware: Hardware) -> Plan:
     return _PLANS[family]
 
@@ -61,7 +81,7 @@ def _fits(config: Config, shape: Shape, hardware: Hardware, tiles: footprint.Foo
     hopper = int(hardware.arch) >= 90
     # Warp-group products read shared memory while the next load lands, so they keep one more buffer.
     asynchronous = hopper and config["BLOCK_M"] >= 64 and shape["dtype"] != "fp32"
-    buffers = max(_depth(config["num_stages"], shape) - (not asynchronous), 1)
+    buffers = max(footprint.depth(config["num_stages"], shape) - (not asynchronous), 1)
     # fp32 products are unrolled into scalar FMAs, and large tiles of them compile for minutes.
     per_thread = 64 if shape["dtype"] == "fp32" else (config.get("maxnreg") or 232) - 32
     return (
@@ -73,17 +93,10 @@ def _fits(config: Config, shape: Shape, hardware: Hardware, tiles: footprint.Foo
     )
 
 
-def _indirect(shape: Shape) -> bool:
-    return bool(shape.get("page") or shape.get("block"))
-
-
-def _depth(stages: int, shape: Shape) -> int:
-    """Where addresses come from a table, half of the stages go to loading those."""
-    return (stages + 1) // 2 if _indirect(shape) else stages
-
-
 def _deepened(picks: list[Config], shape: Shape) -> list[Config]:
-    return [pick | {"num_stages": 2 * pick["num_stages"] - 1} for pick in picks] if _indirect(shape) else picks
+    if not footprint.indirect(shape):
+        return picks
+    return [pick | {"num_stages": 2 * pick["num_stages"] - 1} for pick in picks]
 
 
 def _attention_picks(shape: Shape, hardware: Hardware) -> list[Config]:

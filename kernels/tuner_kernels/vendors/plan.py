@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.template import Config, Shape, Space, Value
@@ -16,12 +16,27 @@ class Plan:
     fits: Callable[[Config, Shape, Hardware], bool]
 
 
+class Core(NamedTuple):
+    """One of the device's cores as a config finds it, for cost models. Rates are for each clock."""
+
+    flops: float  # of 16-bit products
+    memory_bytes: float  # its share of the memory bus
+    lanes: int  # in a warp
+    team: int  # warps that share one read of a product's operands
+    buffers: int  # stages held in shared memory
+    registers: int  # 32-bit words in all
+    fewest_registers: int  # that a thread is given
+    most_registers: int
+
+
 class Vendor(Protocol):
     """What each module beside this one provides."""
 
     def describe(self, index: int) -> Hardware: ...
 
     def allows_tf32(self, hardware: Hardware) -> bool: ...
+
+    def core(self, config: Config, hardware: Hardware) -> Core: ...
 
     def plan(self, family: str, hardware: Hardware) -> Plan: ...
 

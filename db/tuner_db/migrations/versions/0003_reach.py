@@ -1,0 +1,11 @@
+"""How far a study has been searched."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0003"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    op.add_column("finals", sa.Column("reach", sa.JSON))

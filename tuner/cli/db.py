@@ -1,0 +1,27 @@
+from pathlib import Path
+
+import click
+
+from tuner import results
+from tuner.cli import options
+from tuner.files import write_atomically
+from tuner.replay import landscape
+
+
+@click.group("db")
+def command() -> None:
+    """Work on the database."""
+
+
+@command.command("dump")
+@options.out(".csv")
+@options.only_kernel
+@click.option("--device", metavar="MODEL", help="Only this device model, as `tuner best` names it.")
+@options.db
+def dump(out: Path, kernel: str | None, device: str | None, db: str) -> None:
+    """Write one kernel's current trials on one device as a landscape for `tuner replay`."""
+    studies = results.of_one_setup(results.read(db, kernel), device)
+    write_atomically(out, landscape.render(studies))
+    click.echo(f"Wrote {sum(len(study.trials) for study in studies)} trial(s) of {len(studies)} shape(s) to {out}")
+    if studies[0].setup.interpreted:
+        click.echo(results.INTERPRETER_NOTE)

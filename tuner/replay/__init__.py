@@ -1,0 +1,1 @@
+"""Recorded landscapes, and searches replayed against them."""

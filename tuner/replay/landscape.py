@@ -1,0 +1,101 @@
+"""The landscape format: a CSV file with a row for each shape and config."""
+
+import csv
+import io
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tuner.errors import BadInput
+from tuner_db import STATUSES, Study, canonical, spelled
+
+_REQUIRED = ("shape", "status", "us")
+_FACTS = ("shared", "regs", "spills")
+_RESERVED = (*_REQUIRED, "compile_s", *_FACTS)
+_WORDS = {"true": True, "false": False, "none": None}
+_MOST_BYTES = 64 * 2**20
+
+
+class Row(NamedTuple):
+    config: dict[str, Any]
+    us: float | None  # None for a config that failed
+
+
+def read(path: Path) -> dict[str, list[Row]]:
+    """Each shape's rows, under the shape's text."""
+    lines = _lines(path)
+    header = [name.strip() for name in lines[0][1]] if lines else []
+    header = [name.lower() if name.lower() in _RESERVED else name for name in header]
+    if missing := [name for name in _REQUIRED if name not in header]:
+        raise BadInput(f"{path} has no column {missing[0]}: a landscape has shape, status, us and a column a knob")
+    knobs = [name for name in header if name and name not in _RESERVED]
+    if not knobs or len(set(filter(None, header))) < len(list(filter(None, header))):
+        raise BadInput(f"{path} needs a column for each knob, and each name once: mend its header")
+    shapes: dict[str, dict[str, Row]] = {}
+    for number, cells in lines[1:]:
+        try:
+            if len(cells) != len(header):
+                raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
+            fields = dict(zip(header, map(str.strip, cells), strict=True))
+            row, rows = _row(fields, knobs), shapes.setdefault(fields["shape"], {})
+            if rows.setdefault(canonical(row.config), row) != row:
+                raise ValueError("an earlier line has the same shape and config, and another result")
+            if row.config.keys() != next(iter(rows.values())).config.keys():
+                raise ValueError("it fills other knobs than that shape's first line")
+        except ValueError as error:
+            raise BadInput(f"{path}, line {number}: {error}; mend it") from error
+    if not shapes:
+        raise BadInput(f"{path} has no rows: record some with `tuner search --exhaustive` and `tuner db dump`")
+    return {shape: list(rows.values()) for shape, rows in shapes.items()}
+
+
+def render(studies: Sequence[Study]) -> str:
+    """Every failure is written as `invalid`."""
+    knobs = list(dict.fromkeys(name for study in studies for trial in study.trials for name in trial.config))
+    if clash := [name for name in knobs if name.lower() in _RESERVED]:
+        raise BadInput(f"knob {clash[0]} has the name of a landscape's own column: rename it")
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*_RESERVED, *knobs])
+    for study in studies:
+        for trial in study.trials:
+            outcome = trial.outcome
+            result = ("ok", f"{outcome.us:.6g}") if outcome.status == "ok" else ("invalid", "")
+            facts = f"{outcome.compile_s:.2f}", *map(outcome.facts.get, _FACTS)
+            values = (str(trial.config.get(name, "")) for name in knobs)
+            writer.writerow([spelled(study.shape), *result, *facts, *values])
+    return text.getvalue()
+
+
+def value_of(text: str) -> Any:
+    for kind in (int, float):
+        try:
+            if math.isfinite(number := kind(text)):
+                return int(number) if number == int(number) else number
+        except (OverflowError, ValueError):
+            continue
+    return _WORDS.get(text.lower(), text)
+
+
+def _lines(path: Path) -> list[tuple[int, list[str]]]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise BadInput(f"{path} is over {_MOST_BYTES // 2**20} MiB: split it by shape")
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
+        return [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise BadInput(f"cannot read {path} ({getattr(error, 'strerror', error)}): give a CSV file") from error
+
+
+def _row(fields: dict[str, str], knobs: list[str]) -> Row:
+    status, us = fields["status"].lower(), value_of(fields["us"])
+    if status not in STATUSES:
+        raise ValueError(f"status is {fields['status']!r}, and must be ok or invalid")
+    if status == "ok" and not (type(us) in (int, float) and us > 0):
+        raise ValueError(f"us is {fields['us']!r}, and an ok row needs a positive time")
+    return Row({name: value_of(fields[name]) for name in knobs if fields[name]}, us if status == "ok" else None)

@@ -1,0 +1,125 @@
+"""What a search measures next, and when it has had enough."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tuner.search.budget import EFFORTS, Budget
+from tuner.search.leads import Leads
+from tuner.search.proposer import Proposer
+from tuner.search.space import SearchSpace, within
+from tuner_db import Outcome, Study, canonical
+from tuner_kernels.template import Config
+
+# Timing a binary that exists takes the device a small part of the time that a compile takes a core.
+_BUILT_PRICE = 0.05
+# One is timed while the next waits. More would be chosen blind, and gain nothing.
+_BUILT_IN_FLIGHT = 2
+_OPENING_PROPOSALS = 8
+
+
+class Agenda:
+    """In order: the default, retries, earlier winners and picks, then proposals, of built configs before others."""
+
+    def __init__(self, space: SearchSpace, study: Study, budget: Budget, leads: Leads) -> None:
+        stored, candidates = study.trials, space.candidates
+        due = [trial.config for trial in stored if _due_again(trial.outcome, budget)]
+        self.retries = [config for config in due if config == space.default or within(space.knobs, config)]
+        self.kept = [trial for trial in stored if trial.config not in self.retries]
+        self.owes_default = all(trial.config != space.default for trial in self.kept)
+
+        self._proposer = Proposer(candidates, (budget.seed + len(stored)) % 2**32, budget.sampler, leads.neighbours)
+        for trial in self.kept:
+            self._proposer.tell(trial.config, trial.outcome.us)
+        known = {canonical(trial.config) for trial in stored}
+        fresh = [config for config in _named(space, leads.first) if canonical(config) not in known]
+        left = len(fresh) + int(np.count_nonzero(self._proposer.untried & ~candidates.mask(fresh + self.retries)))
+        wanted = 0 if reached(study, space, budget) and not self.retries else min(budget.trials - len(stored), left)
+        self._room = int(max(wanted, space.default in fresh))
+        self._first = sorted(self.retries + fresh[: self._room], key=lambda config: config != space.default)
+        self._room -= len(fresh[: self._room])
+
+        self._candidates, self._effort = candidates, budget.effort
+        self._spill_free, self._last = candidates.mask(leads.spill_free), candidates.mask(leads.last)
+        self._trials = self._compiles = len(self.kept)
+        self._hinted = min(self._room, budget.effort.fewest if budget.effort else math.inf) / 2
+        self._built_flying: list[Config] = []
+
+    @property
+    def left(self) -> int:
+        """How many more trials there will be, as far as can be told."""
+        compiles = max(self._effort.most - self._compiles - len(self._first), 0) if self._effort else self._room
+        return len(self._first) + min(self._room, compiles)
+
+    def next(self, built: Sequence[Config]) -> Config | None:
+        """None if nothing is worth starting now. `built` are the configs that need no compile."""
+        if self._first:
+            self._proposer.start(config := self._first.pop(0))
+        elif self._room and (proposal := self._propose(built)) is not None:
+            config = proposal
+            self._room, self._hinted = self._room - 1, self._hinted - 1
+        else:
+            return None
+        self._trials += 1
+        if config in built:
+            self._built_flying.append(config)
+        else:
+            self._compiles += 1
+        return config
+
+    def tell(self, config: Config, us: float | None) -> None:
+        self._proposer.tell(config, us)
+        if config in self._built_flying:
+            self._built_flying.remove(config)
+
+    def _propose(self, built: Sequence[Config]) -> Config | None:
+        effort, untried = self._effort, self._proposer.untried
+        if built:
+            if len(self._built_flying) >= _BUILT_IN_FLIGHT:
+                return None
+            least_gain = (effort or EFFORTS["normal"]).least_gain
+            if (config := self._proposer.ask(self._candidates.mask(built), least_gain * _BUILT_PRICE)) is not None:
+                return config
+            if self._built_flying:
+                return None
+        if effort and self._compiles >= effort.most:
+            return None
+        preferred = [self._spill_free] * (self._hinted > 0) + [~self._last]
+        among = next((mask for mask in preferred if (mask & untried).any()), untried)
+        if effort and (built or self._trials >= effort.fewest):
+            return self._proposer.ask(among, effort.least_gain)
+        return self._proposer.ask(among)
+
+
+def opening(space: SearchSpace, budget: Budget) -> list[Config]:
+    """The configs that a search of this space is likely to want built, before anything is known of it."""
+    proposer, named = Proposer(space.candidates, budget.seed, budget.sampler), _named(space, [])
+    for config in named:
+        proposer.start(config)
+    asked = (proposer.ask(proposer.untried) for _ in range(_OPENING_PROPOSALS))
+    wanted = itertools.chain(named, (config for config in asked if config is not None))
+    return list(itertools.islice(wanted, int(min(budget.trials, len(named) + _OPENING_PROPOSALS))))
+
+
+def reached(study: Study, space: SearchSpace, budget: Budget) -> bool:
+    """Whether an earlier search of at least these values ran its course, at this effort or more."""
+    reach = study.final.reach if study.final and study.best else None
+    if not (budget.effort and reach):
+        return False
+    covered = all(set(values) <= set(reach["knobs"].get(name, ())) for name, values in space.knobs.items())
+    return covered and EFFORTS[reach["effort"]].most >= budget.effort.most
+
+
+def _named(space: SearchSpace, winners: Sequence[Config]) -> list[Config]:
+    usable = [config for config in winners if within(space.knobs, config) and space.allows(config)]
+    return list({canonical(config): config for config in (space.default, *usable, *space.picks)}.values())
+
+
+def _due_again(outcome: Outcome, budget: Budget) -> bool:
+    if outcome.status == "timeout" and (outcome.timeout_s or 0) < budget.timeout_s:
+        return True
+    if outcome.facts.get("check", budget.check) != budget.check:
+        return True
+    return budget.retry == "all" or (budget.retry == "failed" and outcome.status != "ok")
