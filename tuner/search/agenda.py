@@ -17,7 +17,7 @@ from tuner_kernels.template import Config
 _BUILT_PRICE = 0.05
 # One is timed while the next waits. More would be chosen blind, and gain nothing.
 _BUILT_IN_FLIGHT = 2
-_OPENING_PROPOSALS = 8
+_OPENING_PROPOSALS = 12
 
 
 class Agenda:

@@ -19,9 +19,9 @@ class Effort:
 EFFORTS = {
     effort.name: effort
     for effort in (
-        Effort("quick", least_gain=0.01, fewest=16, most=32, patience_s=6, finalists=2),
-        Effort("normal", least_gain=0.004, fewest=48, most=96, patience_s=10, finalists=3),
-        Effort("thorough", least_gain=0.0005, fewest=160, most=512, patience_s=math.inf, finalists=5),
+        Effort("quick", least_gain=0.05, fewest=16, most=32, patience_s=6, finalists=2),
+        Effort("normal", least_gain=0.025, fewest=64, most=96, patience_s=10, finalists=3),
+        Effort("thorough", least_gain=0.005, fewest=160, most=512, patience_s=math.inf, finalists=5),
     )
 }
 

@@ -8,13 +8,15 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from tuner.search.samplers import LegalSampler
-from tuner.search.surrogate import Evidence, Geometry, Surrogate, lag
+from tuner.search.surrogate import Evidence, Geometry, Surrogate, lag, prior
 
 # These bound a proposal's time, however many trials and configs there are.
 _FASTEST, _LATEST = 64, 48
 _LIKELY, _NEARBY = 768, 384
 # Shakes the shortlist, or it would fill with configs that the cost model cannot tell apart.
 _SHAKE = 0.1
+# Most failures are for want of memory or registers, so a config at least as large as one that failed likely fails too.
+_FAILS_TOO = 0.9
 
 
 class GuidedSampler(LegalSampler):
@@ -28,7 +30,7 @@ class GuidedSampler(LegalSampler):
         surrogate = Surrogate(self._geometry, own, self.neighbours)
         if len(rows) > _LIKELY + _NEARBY:
             rows = self._shortlist(surrogate, own)
-        gains = surrogate.gains(self.candidates.points[rows], self._predicted[rows])
+        gains = surrogate.gains(self.candidates.points[rows], self._predicted[rows]) * self._odds(rows, own)
         self.gain = gains.max()
         return int(rows[gains.argmax()])
 
@@ -38,7 +40,7 @@ class GuidedSampler(LegalSampler):
 
     @functools.cached_property
     def _predicted(self) -> np.ndarray:
-        return lag(self.candidates.costs, self.candidates.costs.min())
+        return prior(self.candidates, self.candidates.points, self.candidates.costs)
 
     def _evidence(self, trials: list[FrozenTrial]) -> Evidence:
         """The fastest trials, the latest and those in flight, with the best first."""
@@ -52,6 +54,13 @@ class GuidedSampler(LegalSampler):
         best = np.fmin.reduce(times, initial=math.inf)
         lags = np.where(np.isnan(times), math.nan, lag(times, best))
         return Evidence(self.candidates.points[chosen], lags, self._predicted[chosen])
+
+    def _odds(self, rows: np.ndarray, own: Evidence) -> np.ndarray:
+        """The chance that each row runs at all."""
+        failed, ran = own.points[own.lags == 1], own.points[own.lags < 1]
+        # Where a larger config ran, size was not the cause.
+        failed = failed[(self._geometry.covers(ran, failed) < 1).all(axis=0)]
+        return 1 - _FAILS_TOO * self._geometry.covers(self.candidates.points[rows], failed).max(axis=1, initial=0)
 
     def _shortlist(self, surrogate: Surrogate, own: Evidence) -> np.ndarray:
         """The likeliest configs by the cheap part of the surrogate, and those that differ least from the best."""

@@ -11,7 +11,6 @@ from tuner_kernels.template import Config, Shape
 
 # A small spill is often the price of the fastest config. Intel's driver draws the same line.
 _HEAVY_SPILL_BYTES = 1000
-_WINNERS = 2
 
 Screenings = Sequence[tuple[Screening, list[Screened]]]
 
@@ -32,7 +31,7 @@ def gather(
     screenings: Screenings = (),
 ) -> Leads:
     near = neighbours.nearest(setup, shape, earlier)
-    winners = [neighbours.translated(study.best.config, space) for _, study in near[:_WINNERS] if study.best]
+    winners = [neighbours.translated(s.best.config, space) for _, s in near if s.shape == shape and s.best]
     return Leads(winners, *_screened(setup, shape, space, screenings), neighbours.evidence(space, near))
 
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from tuner.search.space import SearchSpace
-from tuner.search.surrogate import Evidence, lag
+from tuner.search.surrogate import Evidence, lag, prior
 from tuner_db import Setup, Study
 from tuner_kernels.template import Config, Shape, Value
 
 _MOST_STUDIES, _MOST_TRIALS = 6, 96
 # Distances are in doublings of one size.
-_OTHER_VALUE, _OTHER_VERSION, _OTHER_DEVICE = 2.0, 1.0, 4.0
-_REACH = 10.0
+_OTHER_VALUE, _OTHER_VERSION, _OTHER_DEVICE = 2.0, 0.5, 2.0
+_REACH = 5.0
 
 
 def nearest(setup: Setup, shape: Shape, studies: Sequence[Study]) -> list[tuple[float, Study]]:
@@ -50,7 +50,7 @@ def _evidence(space: SearchSpace, study: Study, likeness: float, most: int) -> E
         # A stale study's shape may lack what today's cost model reads.
         return None
     points = np.array([space.candidates.point(config) for config in configs])
-    return Evidence(points, lag(times, times.min()), lag(costs, costs.min()), likeness)
+    return Evidence(points, lag(times, times.min()), prior(space.candidates, points, costs), likeness)
 
 
 def _closest(value: object, values: Sequence[Value], default: Value) -> Value:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tuner.search.candidates import Candidates
 from tuner_kernels.template import Value
 
 # How far the cost model is expected to be off, as shares of the time: for each knob's own effect, for the knobs
@@ -15,11 +16,21 @@ _REACH = 2.0  # the doublings of knobs over which the joint effect fades
 # Slow configs are timed once and lie beyond cliffs, so the further behind one is, the less it says of its neighbours.
 _NOISE, _NOISE_BEHIND = 0.02, 0.4
 _PRIOR_TRIALS = 5  # the weight of the figures above against the data
+_AT_THE_EDGE = 0.3  # the lag expected where every knob is at an end of its range
 
 
 def lag(times: np.ndarray, best: float) -> np.ndarray:
     """The share of the best speed that is lost. It is bounded, so that failures and outliers cannot swamp the rest."""
     return 1 - best / times if math.isfinite(best) else np.ones(len(times))
+
+
+def prior(candidates: Candidates, points: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    """The lags expected before any trial. With no cost model: people lay a range around what they expect to work."""
+    if candidates.costs.min() < candidates.costs.max():
+        return lag(costs, costs.min())
+    ranges = [len(values) > 2 and not isinstance(values[0], str) for values in candidates.knobs.values()]
+    last = np.array([len(values) - 1 for values in candidates.knobs.values()])[ranges]
+    return _AT_THE_EDGE * np.square(2 * points[:, ranges] / last - 1).sum(axis=1) / max(sum(ranges), 1)
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,15 @@ class Geometry:
         # A name is the same as itself, and one step from anything else.
         same = [np.arange(len(gap))[:, None] == column for gap, column in zip(gaps, points.T, strict=True)]
         return np.where(np.concatenate(same), 0, np.nan_to_num(np.concatenate(gaps), nan=1.0)).astype(np.float32)
+
+    def covers(self, points: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """[points, others]: 0 where the point has a smaller number for some knob; else 1, halved for each other name."""
+        logs = [
+            np.where(scale[:, None] < scale[column], -1e3, -1.0 * np.isnan(scale[:, None] - scale[column]))
+            * (np.arange(len(scale))[:, None] != column)
+            for scale, column in zip(self._scales, others.T, strict=True)
+        ]
+        return np.exp2(self.one_hot(points) @ np.concatenate(logs))
 
     def columns(self, points: np.ndarray) -> np.ndarray:
         return points + self._starts
@@ -77,7 +97,8 @@ class Surrogate:
         done = np.count_nonzero(~np.isnan(lags))
         errors = self._whiten[:done, :done] @ (lags - self._predicted)[:done]
         self._weights = errors @ self._whiten[:done]
-        self._scale = (errors @ errors + _PRIOR_TRIALS) / (done + _PRIOR_TRIALS)
+        # Trials cluster where the model is right, so they can show that it is worse than thought, but not better.
+        self._scale = max((errors @ errors + _PRIOR_TRIALS) / (done + _PRIOR_TRIALS), 1)
         # A trial in flight is believed to turn out as predicted, so that its like is not proposed again.
         believed = self._predicted[done:] + matrix[done:] @ self._weights
         self._best = min(believed.min(initial=0.0), 0.0)
