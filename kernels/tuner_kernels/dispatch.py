@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -33,8 +34,13 @@ def as_dict(config: Forced) -> Config:
 
 def as_text(config: Forced) -> str | None:
     """A forced config in a form that an op's schema can carry."""
-    pairs = [f"{name!r}: {value!r}" for name, value in as_dict(config).items()]
+    pairs = [f"{name!r}: {_concrete(value)!r}" for name, value in as_dict(config).items()]
     return "{" + ", ".join(pairs) + "}" if pairs else None
+
+
+def _concrete(value: Any) -> Any:
+    """torch.compile makes a number symbolic once it has seen it change."""
+    return operator.index(value) if type(value) is int else value
 
 
 def run(template: Template, shape: Shape, forced: str | None, *inputs: Any) -> Any:
@@ -50,8 +56,10 @@ def run(template: Template, shape: Shape, forced: str | None, *inputs: Any) -> A
             kept = _parse(forced or "{}")
             if template.picks is None or not kept.keys() <= set(template.host_knobs):
                 raise
-            smallest = template.picks(shape, hardware)[-1] | kept
-            return template.launch(grf.spelled(smallest, triton.__version__), *inputs)
+            for pick in template.picks(shape, hardware):
+                with contextlib.suppress(triton.OutOfResources):
+                    return template.launch(grf.spelled(pick | kept, triton.__version__), *inputs)
+            raise
 
 
 def on_device_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -19,6 +19,8 @@ BSHD: Axes = (0, 2, 1, 3)
 THD: Axes = (None, 1, 0, 2)
 
 _ALIGNMENT = 16
+# Intel's block loads want rows, and a pitch, of at least this many bytes.
+NARROWEST_ROW = 64
 _LAYOUTS_KEPT = 4096
 
 
@@ -26,6 +28,7 @@ class _Layout(NamedTuple):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # of the three outer axes
     aligned: bool
+    narrow: bool
 
 
 class Operand:
@@ -42,13 +45,14 @@ class Operand:
     def pointers(self) -> tuple[torch.Tensor, tuple[int, ...]]:
         return self.tensor, self.layout.strides
 
-    def tiled(self, loads: str, rows: int, cols: int) -> tuple[Any, tuple[int, ...]]:
+    def tiled(self, loads: str, rows: int, cols: int, heads: int = 1) -> tuple[Any, tuple[int, ...]]:
         """The two kernel arguments: a handle, and the strides."""
         if loads != "tma":
             return self.pointers()
         # Validating a descriptor costs more than launching with it, so a checked one is copied.
         descriptor = object.__new__(TensorDescriptor)
-        vars(descriptor).update(_descriptor_fields(self.layout, self.tensor.dtype, rows, cols), base=self.tensor)
+        fields = _descriptor_fields(self.layout, self.tensor.dtype, (1, heads, rows, cols))
+        vars(descriptor).update(fields, base=self.tensor)
         return descriptor, self.layout.strides
 
 
@@ -57,6 +61,8 @@ def load_style(wanted: str, *operands: Operand) -> str:
     if wanted != "pointers":
         for operand in operands:
             if not operand.layout.aligned or operand.tensor.data_ptr() % _ALIGNMENT:
+                return "pointers"
+            if operand.layout.narrow and wanted == "descriptors":
                 return "pointers"
     return wanted
 
@@ -91,12 +97,13 @@ def start(kernel: Any, programs: int, device: torch.device, loads: str) -> Calla
 def _layout(shape: tuple[int, ...], stride: tuple[int, ...], itemsize: int, axes: Axes) -> _Layout:
     sizes = tuple(1 if axis is None else shape[axis] for axis in axes)
     # An axis of one element is never stepped along, so it gets a stride that is aligned and shares a binary.
-    strides = tuple(_ALIGNMENT if axis is None or shape[axis] == 1 else stride[axis] for axis in axes[:3])
+    unused = cdiv(sizes[3], _ALIGNMENT) * _ALIGNMENT
+    strides = tuple(unused if axis is None or shape[axis] == 1 else stride[axis] for axis in axes[:3])
     aligned = 0 not in (*sizes, *strides) and all(span * itemsize % _ALIGNMENT == 0 for span in (*strides, sizes[3]))
-    return _Layout(sizes, strides, aligned)
+    return _Layout(sizes, strides, aligned, narrow=sizes[3] * itemsize < NARROWEST_ROW or strides[2] < sizes[3])
 
 
 @functools.lru_cache(_LAYOUTS_KEPT)
-def _descriptor_fields(layout: _Layout, dtype: torch.dtype, rows: int, cols: int) -> dict[str, Any]:
+def _descriptor_fields(layout: _Layout, dtype: torch.dtype, block: tuple[int, ...]) -> dict[str, Any]:
     base = torch.empty(0, dtype=dtype, device="meta")
-    return vars(TensorDescriptor(base, list(layout.sizes), [*layout.strides, 1], [1, 1, rows, cols]))
+    return vars(TensorDescriptor(base, list(layout.sizes), [*layout.strides, 1], list(block)))

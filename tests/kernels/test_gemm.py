@@ -16,6 +16,7 @@ from tuner_kernels import dispatch, fused_gemm, use_table
 from tuner_kernels.dtypes import OPERANDS
 from tuner_kernels.gemm.reference import ACTIVATIONS
 from tuner_kernels.gemm.template import gemm
+from tuner_kernels.operands import Operand, load_style
 from tuner_kernels.vendors import hardware_of
 
 
@@ -228,6 +229,14 @@ def test_the_op_finds_the_row_of_the_shape_that_was_searched(device, seed, allow
     assert chosen == pinned
 
 
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+@pytest.mark.parametrize("side", "mnk")
+def test_the_op_finds_the_row_of_a_vector(device, layout, side, tmp_path, monkeypatch):
+    given = {"m": 32, "n": 32, "k": 32, "layout": layout, side: 1}
+    pinned, chosen = pinned_and_chosen(given, {"GROUP_M": 3}, device, tmp_path, monkeypatch)
+    assert chosen == pinned
+
+
 @pytest.mark.parametrize("knobs", [{"LOADS": "tma"}, {"SPLIT_K": 16}])
 def test_a_row_that_is_illegal_for_its_shape_is_not_launched(device, knobs, tmp_path, monkeypatch):
     _, chosen = pinned_and_chosen({"m": 32, "n": 48, "k": 65}, knobs, device, tmp_path, monkeypatch)
@@ -248,6 +257,37 @@ def test_it_traces_whole(device):
     assert torch.equal(traced(), fused_gemm(a, b, **options) + 1)
 
 
+def test_a_traced_config_may_change(device):
+    a = torch.ones(16, 128, device=device)
+    traced = torch.compile(lambda config: fused_gemm(a, a.T, config=config), fullgraph=True, backend="aot_eager")
+    assert [traced({"SPLIT_K": splits})[0, 0] for splits in (1, 2)] == [128, 128]
+
+
+@pytest.mark.parametrize("subtile", [1, 2])
+def test_gate_and_up_in_one_tile(device, subtile):
+    a, b, options = sample({"b": 2, "m": 70, "n": 72, "k": 136, "act": "swiglu", "bias": 1}, device)
+    assert_matches(fused_gemm(a, b, **options, config={"LOADS": "tma", "SUBTILE": subtile}), exact(a, b, **options))
+
+
+def test_batches_may_share_their_column_scales(device):
+    a, b, scale = (torch.rand(sizes, device=device) for sizes in ((2, 5, 16), (2, 16, 24), (1, 24)))
+    assert_matches(fused_gemm(a, b, scale_b=scale), exact(a, b, scale_b=scale))
+
+
+def test_descriptors_get_the_width_and_pitch_that_block_loads_need():
+    row, thin = (
+        Operand(torch.empty(sizes, dtype=torch.bfloat16), (None, None, 0, 1)) for sizes in ((1, 4096), (64, 8))
+    )
+    assert (row.layout.strides[2], load_style("descriptors", row)) == (4096, "descriptors")
+    assert (load_style("descriptors", thin), load_style("tma", thin)) == ("pointers", "tma")
+
+
+@pytest.mark.parametrize("config", [{"GROUP_M": 0}, {"PERSISTENT": -1}, {"SUBTILE": 4}, {"SPLIT_K": 0}])
+def test_knobs_that_would_miss_tiles_raise(device, config):
+    with pytest.raises(ValueError, match=f"config's {next(iter(config))} is"):
+        fused_gemm(*[torch.ones(16, 16, device=device)] * 2, config=config)
+
+
 def int8(*sizes):
     return torch.ones(sizes, dtype=torch.int8)
 
@@ -255,6 +295,7 @@ def int8(*sizes):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
+        ({"a": None}, "must be tensors"),
         ({"act": "gleu"}, "gelu_tanh"),
         ({"pre": "log"}, "none, exp"),
         ({"b": torch.ones(5, 4)}, "must be"),

@@ -57,7 +57,7 @@ from tuner.measure.launches import intercepted
 device = "cpu" if {"cpu" in on} else torch.accelerator.current_accelerator()
 sizes = (1, 40, 2, 16), (1, 40, 1, 16), (24, 32), (32, 32), (32,)
 q, k, a, w, bias = (torch.randn(size, device=device).bfloat16() for size in sizes)
-with intercepted(lambda kernel, knobs, run: (print(json.dumps(knobs)), run())):
+with intercepted(lambda kernel, knobs, run: (print(json.dumps(knobs, default=str)), run())):
     attended = tuner_kernels.flash_attn_func(q, k, k, causal=True)
     product = tuner_kernels.fused_gemm(a, w.T, bias=bias, act="gelu_tanh")
 q, k = q.float().transpose(1, 2), k.float().transpose(1, 2)

@@ -127,13 +127,13 @@ def test_a_config_that_outgrows_shared_memory_gives_way_to_one_that_fits(device,
 
     def launch(kernel, kwargs, run):
         tried.append(kwargs["BLOCK_N"])
-        if len(tried) == 1:
+        if kwargs["BLOCK_N"] == 512:
             raise triton.OutOfResources(135168, 131072, "shared memory")
 
     monkeypatch.setattr(dispatch, "hardware_of", lambda _: PVC)
     with intercepted(launch):
-        fused_gemm(*[torch.ones(16, 16, device=device)] * 2)
-    assert tried == [512, 32]
+        fused_gemm(*[torch.ones(size, 64, device=device) for size in (16, 64)])
+    assert (tried[0], tried[-1]) == (512, 128)
 
 
 def test_a_new_driver_asks_for_verification_and_rows_name_their_grf_size(tmp_path, monkeypatch, caplog):

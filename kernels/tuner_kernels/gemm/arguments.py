@@ -64,7 +64,7 @@ def _check_sizes(a: Tensor, b: Tensor, fusion: Fusion) -> None:
     if fusion.residual is not None and fusion.residual.shape != out:
         raise ValueError(f"residual is {list(fusion.residual.shape)}: it must have the output's shape, {list(out)}")
     _check_scale("scale_a", fusion.scale_a, "row of a", [(*rows, 1), tuple(rows)])
-    _check_scale("scale_b", fusion.scale_b, "column of b", [(*batch, 1, width), (*batch, width)])
+    _check_scale("scale_b", fusion.scale_b, "column of b", [(*batch, 1, width), (*batch, width), (1, width), (width,)])
 
 
 def _check_scale(name: str, scale: Tensor | None, each: str, shapes: Sequence[tuple[int, ...]]) -> None:

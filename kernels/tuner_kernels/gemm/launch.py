@@ -28,8 +28,8 @@ def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     (*outer, m, k), width = a.shape, b.shape[-1]
     n, knobs = width // widening(fusion.act), dict(config)
     out = a.new_empty((*outer, m, n), dtype=fusion.out_dtype)
-    if (wanted := knobs.pop("SPLIT_K")) < 1:
-        raise ValueError(f"config's SPLIT_K is {wanted}: use 1 or more")
+    _check(config)
+    wanted = knobs.pop("SPLIT_K")
     # As many parts as are wanted, less those that would be empty.
     steps = cdiv(k, knobs["BLOCK_K"])
     splits = cdiv(steps, cdiv(steps, wanted))
@@ -48,6 +48,15 @@ def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     return out
 
 
+def _check(config: Config) -> None:
+    """Other values would leave tiles unwritten, or write out of bounds."""
+    for name, least in (("SPLIT_K", 1), ("GROUP_M", 1), ("PERSISTENT", 0)):
+        if config[name] < least:
+            raise ValueError(f"config's {name} is {config[name]}: use {least} or more")
+    if config["SUBTILE"] not in (1, 2):
+        raise ValueError(f"config's SUBTILE is {config['SUBTILE']}: use 1 or 2")
+
+
 def _multiply(knobs: Config, a: Tensor, b: Tensor, y: Operand, fusion: Fusion, splits: int | None) -> None:
     (batch, _, m, n), k, device = y.layout.sizes, a.shape[-1], a.device
     a_t, b_t = transposed(a), transposed(b)
@@ -62,15 +71,16 @@ def _multiply(knobs: Config, a: Tensor, b: Tensor, y: Operand, fusion: Fusion, s
         programs = min(programs, per_core * hardware_of(device).cores)
     knobs.setdefault("APPROX", 0)
     part = bm, bn // knobs["SUBTILE"]
+    stacked = fusion.act == "swiglu" and loads == "tma" and b_t
     start(gemm_kernel, programs, device, loads)(
         *x.tiled(loads, *((bk, bm) if a_t else (bm, bk))),
-        *w.tiled(loads, *((bn, bk) if b_t else (bk, bn))),
+        *w.tiled(loads, *((bn, bk) if b_t else (bk, bn)), heads=1 + stacked),
         *y.tiled(loads, *part),
         *_vectors(fusion),
         *(added[0].tiled(loads, *part) if added else (None, None)),
         batch, splits, m, n, k,
         A_T=a_t, B_T=b_t, PRE=fusion.pre, ACT=_act(fusion), SUM=_sum_type(a),
-        PRECISION="tf32" if fusion.tf32 else "ieee", WIDE=wide, FLATTEN=bool(per_core), **knobs,
+        PRECISION="tf32" if fusion.tf32 else "ieee", WIDE=wide, FLATTEN=bool(per_core), STACKED=stacked, **knobs,
     )  # fmt: skip
 
 

@@ -34,6 +34,8 @@ def fused_gemm(
     a is [..., m, k] and b is [k, n] with any strides, so a Linear passes `weight.T`; or b has a's leading dimensions.
     For swiglu b is [k, 2n], gate first. A scale is one fp32 value, or one for each row of a or column of b.
     """
+    if a is None or b is None:
+        raise TypeError("a and b must be tensors, not None")
     dispatch.check_placement(a=a, b=b, bias=bias, residual=residual, scale_a=scale_a, scale_b=scale_b)
     out_dtype = out_dtype or (a.dtype if a.dtype in NAMES else torch.bfloat16)
     arguments.check(a, b, Fusion(out_dtype, act, pre, False, bias, residual, scale_a, scale_b))
@@ -61,7 +63,10 @@ def _run(
 
 
 def _spread(scale: Tensor | None, *sizes: int) -> Tensor | None:
-    return None if scale is None else scale.reshape(() if scale.numel() == 1 else sizes)
+    """A scale that the batches share gets a batch axis of one."""
+    if scale is None or 0 in sizes:
+        return None
+    return scale.reshape(() if scale.numel() == 1 else (-1,) * (len(sizes) - 2) + sizes[-2:])
 
 
 def _key(a: Tensor, b: Tensor, fusion: Fusion) -> Shape:

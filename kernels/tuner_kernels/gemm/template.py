@@ -8,7 +8,7 @@ from tuner_kernels.gemm.launch import launch
 from tuner_kernels.gemm.peers import peers
 from tuner_kernels.gemm.reference import ACTIVATIONS, reference
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.operands import cdiv
+from tuner_kernels.operands import NARROWEST_ROW, cdiv
 from tuner_kernels.template import Config, Key, Shape, Space, Template
 from tuner_kernels.vendors import Planner
 
@@ -21,7 +21,10 @@ _GATED = ("gelu_tanh", "silu", "swiglu")
 
 def _derive(given: Shape) -> Shape:
     dtype = given.get("dtype", "bf16")
-    return {"out": dtype if dtype in DTYPES else "fp32" if dtype == "tf32" else "bf16"} | given
+    out = dtype if dtype in DTYPES else "fp32" if dtype == "tf32" else "bf16"
+    # An operand of one row has the same strides in both orders, and the op calls it row-major.
+    orders = zip(given.get("layout", "nt"), (given.get("m"), given.get("k")), strict=True)
+    return {"out": out} | given | {"layout": "".join("n" if rows == 1 else order for order, rows in orders)}
 
 
 def _check_shape(shape: Shape) -> None:
@@ -56,9 +59,11 @@ def _legal(config: Config, shape: Shape, hardware: Hardware) -> bool:
 def _describable(config: Config, shape: Shape, size: int) -> bool:
     """Descriptors need stored rows, and a tile's rows, that are a multiple of 16 bytes."""
     a_order, b_order = shape["layout"]
-    a_row = shape["m"] | config["BLOCK_M"] if a_order == "t" else shape["k"]
+    a_row = shape["m" if a_order == "t" else "k"]
     b_row = shape["k" if b_order == "t" else "n"]
-    return (a_row * size | b_row * size | shape["n"] * itemsize(shape["out"])) % 16 == 0
+    spans = a_row * size, b_row * size, shape["n"] * itemsize(shape["out"])
+    wide = config["LOADS"] != "descriptors" or min(spans) >= NARROWEST_ROW
+    return wide and all(span % 16 == 0 for span in (*spans, config["BLOCK_M" if a_order == "t" else "BLOCK_K"] * size))
 
 
 def _splittable(config: Config, shape: Shape, hardware: Hardware) -> bool:

@@ -45,9 +45,13 @@ def gemm_kernel(
     A_T: tl.constexpr, B_T: tl.constexpr, PRE: tl.constexpr, ACT: tl.constexpr, APPROX: tl.constexpr,
     SUM: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    LOADS: tl.constexpr, SUBTILE: tl.constexpr, FLATTEN: tl.constexpr,
+    LOADS: tl.constexpr, SUBTILE: tl.constexpr, FLATTEN: tl.constexpr, STACKED: tl.constexpr,
 ):  # fmt: skip
-    """For swiglu B has two heads, gate and up. With `splits`, C has one head for each part of the sum."""
+    """For swiglu B has two heads, gate and up. With `splits`, C has one head for each part of the sum.
+
+    With STACKED, B's descriptor reads both heads as one tile. ptxas serialises a loop with two products.
+    """
+    PAIRED: tl.constexpr = ACT == "swiglu" and not STACKED
     if WIDE:
         M, N, K = tl.cast(M, tl.int64), tl.cast(N, tl.int64), tl.cast(K, tl.int64)
     tiles, steps = batch * tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N), tl.cdiv(K, BLOCK_K)
@@ -66,22 +70,27 @@ def gemm_kernel(
         b, split, row, col = _place(own + index, splits, M, N, GROUP_M, BLOCK_M, BLOCK_N)
         a_view = _operand(A, a_strides, b, 0, M, K, BLOCK_M, BLOCK_K, A_T, LOADS)
         b_view = _operand(B, b_strides, b, 0, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
-        if ACT == "swiglu":
+        if PAIRED:
             up_view = _operand(B, b_strides, b, 1, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
-        acc = tl.zeros((BLOCK_M, BLOCK_N), SUM)
+        acc = tl.zeros((BLOCK_M, 2 * BLOCK_N if STACKED else BLOCK_N), SUM)
         up = tl.zeros((BLOCK_M, BLOCK_N), SUM)
         for step in range(steps):
             at = (split * steps + step) * BLOCK_K
             x = _tile(a_view, row, at, BLOCK_M, BLOCK_K, A_T, LOADS)
-            w = _tile(b_view, at, col, BLOCK_K, BLOCK_N, B_T, LOADS)
-            if ACT == "swiglu":
+            if STACKED:
+                w = tl.trans(B.load([b, 0, col, at]).reshape(2 * BLOCK_N, BLOCK_K))
+            else:
+                w = _tile(b_view, at, col, BLOCK_K, BLOCK_N, B_T, LOADS)
+            if PAIRED:
                 w_up = _tile(up_view, at, col, BLOCK_K, BLOCK_N, B_T, LOADS)
             if PRE == "exp":
                 # Past K this makes ones, which meet B's zeros.
                 x = tl.exp(x.to(tl.float32)).to(x.dtype)
             acc = dot(x, w, acc, PRECISION)
-            if ACT == "swiglu":
+            if PAIRED:
                 up = dot(x, w_up, up, PRECISION)
+        if STACKED:
+            acc, up = halves(acc)
 
         finished += stride
         b, split, row, col = _place(finished, splits, M, N, GROUP_M, BLOCK_M, BLOCK_N)

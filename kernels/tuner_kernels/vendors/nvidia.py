@@ -186,7 +186,11 @@ def _gemm_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
         # Each step's products gather in an accumulator of their own before they join the sum.
         gathered = min(config["BLOCK_M"], 16 * config["num_warps"]) * min(config["BLOCK_N"], 128)
         tiles = tiles._replace(accumulators=tiles.accumulators + gathered)
-    return _fits(config, shape, hardware, tiles)
+    # An operand that passes through registers, for an exp or for TF32's transposition, is staged again.
+    a_order, b_order = shape["layout"] if shape["dtype"] == "tf32" else "nt"
+    a_bytes = config["BLOCK_M"] * config["BLOCK_K"] * itemsize(shape["dtype"])
+    again = a_bytes * (a_order == "t" or shape["pre"] != "none") + (tiles.stage_bytes - a_bytes) * (b_order == "n")
+    return _fits(config, shape, hardware, tiles._replace(resident_bytes=tiles.resident_bytes + again))
 
 
 _PLANS = {
