@@ -59,7 +59,8 @@ def main(folder: str) -> None:
         for kernel, shape in SEARCHES.items():
             os.environ["TRITON_CACHE_DIR"] = f"{caches}/{kernel}"
             start = time.monotonic()
-            (result,) = json.loads(tuner("search", "--kernel", kernel, "--shape", shape, "--json"))["results"]
+            printed = tuner("search", "--kernel", kernel, "--shape", shape, "--trials", "160", "--json")
+            (result,) = json.loads(printed)["results"]
             print(f"{kernel}: searched in {time.monotonic() - start:.1f} s on {result['device']}, {result['trials']}")
             print(f"{kernel}: default {result['default']['us']:.1f} us, best {result['best']}")
             results.append(result)

@@ -11,6 +11,7 @@ import pytest
 from tests.support import NO_RULES, SETUP
 from tuner.errors import BadInput, TunerError
 from tuner.search import final, loop, space
+from tuner.search.budget import Budget
 from tuner.search.leads import Leads
 from tuner_db import Outcome, Store, Trial, canonical
 from tuner_kernels import Hardware, Template
@@ -37,6 +38,9 @@ class Track:
     def __init__(self, script=bowl, noise=0.0, seed=0, width=1):
         self.script, self.noise, self.chance, self.width = script, noise, random.Random(seed), width
         self.tried, self.races = [], 0
+
+    def built(self):
+        return []
 
     def submit(self, config):
         self.tried.append(config)
@@ -66,7 +70,7 @@ def search(tmp_path):
         def run(knobs, track, shape=0, leads=None, **budget):
             study = store.begin_study(SETUP, NO_RULES, {"n": shape})
             built = configs(knobs) if isinstance(knobs, dict) else knobs
-            assert loop.search(store, study, built, track, loop.Budget(**budget), leads or Leads()) == len(track.tried)
+            assert loop.search(store, study, built, track, Budget(**budget), leads or Leads()) == len(track.tried)
             return store.study(study)
 
         yield run
@@ -174,7 +178,7 @@ def test_the_deadline_does_not_wait_for_a_slow_compile(tmp_path):
 
     with Store(str(tmp_path / "t.db"), create=True) as store:
         study = store.begin_study(SETUP, NO_RULES, {})
-        budget = loop.Budget(deadline=time.monotonic() + 0.2)
+        budget = Budget(deadline=time.monotonic() + 0.2)
         assert loop.search(store, study, configs(SMALL), Stuck(), budget, Leads()) == 1
         assert store.study(study).best
 

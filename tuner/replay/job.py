@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import math
 import random
 import statistics
@@ -25,6 +26,8 @@ from tuner.search.candidates import Candidates
 from tuner_db import Outcome, Setup, Store, Study, canonical
 from tuner_kernels import Hardware, Template
 from tuner_kernels.template import Config, Shape
+
+log = logging.getLogger(__name__)
 
 _ROUNDS = 7
 _NO_RULES: dict[str, Any] = {"defaults": {}, "same_as": {}}
@@ -142,12 +145,17 @@ def _recordings(request: Request) -> dict[str, Recording]:
 def _lent_cost(template: Template, hardware: Hardware) -> Callable[[Config, Shape], float]:
     """Knobs that the landscape lacks take the values of the template's plainest config."""
     plainest: dict[str, Config] = {}
+    told: set[str] = set()
 
     def cost(config: Config, shape: Shape) -> float:
         if (key := canonical(shape)) not in plainest:
             own = space.build(template, shape, hardware, {})
             plainest[key] = own.picks[-1] if own.picks else own.default
-        known = {name: config.get(name, value) for name, value in plainest[key].items()}
+        given = {name.lower(): value for name, value in config.items()}
+        known = {name: given.get(name.lower(), value) for name, value in plainest[key].items()}
+        if strange := given.keys() - map(str.lower, known) - told:
+            told.update(strange)
+            log.warning("The cost model of %s knows no knob %s.", template.name, ", ".join(sorted(strange)))
         return space.cost_of(template, hardware, known, shape)
 
     return cost

@@ -53,6 +53,11 @@ class Agenda:
         compiles = max(self._effort.most - self._compiles - len(self._first), 0) if self._effort else self._room
         return len(self._first) + min(self._room, compiles)
 
+    @property
+    def content(self) -> bool:
+        """Once `next` gives None: whether that is by choice, and not for want of configs or of a result."""
+        return bool(self._room) and not (self._built_flying or self.retries)
+
     def next(self, built: Sequence[Config]) -> Config | None:
         """None if nothing is worth starting now. `built` are the configs that need no compile."""
         if self._first:

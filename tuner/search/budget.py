@@ -11,7 +11,7 @@ class Effort:
     least_gain: float
     fewest: int  # trials, unless there are binaries from other shapes to try
     most: int  # trials that need a compile
-    patience_s: float  # for a trial in flight, once nothing else is wanted
+    patience_s: float  # for the next trial to end, once no other is wanted
     finalists: int  # where each takes a second to time
 
 
@@ -19,8 +19,8 @@ class Effort:
 EFFORTS = {
     effort.name: effort
     for effort in (
-        Effort("quick", least_gain=0.05, fewest=16, most=32, patience_s=6, finalists=2),
-        Effort("normal", least_gain=0.025, fewest=64, most=96, patience_s=10, finalists=3),
+        Effort("quick", least_gain=0.05, fewest=16, most=32, patience_s=3, finalists=2),
+        Effort("normal", least_gain=0.025, fewest=64, most=96, patience_s=6, finalists=3),
         Effort("thorough", least_gain=0.005, fewest=160, most=512, patience_s=math.inf, finalists=5),
     )
 }

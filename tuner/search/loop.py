@@ -41,18 +41,18 @@ def search(
     agenda = Agenda(space, store.study(study_id), budget, leads)
     track.best_us = min((trial.outcome.us or math.inf for trial in agenda.kept), default=math.inf)
     flying: dict[Future[Outcome], Config] = {}
-    measured, last_start = 0, time.monotonic()
+    measured = 0
     # Even with no time left a search needs its default, or there would be nothing to compare with.
     urgent = agenda.owes_default
     while True:
         end = budget.deadline
         while len(flying) < track.width and (time.monotonic() < end or (urgent and not flying)):
             if (config := agenda.next(track.built())) is None:
-                # One slow compile must not hold up a search that has a result and wants nothing else.
-                if budget.effort and track.best_us < math.inf and not agenda.retries:
-                    end = min(end, last_start + budget.effort.patience_s)
+                # One slow compile must not hold up a search that has a result.
+                if budget.effort and track.best_us < math.inf and agenda.content:
+                    end = min(end, time.monotonic() + budget.effort.patience_s)
                 break
-            flying[track.submit(config)], last_start = config, time.monotonic()
+            flying[track.submit(config)] = config
         left_s = None if urgent or end == math.inf else max(end - time.monotonic(), 0)
         if not (done := wait(flying, left_s, FIRST_COMPLETED).done):
             break
@@ -60,6 +60,7 @@ def search(
             config, outcome = flying.pop(future), future.result()
             store.record(study_id, config, outcome, retried=config in agenda.retries)
             agenda.tell(config, outcome.us)
+            track.best_us = min(track.best_us, outcome.us or math.inf)
             urgent &= config != space.default
             measured += 1
             progress(measured, measured + len(flying) + agenda.left, track.best_us)

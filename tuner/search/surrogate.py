@@ -58,7 +58,7 @@ class Geometry:
         return np.where(np.concatenate(same), 0, np.nan_to_num(np.concatenate(gaps), nan=1.0)).astype(np.float32)
 
     def covers(self, points: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """[points, others]: 0 where the point has a smaller number for some knob; else 1, halved for each other name."""
+        """[points, others]: 0 where the point has a smaller number for a knob; else 1, halved for each other name."""
         logs = [
             np.where(scale[:, None] < scale[column], -1e3, -1.0 * np.isnan(scale[:, None] - scale[column]))
             * (np.arange(len(scale))[:, None] != column)

@@ -1,0 +1,37 @@
+"""The time to propose one config, with 500 trials stored and 50,000 legal configs. It needs no GPU.
+
+OPENBLAS_NUM_THREADS=1 python benchmarks/proposing.py
+"""
+
+import random
+import statistics
+import time
+
+from tuner import shapes
+from tuner.screen.job import typical_card
+from tuner.search import space
+from tuner.search.proposer import SAMPLERS, Proposer
+from tuner_kernels.registry import TEMPLATES
+
+STORED, PROPOSALS = 500, 100
+
+
+def main() -> None:
+    gemm = TEMPLATES["gemm"]
+    shape = shapes.parse(gemm, "16x4096x4096,act=gelu_tanh")
+    configs = space.build(gemm, shape, typical_card("cuda:90"), {})
+    legal = configs.legal
+    for sampler in SAMPLERS:
+        chance, proposer, times = random.Random(0), Proposer(configs.candidates, 0, sampler), []
+        for config in chance.sample(legal, STORED):
+            proposer.tell(config, configs.cost(config, shape) * chance.lognormvariate(0, 0.1))
+        for _ in range(PROPOSALS):
+            start = time.perf_counter()
+            config = proposer.ask(proposer.untried)
+            proposer.tell(config, configs.cost(config, shape) * chance.lognormvariate(0, 0.1))
+            times.append(1e3 * (time.perf_counter() - start))
+        print(f"{sampler}: median {statistics.median(times):.1f} ms, worst {max(times):.1f}, of {len(legal):,} configs")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Sharing binaries between shapes, and compiling ahead."""
+
+import threading
+from types import SimpleNamespace
+
+from tests.support import python, wait_until
+from tests.tuner.test_loop import HARDWARE, LARGE, configs
+from tuner.measure.builds import Builds
+from tuner.search.ahead import Lookahead
+from tuner.search.budget import Budget
+from tuner_db import Outcome
+
+A, B, ODD = {"n": 16}, {"n": 32}, {"n": 17}
+
+
+class Pool:
+    """Shapes specialise alike if they are both multiples of 16. A compile waits for `go`."""
+
+    def __init__(self, size=4):
+        self.size, self.compiled, self.go = size, [], threading.Event()
+        self.go.set()
+
+    def __len__(self):
+        return self.size
+
+    def ask(self, method, function, shape, *_):
+        return configs(LARGE).survey()
+
+    def attempt(self, method, config, *_, timeout_s, prepare):
+        if method == "specialisation":
+            return (str(prepare[1]["n"] % 16 == 0),)
+        self.compiled.append((prepare[1], config))
+        self.go.wait()
+        return Outcome("timeout" if config["A"] < 0 else "ok", "compile", compile_s=1.0)
+
+
+def builds_on(pool):
+    return Builds(pool, SimpleNamespace(hardware=HARDWARE, target=None), 60)
+
+
+def test_a_binary_is_compiled_once_for_all_like_shapes_and_charged_once():
+    builds = builds_on(pool := Pool())
+    assert [builds.build(shape, {"A": 1}).compile_s for shape in (A, B, ODD)] == [1, 0, 1]
+    assert [shape for shape, _ in pool.compiled] == [A, ODD]
+
+
+def test_only_other_searches_working_binaries_count_as_built():
+    builds = builds_on(pool := Pool())
+    for value in (1, -1):
+        builds.build(A, {"A": value})
+    assert [builds.built(shape) for shape in (A, B, ODD)] == [[], [{"A": 1}], []]
+    builds.build(B, {"A": -1})
+    assert len(pool.compiled) == 3
+
+
+def test_looking_ahead_leaves_a_worker_free_and_ends_when_the_shapes_turn_comes():
+    builds = builds_on(pool := Pool(4))
+    pool.go.clear()
+    ahead = threading.Thread(target=builds.ahead, args=(B, [{"A": n} for n in range(9)]))
+    ahead.start()
+    wait_until(lambda: len(pool.compiled) == 3)
+    assert builds.built(B) == []
+    pool.go.set()
+    ahead.join()
+    wait_until(lambda: len(builds.built(B)) == 3)
+    assert builds.build(B, {"A": 0}).compile_s == 1
+    assert len(pool.compiled) == 3
+
+
+def test_only_shapes_that_were_never_searched_are_compiled_ahead():
+    builds, space = builds_on(pool := Pool()), configs(LARGE)
+    bench = SimpleNamespace(pool=pool, builds=builds, info=SimpleNamespace(hardware=HARDWARE))
+    ahead = Lookahead(bench, [(shape, space) for shape in (A, B, ODD)], {}, Budget(trials=5), lambda shape: shape != B)
+    ahead.begin(0)
+    wait_until(lambda: len(pool.compiled) == 5)
+    assert all(shape == ODD for shape, _ in pool.compiled)
+    assert (ODD, space.default) in pool.compiled
+    assert ahead.begin(1).legal == space.legal
+
+
+def test_triton_itself_says_which_shapes_share_a_binary(tmp_path):
+    code = """
+from triton.backends.compiler import GPUTarget
+from tuner import shapes
+from tuner.measure.compiler import Compiler
+from tuner.screen.job import typical_card
+from tuner_kernels.registry import TEMPLATES
+
+compiler, gemm, keys = Compiler("gemm", print), TEMPLATES["gemm"], []
+config = gemm.default_for(shapes.parse(gemm, "256x256x256"), typical_card("cuda:90"))
+for text in ("256x256x256", "4096x512x64", "1x256x256", "256x256x256,act=relu", "256x256x256,dtype=fp16"):
+    compiler.prepare(GPUTarget("cuda", 90, 32), shapes.parse(gemm, text))
+    keys.append(compiler.specialisation(config))
+print(*(keys.index(key) for key in keys))
+"""
+    assert python(code, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)).split() == list("00234")
+    assert not list(tmp_path.glob("*/*.cubin"))
