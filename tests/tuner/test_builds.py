@@ -1,10 +1,14 @@
 """Sharing binaries between shapes, and compiling ahead."""
 
+import functools
 import threading
+from concurrent.futures import FIRST_COMPLETED, CancelledError, wait
 from types import SimpleNamespace
 
 from tests.support import python, wait_until
+from tests.tuner.scripted import Server
 from tests.tuner.test_loop import HARDWARE, LARGE, configs
+from tuner.measure import pool as pools
 from tuner.measure.builds import Builds
 from tuner.search.ahead import Lookahead
 from tuner.search.budget import Budget
@@ -26,7 +30,7 @@ class Pool:
     def ask(self, method, function, shape, *_):
         return configs(LARGE).survey()
 
-    def attempt(self, method, config, *_, timeout_s, prepare):
+    def attempt(self, method, config, *_, timeout_s, prepare, wanted):
         if method == "specialisation":
             return (str(prepare[1]["n"] % 16 == 0),)
         self.compiled.append((prepare[1], config))
@@ -59,6 +63,7 @@ def test_looking_ahead_leaves_a_worker_free_and_ends_when_the_shapes_turn_comes(
     ahead = threading.Thread(target=builds.ahead, args=(B, [{"A": n} for n in range(9)]))
     ahead.start()
     wait_until(lambda: len(pool.compiled) == 3)
+    builds.begin(B)
     assert builds.built(B) == []
     pool.go.set()
     ahead.join()
@@ -76,6 +81,20 @@ def test_only_shapes_that_were_never_searched_are_compiled_ahead():
     assert all(shape == ODD for shape, _ in pool.compiled)
     assert (ODD, space.default) in pool.compiled
     assert ahead.begin(1).legal == space.legal
+
+
+def test_a_compile_that_nobody_wants_gives_its_worker_up(monkeypatch):
+    monkeypatch.setattr(pools, "_GRACE_S", 0.05)
+    wanted = [True]
+    with pools.Pool(functools.partial(Server, 0), {}, 1) as workers:
+        first = workers.ask("pid")
+        hung = workers.threads.submit(workers.attempt, "job", "hang", timeout_s=600, wanted=lambda: wanted[0])
+        wait_until(lambda: workers._working)
+        waiting = workers.threads.submit(workers.ask, "pid")
+        assert not wait([hung, waiting], 0.3, FIRST_COMPLETED).done
+        wanted[0] = False
+        assert waiting.result(60) != first
+        assert isinstance(hung.exception(60), CancelledError)
 
 
 def test_triton_itself_says_which_shapes_share_a_binary(tmp_path):

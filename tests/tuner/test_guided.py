@@ -104,8 +104,30 @@ def test_effort_stops_early_and_is_not_spent_twice(run):
 
     assert QUICK.fewest <= spent(QUICK) < QUICK.most
     assert spent(QUICK) == 0
-    assert 0 < spent(NORMAL) < NORMAL.most - QUICK.most
+    assert 0 < spent(NORMAL) < NORMAL.fewest
     assert spent(NORMAL) == spent(QUICK) == 0
+
+
+def test_new_values_get_a_fresh_allowance(run):
+    run(TILES, Track(valley), trials=QUICK.most + 1)
+    run(TILES, Track(valley), effort=QUICK)
+    wider = configs(TILES, {"A": ["512", "1024"]})
+    assert run(wider, Track(lambda config: 1 if config["A"] > 256 else 50), effort=QUICK).best.us == 1
+
+
+def test_a_search_with_no_correct_config_spends_its_allowance_and_resumes(run):
+    def failing():
+        return Track(lambda config: Outcome("invalid", "run"))
+
+    assert [len(run(TILES, failing(), effort=QUICK).trials) for _ in range(2)] == [QUICK.most, 2 * QUICK.most]
+
+
+@pytest.mark.parametrize(("cost", "share"), [(valley, 4), (None, 2)])
+def test_other_shapes_binaries_do_not_end_a_search_before_it_has_built_its_own(run, cost, share):
+    track = Track(valley)
+    track.built = lambda: [{"A": 16, "B": 256, "C": 16, "STYLE": "y"}]
+    run(configs(TILES, cost=cost), track, effort=NORMAL)
+    assert NORMAL.fewest / share <= len(track.tried) < NORMAL.fewest
 
 
 def test_a_search_that_a_limit_cut_short_goes_on_next_time(run):

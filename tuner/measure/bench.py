@@ -53,6 +53,7 @@ class Bench:
         self.pool.__exit__()
 
     def track(self, shape: Shape, seed: int) -> "Track":
+        self.builds.begin(shape)
         return Track(self, shape, seed)
 
     def ceilings(self) -> Ceilings:
@@ -83,7 +84,8 @@ class Track:
         return self._bench.pool.threads.submit(self._trial, config)
 
     def abandon(self) -> None:
-        """Trials in flight finish compiling, which fills the cache, but do not reach the device."""
+        """Trials in flight do not reach the device."""
+        self._bench.builds.end(self._shape)
         self._abandoned = True
 
     def recheck(self, config: Config) -> Outcome:

@@ -6,6 +6,7 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import CancelledError
 from typing import Any
 
 from tuner.devices.base import DeviceInfo
@@ -41,12 +42,20 @@ class Builds:
         self._changed = threading.Condition()
         self._busy = 0
         self._begun: set[str] = set()
+        self._ended: set[str] = set()
         self._warned = False
+
+    def begin(self, shape: Shape) -> None:
+        self._begun.add(key := canonical(shape))
+        self._ended.discard(key)
+
+    def end(self, shape: Shape) -> None:
+        """Its compiles go on, which fills the cache, unless their workers are needed."""
+        self._ended.add(canonical(shape))
 
     def built(self, shape: Shape) -> list[Config]:
         """The configs that other shapes' searches, or looking ahead, have compiled for this one."""
         key = canonical(shape)
-        self._begun.add(key)
         binaries = list(self._binaries_for(shape, self._probe).values()) if self._probe is not None else []
         return [each.config for each in binaries if each.exists and (each.shape != shape or key not in each.tried_on)]
 
@@ -67,7 +76,7 @@ class Builds:
 
         def compile_one(config: Config) -> None:
             try:
-                with contextlib.suppress(TunerError):
+                with contextlib.suppress(CancelledError, TunerError):
                     self._compile(self._binary(shape, config), shape)
             finally:
                 self._count(-1)
@@ -108,7 +117,10 @@ class Builds:
         return self._binaries[self._kinds[key]]
 
     def _attempt(self, method: str, shape: Shape, *args: object) -> Any:
-        return self._pool.attempt(method, *args, timeout_s=self._timeout_s, prepare=(self._info.target, shape))
+        key, prepare = canonical(shape), (self._info.target, shape)
+        return self._pool.attempt(
+            method, *args, timeout_s=self._timeout_s, prepare=prepare, wanted=lambda: key not in self._ended
+        )
 
     @contextlib.contextmanager
     def _counted(self) -> Iterator[None]:

@@ -52,6 +52,10 @@ class Station:
             if not (exhausted and used):
                 return dataclasses.replace(result, timeout_s=timeout_s) if isinstance(result, Outcome) else result
 
+    def interrupt(self) -> None:
+        """Ends the call in progress, from any thread. The next one gets a new worker."""
+        self._worker.close()
+
     def close(self) -> None:
         with self._lock:
             self._closed = True

@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from tuner.search.budget import EFFORTS, Budget
+from tuner.search.budget import EFFORTS, Budget, Effort
 from tuner.search.leads import Leads
 from tuner.search.proposer import Proposer
 from tuner.search.space import SearchSpace, within
@@ -43,8 +44,13 @@ class Agenda:
 
         self._candidates, self._effort = candidates, budget.effort
         self._spill_free, self._last = candidates.mask(leads.spill_free), candidates.mask(leads.last)
-        self._trials = self._compiles = len(self.kept)
+        # Trials of other values say little of today's.
+        widened = study.final and study.final.reach and not _covers(study.final.reach, space)
+        self._trials = 0 if widened else sum(within(space.knobs, trial.config) for trial in self.kept)
+        self._compiles, self._found = 0, any(trial.outcome.us for trial in self.kept)
         self._hinted = min(self._room, budget.effort.fewest if budget.effort else math.inf) / 2
+        self._space, self._budget = space, budget
+        self._owed: float | None = None
         self._built_flying: list[Config] = []
 
     @property
@@ -76,6 +82,7 @@ class Agenda:
 
     def tell(self, config: Config, us: float | None) -> None:
         self._proposer.tell(config, us)
+        self._found |= us is not None
         if config in self._built_flying:
             self._built_flying.remove(config)
 
@@ -93,9 +100,19 @@ class Agenda:
             return None
         preferred = [self._spill_free] * (self._hinted > 0) + [~self._last]
         among = next((mask for mask in preferred if (mask & untried).any()), untried)
-        if effort and (built or self._trials >= effort.fewest):
+        if effort and self._found and self._may_stop(effort, built):
             return self._proposer.ask(among, effort.least_gain)
         return self._proposer.ask(among)
+
+    def _may_stop(self, effort: Effort, built: Sequence[Config]) -> bool:
+        """Other shapes' binaries stand in for most of the fewest trials, and for all if they include the likeliest."""
+        if self._trials >= effort.fewest and not built:
+            return True
+        if built and self._owed is None:
+            likely = opening(self._space, self._budget)
+            prepared = sum(config in built for config in likely) > len(likely) / 2
+            self._owed = effort.fewest / 2 if not self._candidates.modelled else 0 if prepared else effort.fewest / 4
+        return self._owed is not None and self._compiles >= self._owed
 
 
 def opening(space: SearchSpace, budget: Budget) -> list[Config]:
@@ -113,8 +130,11 @@ def reached(study: Study, space: SearchSpace, budget: Budget) -> bool:
     reach = study.final.reach if study.final and study.best else None
     if not (budget.effort and reach):
         return False
-    covered = all(set(values) <= set(reach["knobs"].get(name, ())) for name, values in space.knobs.items())
-    return covered and EFFORTS[reach["effort"]].most >= budget.effort.most
+    return _covers(reach, space) and EFFORTS[reach["effort"]].most >= budget.effort.most
+
+
+def _covers(reach: dict[str, Any], space: SearchSpace) -> bool:
+    return all(set(values) <= set(reach["knobs"].get(name, ())) for name, values in space.knobs.items())
 
 
 def _named(space: SearchSpace, winners: Sequence[Config]) -> list[Config]:

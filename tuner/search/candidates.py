@@ -30,6 +30,11 @@ class Candidates:
     def __len__(self) -> int:
         return len(self.points)
 
+    @functools.cached_property
+    def modelled(self) -> bool:
+        """Whether there is a cost model that tells these configs apart."""
+        return bool(self.costs.min() < self.costs.max())
+
     def config(self, point: Iterable[int]) -> Config:
         return {name: values[index] for (name, values), index in zip(self.knobs.items(), point, strict=True)}
 

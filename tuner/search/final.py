@@ -80,7 +80,7 @@ def _race(track: Racetrack, configs: list[Config], default: Config) -> list[Fina
             gain, noise = _gain(times[leader], times[holder])
         if gain <= max(noise, _LEAST_GAIN):
             order.sort(key=lambda index: index != holder)
-    return [_summary(configs[index], times[index]) for index in order]
+    return [summary(configs[index], times[index]) for index in order]
 
 
 def _gain(rival: Sequence[float], default: Sequence[float]) -> tuple[float, float]:
@@ -92,7 +92,7 @@ def _gain(rival: Sequence[float], default: Sequence[float]) -> tuple[float, floa
     return gain, _ERRORS * 1.2533 * spread / math.sqrt(len(gains))
 
 
-def _summary(config: Config, times: Sequence[float]) -> Finalist:
+def summary(config: Config, times: Sequence[float]) -> Finalist:
     ordered, count = sorted(times), len(times)
     # The order statistics that bracket the median 95 times in 100.
     edge = max(int(count / 2 - 0.98 * math.sqrt(count)), 0)

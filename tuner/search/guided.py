@@ -28,6 +28,9 @@ class GuidedSampler(LegalSampler):
             self.gain = math.inf
             return int(rows[(self._predicted[rows] + 1e-6 * self.chance.random(len(rows))).argmin()])
         surrogate = Surrogate(self._geometry, own, self.neighbours)
+        if self.neighbours and len(own.lags):
+            # Other studies are heeded only while they explain this one's trials better than nothing does.
+            surrogate = max(surrogate, Surrogate(self._geometry, own, ()), key=lambda each: each.fit)
         if len(rows) > _LIKELY + _NEARBY:
             rows = self._shortlist(surrogate, own)
         gains = surrogate.gains(self.candidates.points[rows], self._predicted[rows]) * self._odds(rows, own)

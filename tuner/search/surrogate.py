@@ -26,7 +26,7 @@ def lag(times: np.ndarray, best: float) -> np.ndarray:
 
 def prior(candidates: Candidates, points: np.ndarray, costs: np.ndarray) -> np.ndarray:
     """The lags expected before any trial. With no cost model: people lay a range around what they expect to work."""
-    if candidates.costs.min() < candidates.costs.max():
+    if candidates.modelled:
         return lag(costs, costs.min())
     ranges = [len(values) > 2 and not isinstance(values[0], str) for values in candidates.knobs.values()]
     last = np.array([len(values) - 1 for values in candidates.knobs.values()])[ranges]
@@ -76,17 +76,17 @@ class Geometry:
 
 
 class Surrogate:
-    """Fitted to this study's trials, which come first, and to other studies', each with an offset of its own."""
+    """Fitted to this study's trials and to other studies', each with an offset of its own."""
 
     def __init__(self, geometry: Geometry, own: Evidence, others: Sequence[Evidence]) -> None:
         # Trials in flight come last, so that the leading part of the factor is that of the finished ones.
-        studies = [own, *others]
+        studies = [*others, own]
         order = np.argsort(np.isnan(np.concatenate([each.lags for each in studies])), kind="stable")
         points, lags, self._predicted = (
             np.concatenate([getattr(each, name) for each in studies])[order] for name in ("points", "lags", "predicted")
         )
         study = np.repeat(np.arange(len(studies)), [len(each.lags) for each in studies])[order]
-        self._likeness, self._own = np.array([each.likeness for each in studies])[study], study == 0
+        self._likeness, self._own = np.array([each.likeness for each in studies])[study], study == len(others)
         self._geometry, self._distances = geometry, geometry.distances(points)
         self._nearness = np.exp(-self._distances)
 
@@ -97,6 +97,9 @@ class Surrogate:
         done = np.count_nonzero(~np.isnan(lags))
         errors = self._whiten[:done, :done] @ (lags - self._predicted)[:done]
         self._weights = errors @ self._whiten[:done]
+        # The log of the likelihood of this study's trials, given the others'.
+        mine = self._own[:done]
+        self.fit = np.log(np.diag(self._whiten)[:done][mine]).sum() - errors[mine] @ errors[mine] / 2
         # Trials cluster where the model is right, so they can show that it is worse than thought, but not better.
         self._scale = max((errors @ errors + _PRIOR_TRIALS) / (done + _PRIOR_TRIALS), 1)
         # A trial in flight is believed to turn out as predicted, so that its like is not proposed again.
