@@ -33,7 +33,8 @@ class GuidedSampler(LegalSampler):
             surrogate = max(surrogate, Surrogate(self._geometry, own, ()), key=lambda each: each.fit)
         if len(rows) > _LIKELY + _NEARBY:
             rows = self._shortlist(surrogate, own)
-        gains = surrogate.gains(self.candidates.points[rows], self._predicted[rows]) * self._odds(rows, own)
+        gains = surrogate.gains(self.candidates.points[rows], self._predicted[rows], self.candidates.modelled)
+        gains *= self._odds(rows, own)
         self.gain = gains.max()
         return int(rows[gains.argmax()])
 

@@ -16,6 +16,7 @@ _REACH = 2.0  # the doublings of knobs over which the joint effect fades
 # Slow configs are timed once and lie beyond cliffs, so the further behind one is, the less it says of its neighbours.
 _NOISE, _NOISE_BEHIND = 0.02, 0.4
 _PRIOR_TRIALS = 5  # the weight of the figures above against the data
+_UNMODELLED = 2  # how many times less sure all that is with no cost model
 _AT_THE_EDGE = 0.3  # the lag expected where every knob is at an end of its range
 
 
@@ -113,12 +114,12 @@ class Surrogate:
         slope = 1 + _SLOPE**2 * self._predicted @ weights
         return slope * predicted + sum(effects[column] for column in self._geometry.columns(points).T)
 
-    def gains(self, points: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    def gains(self, points: np.ndarray, predicted: np.ndarray, modelled: bool) -> np.ndarray:
         """The expected improvement on the best config, as a share of its speed."""
         cross = self._covariance(points, predicted) * self._likeness + self._own
         spread = _EACH**2 * points.shape[1] + _JOINT**2 + (_SLOPE * predicted) ** 2 + 1
         explained = np.square(cross @ self._whiten.T).sum(axis=1)
-        deviation = np.sqrt(np.maximum(spread - explained, 1e-9) * self._scale)
+        deviation = np.sqrt(np.maximum(spread - explained, 1e-9) * self._scale) * (1 if modelled else _UNMODELLED)
         ahead = (self._best - predicted - cross @ self._weights) / deviation
         chance = 0.5 * _erfc(-ahead / math.sqrt(2)).astype(float)
         return deviation * (ahead * chance + np.exp(-0.5 * ahead**2) / math.sqrt(2 * math.pi))
