@@ -7,8 +7,8 @@ GPU = "xpu" if torch.xpu.is_available() else "cuda" if torch.cuda.is_available()
 
 # Triton fixes its mode on import, so one run of the tests has either a GPU or the interpreter in this process.
 os.environ["TRITON_INTERPRET"] = "0" if GPU else "1"
-os.environ.pop("TUNER_TABLES", None)
-os.environ.pop("TUNER_DB", None)
+for name in ("TUNER_TABLES", "TUNER_DB", "TUNER_MISSES", "TUNER_ALIASES"):
+    os.environ.pop(name, None)
 
 
 def pytest_collection_modifyitems(items):
@@ -34,11 +34,9 @@ def gpu():
 @pytest.fixture(autouse=True)
 def no_tables_left_over():
     yield
-    from tuner_kernels import tables
+    from tuner_kernels import lookup
 
-    tables._used.clear()
-    for cached in (tables._from_environment, tables._index, tables._choose):
-        cached.cache_clear()
+    lookup.forget()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -48,6 +48,13 @@ class Store:
             only_if = None if retried else TrialRow.status == "ok"
             connection.execute(_upsert(TrialRow, identity, values | {"finished_at": time.time()}, only_if))
 
+    def add_facts(self, study_id: int, config: Config, facts: dict[str, Any]) -> None:
+        """What has been learnt of a trial since it ended."""
+        trial = (TrialRow.study_id == study_id) & (TrialRow.key == canonical(config))
+        with self._database.transaction(write=True) as connection:
+            known = connection.execute(sa.select(TrialRow.facts).where(trial)).scalar_one()
+            connection.execute(sa.update(TrialRow).where(trial).values(facts=known | facts))
+
     def record_final(self, study_id: int, final: Final) -> None:
         values = dataclasses.asdict(final)
         values["default_config"] = values.pop("default")

@@ -15,7 +15,8 @@ from tuner_kernels.attention.sparse import sparse_attention
 from tuner_kernels.attention.varlen import flash_attn_varlen_func, segment_attention
 from tuner_kernels.gemm.ops import fused_gemm
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.tables import use_table
+from tuner_kernels.lookup import stats, use_table
+from tuner_kernels.pinning import pinned
 from tuner_kernels.template import Key, Template
 
 interpreter_fixes.apply()
@@ -28,7 +29,9 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "fused_gemm",
+    "pinned",
     "segment_attention",
     "sparse_attention",
+    "stats",
     "use_table",
 ]

@@ -13,7 +13,7 @@ import triton
 from tuner_kernels.dtypes import NAMES
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.jit.math import INTERPRETED
-from tuner_kernels.tables import config_for
+from tuner_kernels.lookup import config_for
 from tuner_kernels.template import Config, Shape, Template
 from tuner_kernels.vendors import grf, hardware_of
 

@@ -77,6 +77,9 @@ class _Walk:
             yield from self.value((x.__name__, x.__bases__, *members))
         elif isinstance(x, types.FunctionType) and x.__globals__.get("__name__", "").split(".")[0] not in _LIBRARIES:
             yield from self._function(x)
+        elif isinstance(x, KernelInterface) and type(x).__module__.startswith("tuner_kernels."):
+            # Pinning a kernel does not change it.
+            yield from self.value(x.fn)
         elif isinstance(x, Template):
             yield from self.value(x.launch)
         elif not isinstance(x, type) and not _in_library(type(x)):

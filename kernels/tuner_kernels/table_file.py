@@ -2,10 +2,37 @@
 
 import ast
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tuner_kernels.template import Config, Shape
+
 FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Row:
+    kernel: str
+    device: str
+    shape: Shape
+    sample: Shape
+    config: Config
+    host: Config
+    us: float | None
+    # The keys along which the config was checked on other shapes and passed. None if it was not checked.
+    near: tuple[str, ...] | None
+
+    @property
+    def knobs(self) -> Config:
+        return self.config | self.host
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    path: Path
+    setups: dict[tuple[str, str], dict[str, Any]]  # by kernel and device
+    rows: list[Row]
 
 
 class _ConfigsAsDicts(ast.NodeTransformer):
@@ -16,29 +43,42 @@ class _ConfigsAsDicts(ast.NodeTransformer):
         return ast.Dict([*node.args[0].keys, *names], [*node.args[0].values, *(o.value for o in node.keywords)])
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """Each row's kernel, device, shape, and config with its host-side knobs."""
+def read(path: Path) -> Table:
     content = path.read_bytes()
     try:
         table = json.loads(content) if path.suffix.lower() == ".json" else _constants(content)
         version = table["format"]
         if version <= FORMAT:
-            return [_row(row) for row in table["rows"]]
+            rows = list(map(_row, table["rows"]))
+            setups = {(setup["kernel"], setup["device"]): _setup(setup) for setup in table["setups"]}
+            if lone := {(row.kernel, row.device) for row in rows} - setups.keys():
+                raise ValueError(f"it has no setup for {' on '.join(lone.pop())}")
+            return Table(path, setups, rows)
     except (KeyError, SyntaxError, TypeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is not a table from `tuner export` ({cause}): export it again") from error
     raise ValueError(f"{path} has table format {version}, and this release reads up to {FORMAT}: upgrade triton-tuner")
 
 
-def _row(row: dict[str, Any]) -> dict[str, Any]:
-    config = {**row["config"], **row["host"]}
-    return {"kernel": row["kernel"], "device": row["device"], "shape": dict(row["shape"]), "config": config}
+def _setup(setup: dict[str, Any]) -> dict[str, Any]:
+    versions = {name: str(setup[name]) for name in ("template", "triton", "driver")}
+    return versions | {name: dict(setup[name]) for name in ("defaults", "same_as")}
+
+
+def _row(row: dict[str, Any]) -> Row:
+    parts = [dict(part) for part in (row["shape"], row.get("sample", {}), row["config"], row["host"])]
+    # Found now, and not in the middle of serving.
+    if not all(isinstance(value, int | float | str | None) for part in parts for value in part.values()):
+        raise ValueError(f"the row for {row['shape']} has a value that is no number or name")
+    us, near = row["us"], None if row.get("near") is None else tuple(row["near"])
+    shape, sample, config, host = parts
+    return Row(row["kernel"], row["device"], shape, sample, config, host, us and float(us), near)
 
 
 def _constants(source: bytes) -> dict[str, Any]:
     constants = {}
     for statement in ast.parse(source).body:
         match statement:
-            case ast.Assign(targets=[ast.Name(id="FORMAT" | "ROWS" as name)], value=value):
+            case ast.Assign(targets=[ast.Name(id="FORMAT" | "SETUPS" | "ROWS" as name)], value=value):
                 constants[name.lower()] = ast.literal_eval(_ConfigsAsDicts().visit(value))
     return constants

@@ -1,60 +1,88 @@
-"""The tables that the ops take their configs from."""
+"""The tables in use, and which of their rows are for this device."""
 
 import functools
 import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from tuner_kernels.hardware import Hardware
-from tuner_kernels.table_file import read_rows
-from tuner_kernels.template import Config, Shape, Template
-from tuner_kernels.vendors import grf
+import triton
 
-Row = dict[str, Any]
-Index = dict[tuple[str, frozenset[Any]], Config]
+from tuner_kernels import table_file
+from tuner_kernels.table_file import Row, Table
 
-_CHOICES_KEPT = 4096
+SHIPPED = Path(__file__).with_name("shipped")
 
-_used: dict[Path, list[Row]] = {}
+_used: dict[Path, Table] = {}
+_aliases: dict[str, str] = {}
+_warned: set[tuple[Table, str]] = set()
 
 
-def use_table(path: str | os.PathLike[str]) -> None:
-    """Run the ops from this table. It overrides $TUNER_TABLES and earlier calls, row by row."""
-    file = Path(path).expanduser().resolve()
-    rows = read_rows(file)
-    _used.pop(file, None)
-    _used[file] = rows
-    _index.cache_clear()
-    _choose.cache_clear()
+def add(path: str | os.PathLike[str], aliases: Mapping[str, str]) -> None:
+    table = table_file.read(Path(path).expanduser().resolve())
+    _used.pop(table.path, None)
+    _used[table.path] = table
+    _aliases.update(aliases)
 
 
-def config_for(template: Template, shape: Shape, hardware: Hardware) -> Config:
-    """The pinned config for exactly this shape and device model, or else the template's default."""
-    return _choose(template, tuple(shape.items()), hardware)
+def rows_for(kernel: str, device: str, version: Callable[[], str] | None) -> Iterator[tuple[Table, list[Row]]]:
+    """Later ones override earlier. `version` gives the template's, where that is known."""
+    alias = alias_of(device)
+    for table in (*_shipped(), *_from_environment(), *_used.values()):
+        models = {model for _, model in table.setups}
+        if not models & {device, alias} and table not in _shipped():
+            _warn_of_device(table, device, sorted(models))
+        for model in dict.fromkeys((alias, device)):
+            if setup := table.setups.get((kernel, model)):
+                now = {"triton": triton.__version__} | ({"template": version()} if version else {})
+                if changes := [f"{name} {setup[name]}, not {now[name]}" for name in now if setup[name] != now[name]]:
+                    warn_once(
+                        table, "version", f"was measured with {' and '.join(changes)}. Its configs are used unchecked: "
+                        f"run `tuner verify {table.path} --retune`, and then `tuner export`.",
+                    )  # fmt: skip
+                yield table, [row for row in table.rows if (row.kernel, row.device) == (kernel, model)]
 
 
-@functools.lru_cache(_CHOICES_KEPT)
-def _choose(template: Template, items: tuple[tuple[str, Any], ...], hardware: Hardware) -> Config:
-    shape = dict(items)
-    default = template.default_for(shape, hardware)
-    config = default | grf.stored(_index(template).get((hardware.name, frozenset(items)), {}), hardware)
-    return config if config.keys() == default.keys() and template.allows(config, shape, hardware) else default
+def alias_of(device: str) -> str:
+    return (_aliases_from_environment() | _aliases).get(device, device)
+
+
+def warn_once(table: Table, cause: str, message: str) -> None:
+    if (table, cause) not in _warned:
+        _warned.add((table, cause))
+        warnings.warn(f"The table {table.path} {message}", stacklevel=2)
+
+
+def forget() -> None:
+    """Back to how the process started."""
+    for held in (_used, _aliases, _warned):
+        held.clear()
+    for cached in (_shipped, _from_environment):
+        cached.cache_clear()
+
+
+def _warn_of_device(table: Table, device: str, models: list[str]) -> None:
+    if models:
+        warn_once(
+            table, "device", f"is for {' and '.join(models)}, and this device is {device}, so it is not used. Run "
+            f'`tuner search` here, or if they are alike set TUNER_ALIASES="{device}={models[0]}".',
+        )  # fmt: skip
+
+
+def _aliases_from_environment() -> dict[str, str]:
+    pairs = [entry.partition("=") for entry in os.environ.get("TUNER_ALIASES", "").split(";") if entry.strip()]
+    if not all(here.strip() and there.strip() for here, _, there in pairs):
+        raise ValueError("TUNER_ALIASES cannot be read: write THIS DEVICE=THE TABLE'S DEVICE, with ; between pairs")
+    return {here.strip(): there.strip() for here, _, there in pairs}
 
 
 @functools.cache
-def _index(template: Template) -> Index:
-    # A row from before a key was added means that key's default.
-    defaults = {name: key.default for name, key in template.keys.items() if key.default is not None and not key.sample}
-    return {
-        (row["device"], frozenset((defaults | row["shape"]).items())): row["config"]
-        for rows in (*_from_environment(), *_used.values())
-        for row in rows
-        if row["kernel"] == template.name
-    }
+def _shipped() -> list[Table]:
+    return [table_file.read(path) for path in sorted(SHIPPED.glob("*.json"))]
 
 
 @functools.cache
-def _from_environment() -> list[list[Row]]:
+def _from_environment() -> list[Table]:
     # As in $PATH, the first entry wins, so it is laid on last.
     paths = [path for path in os.environ.get("TUNER_TABLES", "").split(os.pathsep) if path]
-    return [read_rows(Path(path).expanduser()) for path in reversed(paths)]
+    return [table_file.read(Path(path).expanduser()) for path in reversed(paths)]

@@ -27,6 +27,8 @@ class Key:
     minimum: float | None = None
     # Only the sample inputs need it. It is stored with the study, and is no part of a table's key.
     sample: bool = False
+    # A size that a table's row must match exactly, such as a head size.
+    exact: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -70,6 +72,12 @@ class Template:
     @property
     def keys(self) -> dict[str, Key]:
         return {name: key if isinstance(key, Key) else Key(key) for name, key in self.shape.items()}
+
+    @property
+    def sizes(self) -> list[str]:
+        """The keys along which a table's row may be lent to other shapes."""
+        plain = {name: key for name, key in self.keys.items() if not (key.choices or key.sample or key.exact)}
+        return [name for name, key in plain.items() if key.type is int and key.minimum is None]
 
     def space_for(self, shape: Shape, hardware: Hardware) -> Space:
         return self.space(shape, hardware) if callable(self.space) else self.space

@@ -40,10 +40,11 @@ def gemm_knobs(device, m=64, **options):
 
 
 @pytest.mark.parametrize("name", ["table.py", "table.json"])
-def test_ops_launch_the_pinned_config_for_exactly_its_shape(pin, device, name):
+def test_ops_launch_the_pinned_config_for_its_shape_and_those_near(pin, device, name):
     use_table(pin(name, "gemm", "64x64x64", {"GROUP_M": 3}))
     assert gemm_knobs(device)["GROUP_M"] == 3
-    assert gemm_knobs(device, m=48)["GROUP_M"] != 3
+    assert gemm_knobs(device, m=48)["GROUP_M"] == 3
+    assert gemm_knobs(device, m=8)["GROUP_M"] != 3
     assert gemm_knobs(device, act="relu")["GROUP_M"] != 3
 
 

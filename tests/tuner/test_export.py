@@ -8,7 +8,7 @@ import torch
 
 from tests.support import store_winner, tuner
 from tuner import shapes, templates
-from tuner_kernels.table_file import read_rows
+from tuner_kernels.table_file import read
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +62,7 @@ def test_the_same_results_give_the_same_bytes(tmp_path):
             store_winner(f"{name}.db", {"m": m}, {"B": m})
         tuner("export", "--db", f"{name}.db", "--out", f"{name}.py")
     assert (tmp_path / "a.py").read_bytes() == (tmp_path / "b.py").read_bytes()
-    assert [row["shape"]["m"] for row in read_rows(tmp_path / "a.py")] == [64, 200, 1000]
+    assert [row.shape["m"] for row in read(tmp_path / "a.py").rows] == [64, 200, 1000]
 
 
 def test_stored_text_stays_text_in_both_formats(tmp_path):
@@ -70,7 +70,7 @@ def test_stored_text_stays_text_in_both_formats(tmp_path):
     store_winner("tuner.db", {text: text}, {text: text}, kernel=text, device=text, driver=text)
     assert exported().lookup(text, text, **{text: text}).kwargs == {text: text}
     tuner("export", "--out", "table.json")
-    assert read_rows(tmp_path / "table.json") == read_rows(tmp_path / "table.py")
+    assert read(tmp_path / "table.json").rows == read(tmp_path / "table.py").rows
 
 
 def test_interpreter_rows_need_the_flag(tmp_path):

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from tuner import results
-from tuner.cli import options
+from tuner.cli import display, options
 from tuner.files import write_atomically
 from tuner.replay import landscape
 
@@ -25,3 +25,20 @@ def dump(out: Path, kernel: str | None, device: str | None, db: str) -> None:
     click.echo(f"Wrote {sum(len(study.trials) for study in studies)} trial(s) of {len(studies)} shape(s) to {out}")
     if studies[0].setup.interpreted:
         click.echo(results.INTERPRETER_NOTE)
+
+
+@command.command("examine", hidden=True)
+@click.option("--kernel", required=True)
+@options.device
+@click.option("--max-configs", type=int)
+@options.db
+def examine(kernel: str, device: str, max_configs: int | None, db: str) -> None:
+    """The process in which `export` uses a device. It is not for users."""
+    from tuner import devices
+    from tuner.export import examine
+
+    chosen = devices.choose(device)
+    # A graphics card that torch cannot use is no reason to start the interpreter.
+    if device != "auto" or chosen.timing == "device":
+        with display.progress() as watch:
+            examine.run(db, kernel, chosen, max_configs, watch)

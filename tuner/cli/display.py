@@ -57,6 +57,13 @@ def print_replay(found: dict[str, Any]) -> None:
     click.echo("Regret is the time found over the optimum.")
 
 
+def print_verdicts(rows: list[dict[str, Any]]) -> None:
+    for row in sorted(rows, key=lambda row: row["status"] != "ok"):
+        time_us = f"  {row['us']:,.2f} us" if row["us"] else ""
+        reason = f"  ({row['reason']})" if row["reason"] else ""
+        click.echo(f"{row['status']:<10}{row['kernel']} {spelled(row['shape'])}{time_us}{reason}")
+
+
 def print_screened(rows: list[dict[str, Any]]) -> None:
     click.echo(f"{'shared B':>9} {'regs':>5} {'spill B':>8} {'matrix':>7}  config")
     for row in sorted(rows, key=lambda row: (bool(row["error"]), row["spills"] or 0)):

@@ -1,23 +1,31 @@
-import json
-from pathlib import Path
+from typing import Any
 
 import click
 
 from tuner import results
 from tuner.cli import options
-from tuner.export import python, table
-from tuner.files import write_atomically
 
 
 @click.command("export")
 @options.out(".py", ".json")
-@options.only_kernel
+@click.option("--kernel", metavar="NAME|FILE.py:NAME", help="Only this kernel. Checking your own needs its file.")
+@click.option("--max-configs", type=click.IntRange(min=1), metavar="N", help="Keep the N configs that lose least.")
+@click.option(
+    "--device", default="auto", metavar="auto|none|xpu[:N]|cuda[:N]|cpu", help="Checks rows on odd shapes near them."
+)
 @options.db
 @click.option("--allow-interpreter", is_flag=True, help="Also export rows that were timed in Triton's interpreter.")
-def command(out: Path, kernel: str | None, db: str, allow_interpreter: bool) -> None:
+def command(**request: Any) -> None:
     """Write the winners as a table of pinned configs."""
-    built = table.build(results.read(db, kernel), allow_interpreter)
-    write_atomically(out, python.render(built) if out.suffix.lower() == ".py" else json.dumps(built, indent=1) + "\n")
-    click.echo(f"Wrote {len(built['rows'])} row(s) to {out}")
-    if any(row["timing"] == "interpreter" for row in built["rows"]):
+    from tuner.export import job
+
+    built, cuts = job.run(job.Request(**request))
+    rows = built["rows"]
+    unchecked = sum(row["near"] is None for row in rows)
+    click.echo(
+        f"Wrote {len(rows)} row(s) to {request['out']}" + f", {unchecked} unchecked on other shapes" * bool(unchecked)
+    )
+    for cut in cuts:
+        click.echo(cut)
+    if any(row["timing"] == "interpreter" for row in rows):
         click.echo(results.INTERPRETER_NOTE)

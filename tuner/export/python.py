@@ -13,12 +13,14 @@ _HEADER = '''\
 
 `us` is the measured time in microseconds, and `gain` the default config's time over it.
 `host` holds the knobs that the launcher reads and the kernel does not declare.
+`near` lists the sizes along which the config was checked on other shapes.
 """
 
 import triton
 '''
 
 _FUNCTIONS = '''
+_INDEX = {}
 
 def configs(kernel, device=None):
     """The kernel's distinct configs, for @triton.autotune. `device` may be left out if the table has only one."""
@@ -34,17 +36,18 @@ def configs(kernel, device=None):
 
 def lookup(kernel, device, /, **shape):
     """The config pinned for exactly this shape, or None. Keys that have a default may be left out."""
-    for row in _rows(kernel, device):
-        setup = next(s for s in SETUPS if (s["kernel"], s["device"]) == (kernel, row["device"]))
-        given = setup["defaults"] | {name: _spelled(name, value) for name, value in shape.items()}
-        for name, other in setup["same_as"].items():
-            if other in given:
-                given.setdefault(name, given[other])
-        for shorthand in set(setup["same_as"].values()) - row["shape"].keys():
-            given.pop(shorthand, None)
-        if given == setup["defaults"] | row["shape"]:
-            return row["config"]
-    return None
+    if (kernel, device) not in _INDEX:
+        if not (rows := _rows(kernel, device)):
+            return None
+        setup = next(s for s in SETUPS if (s["kernel"], s["device"]) == (kernel, rows[0]["device"]))
+        by_shape = {frozenset((setup["defaults"] | row["shape"]).items()): row["config"] for row in rows}
+        _INDEX[kernel, device] = setup, set(setup["same_as"].values()) - rows[0]["shape"].keys(), by_shape
+    setup, shorthands, by_shape = _INDEX[kernel, device]
+    given = setup["defaults"] | {name: _spelled(name, value) for name, value in shape.items()}
+    for name, other in setup["same_as"].items():
+        if other in given:
+            given.setdefault(name, given[other])
+    return by_shape.get(frozenset(item for item in given.items() if item[0] not in shorthands))
 
 
 def _rows(kernel, device):

@@ -10,7 +10,7 @@ from tuner_kernels.template import Config, Key, Shape
 MAX_HEAD_SIZE = 256
 
 HEADS = {"h": Key(int), "hkv": Key(int, same_as="h")}
-HEAD_SIZES = {"d": Key(int), "dv": Key(int, same_as="d")}
+HEAD_SIZES = {"d": Key(int, exact=True), "dv": Key(int, same_as="d", exact=True)}
 SCORES = {"window": Key(int, 0, minimum=0), "softcap": Key(float, 0.0, minimum=0)}
 PAGE = {"page": Key(int, 0, minimum=0)}
 DTYPE = {"dtype": Key(str, "bf16", choices=tuple(DTYPES))}

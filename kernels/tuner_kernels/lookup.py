@@ -1,0 +1,157 @@
+"""Chooses each call's config: the exact row, else the nearest that is legal, else the default. It keeps count."""
+
+import atexit
+import functools
+import math
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+
+from tuner_kernels import misses, tables
+from tuner_kernels.fingerprint import fingerprint
+from tuner_kernels.hardware import Hardware
+from tuner_kernels.index import Index
+from tuner_kernels.table_file import Row
+from tuner_kernels.template import Config, Shape, Template
+from tuner_kernels.vendors import grf
+
+_CHOICES_KEPT = 16384
+
+
+@dataclass(slots=True)
+class Choice:
+    kernel: str
+    shape: Shape
+    hardware: Hardware  # held, so that its id is not reused while the choice is cached
+    config: Config
+    served: str  # "exact", "near", or why the default runs: "out of range", "illegal" or "no row"
+    log: str | None
+    count: int = 0
+    counted: int = 0
+    # The count at which it is next logged. It doubles, so a killed process has logged over half of its calls.
+    due: float = math.inf
+
+
+choices: dict[Hashable, Choice] = {}
+indexes: dict[Hashable, Index] = {}
+_totals: Counter[str] = Counter()
+_lock = threading.RLock()
+
+
+def use_table(path: str | os.PathLike[str], *, aliases: Mapping[str, str] | None = None) -> None:
+    """Run the ops from this table. It overrides $TUNER_TABLES and earlier calls, row by row.
+
+    `aliases` maps the name of a device here to the name of one whose rows it may use.
+    """
+    with _lock:
+        tables.add(path, aliases or {})
+        _drop_choices()
+
+
+def stats() -> dict[str, int]:
+    """How many calls in this process ran an `exact` row, a `near` one, or the `default` config."""
+    _settle_all()
+    return {name: _totals[name] for name in ("exact", "near", "default")}
+
+
+def config_for(template: Template, shape: Shape, hardware: Hardware) -> Config:
+    """A template's shapes must all list their keys in one order."""
+    key = (template, id(hardware), *shape.values())
+    choice = choices.get(key) or _choose_for(template, key, shape, hardware)
+    choice.count += 1
+    if choice.count >= choice.due:
+        settle(choice)
+    return choice.config
+
+
+def choose(
+    key: Hashable, kernel: str, shape: Shape, hardware: Hardware, index: Callable[[], Index], default: Config,
+    usable: Callable[[Row], Config | None],
+) -> Choice:  # fmt: skip
+    """Makes the choice, and keeps it under `key`."""
+    with _lock:
+        served, config = _served(index(), shape, usable)
+        log = None if served == "exact" else misses.wanted()
+        choice = Choice(kernel, dict(shape), hardware, config or default, served, log, due=1 if log else math.inf)
+        if len(choices) >= _CHOICES_KEPT:
+            settle(choices.pop(next(iter(choices))))
+        return choices.setdefault(key, choice)
+
+
+def settle(choice: Choice) -> None:
+    """Adds a choice's latest calls to the totals and the log."""
+    with _lock:
+        calls = choice.count - choice.counted
+        choice.counted += calls
+        _totals[choice.served if choice.served in ("exact", "near") else "default"] += calls
+        if choice.log and calls:
+            choice.due = 2 * choice.counted
+            misses.append(choice.log, choice.kernel, choice.shape, calls, choice.served)
+
+
+def forget() -> None:
+    """Back to how the process started."""
+    _drop_choices()
+    _totals.clear()
+    tables.forget()
+
+
+def _served(index: Index, shape: Shape, usable: Callable[[Row], Config | None]) -> tuple[str, Config | None]:
+    if (row := index.exact(shape)) and (config := usable(row)):
+        return "exact", config
+    reason = "illegal" if row else "out of range" if index.has_kin(shape) else "no row"
+    for row in index.near(shape):
+        if config := usable(row):
+            return "near", config
+        reason = "illegal"
+    return reason, None
+
+
+def _choose_for(template: Template, key: Hashable, shape: Shape, hardware: Hardware) -> Choice:
+    default = template.default_for(shape, hardware)
+
+    def usable(row: Row) -> Config | None:
+        try:
+            config = default | grf.stored(row.knobs, hardware)
+            return config if config.keys() == default.keys() and template.allows(config, shape, hardware) else None
+        except (ArithmeticError, TypeError, ValueError):
+            # From another version or device, or edited, with values that mean nothing here.
+            return None
+
+    return choose(key, template.name, shape, hardware, functools.partial(_index, template, hardware), default, usable)
+
+
+def _index(template: Template, hardware: Hardware) -> Index:
+    if (key := (template, hardware.name)) not in indexes:
+        # A row from before a key was added means that key's default.
+        implied = {name: k.default for name, k in template.keys.items() if k.default is not None and not k.sample}
+        found = tables.rows_for(template.name, hardware.name, functools.partial(fingerprint, template))
+        rows = ((implied | row.shape, row) for _, rows in found for row in rows)
+        # Built-in kernels are right on any shape where they are legal, so only a failed check holds a row back.
+        sizes = template.sizes
+        indexes[key] = Index(rows, lambda row: sizes if row.near is None else row.near)
+    return indexes[key]
+
+
+def _settle_all() -> None:
+    with _lock:
+        for choice in choices.values():
+            settle(choice)
+
+
+def _drop_choices() -> None:
+    _settle_all()
+    choices.clear()
+    indexes.clear()
+
+
+def _before_fork() -> None:
+    # Otherwise both processes would log the calls so far, or the child would inherit a lock that is held.
+    _lock.acquire()
+    _settle_all()
+
+
+atexit.register(_settle_all)
+os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)

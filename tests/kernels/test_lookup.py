@@ -1,0 +1,228 @@
+"""Which config a shape gets, and what the runtime says of it."""
+
+import dataclasses
+import json
+import os
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from tests.support import python
+from tuner import shapes
+from tuner.measure.launches import intercepted
+from tuner.screen.job import typical_card
+from tuner_kernels import lookup, misses, pinned, stats, tables, use_table
+from tuner_kernels.fingerprint import digest, fingerprint
+from tuner_kernels.registry import TEMPLATES
+from tuner_kernels.vendors import hardware_of
+
+H20 = dataclasses.replace(typical_card("cuda:90"), name="NVIDIA H20")
+GEMM, ATTN = TEMPLATES["gemm"], TEMPLATES["attn"]
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def write(path, kernel, device, rows, **setup):
+    """Each row is a shape, a config and its other fields."""
+    key = {"kernel": kernel, "device": device}
+    setup = {"template": "", "triton": triton.__version__, "driver": "", "defaults": {}, "same_as": {}} | setup
+    rows = [key | {"shape": shape, "config": config, "host": {}, "us": 1} | more for shape, config, more in rows]
+    path.write_text(json.dumps({"format": 1, "setups": [key | setup], "rows": rows}))
+    return path
+
+
+@pytest.fixture
+def table(tmp_path):
+    def make(rows, kernel=GEMM, name="t.json", fields=None, **setup):
+        entries = [(shapes.parse(kernel, text), config, fields or {}) for text, config in rows.items()]
+        return write(tmp_path / name, kernel.name, H20.name, entries, **{"template": fingerprint(kernel)} | setup)
+
+    return make
+
+
+def marked(*sizes):
+    """GEMM rows that can be told apart by GROUP_M, which is 8 by default."""
+    return {f"{m}x4096x4096": {"GROUP_M": 100 + m} for m in sizes}
+
+
+def served(text, hardware=H20, template=GEMM, knob="GROUP_M"):
+    return lookup.config_for(template, shapes.parse(template, text), hardware)[knob]
+
+
+def logged(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("m", "row"), [(16, 16), (20, 16), (32, 64), (63, 64), (256, 64), (4, 16)])
+def test_the_nearest_row_serves_and_of_two_the_larger(table, m, row):
+    use_table(table(marked(16, 64)))
+    assert served(f"{m}x4096x4096") == 100 + row
+    assert stats() == {"exact": int(m == row), "near": int(m != row), "default": 0}
+
+
+def test_a_table_for_decoding_does_not_capture_prefill(table, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNER_MISSES", str(log := tmp_path / "misses.jsonl"))
+    use_table(table(marked(*range(1, 9))))
+    assert [served(text) for text in ("2048x4096x4096", "33x4096x4096", "32x16384x16384", "8x8x8,bias=1")] == [8] * 4
+    assert [line["served"] for line in logged(log)] == ["out of range"] * 3 + ["no row"]
+
+
+@pytest.mark.parametrize("change", ["dtype=fp16", "d=72", "dv=32", "causal=1", "window=512", "softcap=30"])
+def test_a_row_is_never_lent_across_dtype_head_size_or_mask(table, change):
+    use_table(table({"h=8,s=1024,d=64": {"BLOCK_N": 16}}, ATTN))
+    assert served("b=2,h=4,s=1500,d=64", template=ATTN, knob="BLOCK_N") == 16
+    text = f"h=8,s=1024,{change}" + ",d=64" * (not change.startswith("d="))
+    assert served(text, template=ATTN, knob="BLOCK_N") != 16
+
+
+def test_a_row_that_is_illegal_here_gives_way_to_the_next(table):
+    rows = {"64x4096x4096": {"LOADS": "tma", "GROUP_M": 1}, "128x4096x4096": {"LOADS": "pointers", "GROUP_M": 2}}
+    use_table(table(rows | {"64x4096x4095": {"BLOCK_M": "huge"}}))
+    assert [served(f"64x4096x{k}") for k in (4096, 4095)] == [1, 2]
+
+
+def test_a_row_that_failed_on_other_shapes_serves_only_its_own(table):
+    use_table(table(marked(64), fields={"near": []}))
+    assert [served(f"{m}x4096x4096") for m in (64, 65)] == [164, 8]
+
+
+def test_a_variant_of_a_device_warns_once_and_can_be_aliased(table, monkeypatch):
+    variant, h200 = (dataclasses.replace(H20, name=name) for name in ("NVIDIA H20-3e", "NVIDIA H200"))
+    use_table(path := table(marked(64)))
+    with pytest.warns(
+        UserWarning, match='is for NVIDIA H20, and this device is NVIDIA H20-3e.*="NVIDIA H20-3e='
+    ) as said:
+        assert [served("64x4096x4096", card) for card in (variant, variant, h200)] == [8] * 3
+        served("h=8,s=64,d=64", variant, ATTN, "BLOCK_M")
+    assert len(said) == 1
+    use_table(path, aliases={variant.name: H20.name})
+    assert served("64x4096x4096", variant) == 164
+    monkeypatch.setenv("TUNER_ALIASES", "Other=Card; NVIDIA H200 = NVIDIA H20")
+    assert served("64x4096x4096", h200) == 164
+
+
+@pytest.mark.parametrize("version", ["triton", "template"])
+def test_another_version_warns_once_and_says_what_to_run(table, version):
+    use_table(path := table(marked(64), **{version: "0.1"}))
+    with pytest.warns(UserWarning, match=f"{version} 0.1, not .*tuner verify {path}") as said:
+        assert [served(f"{m}x4096x4096") for m in (64, 65)] == [164, 164]
+    assert len(said) == 1
+
+
+def test_shipped_tables_lie_under_the_users_and_keep_quiet_on_other_devices(table, tmp_path, monkeypatch):
+    (tmp_path / "shipped").mkdir()
+    table(marked(16, 64), name="shipped/h20.json")
+    monkeypatch.setattr(tables, "SHIPPED", tmp_path / "shipped")
+    assert served("64x4096x4096", dataclasses.replace(H20, name="Other")) == 8
+    use_table(table({"64x4096x4096": {"GROUP_M": 3}}))
+    assert [served(f"{m}x4096x4096") for m in (16, 64)] == [116, 3]
+
+
+def test_with_no_table_the_default_fits_a_small_card(tmp_path):
+    code = """
+from tuner import shapes
+from triton.backends.compiler import GPUTarget
+from tuner.measure.compiler import Compiler
+from tuner.screen.job import typical_card
+from tuner_kernels import lookup
+from tuner_kernels.registry import TEMPLATES
+
+card = typical_card("cuda:86")
+for name, text in (("gemm", "4096x4096x4096"), ("attn", "4x32x4096x128")):
+    compiler, shape = Compiler(name, print), shapes.parse(TEMPLATES[name], text)
+    compiler.prepare(GPUTarget("cuda", 86, 32), shape)
+    print(card.shared_bytes, compiler.build(lookup.config_for(TEMPLATES[name], shape, card), card.shared_bytes).status)
+"""
+    assert python(code, TRITON_INTERPRET="0").split() == ["101376", "ok"] * 2
+
+
+def test_keys_that_never_match_show_in_the_counts_and_the_log(table, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNER_MISSES", str(log := tmp_path / "misses.jsonl"))
+    use_table(table(marked(64)))
+    for _ in range(100):
+        served("65x4096x4096")
+    assert sum(line["count"] for line in logged(log)) == 64, "a killed process has logged over half"
+    assert stats() == {"exact": 0, "near": 100, "default": 0}
+    assert sum(line["count"] for line in logged(log)) == 100
+    assert all(line["shape"] == shapes.parse(GEMM, "65x4096x4096") for line in logged(log))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_log_its_parents_calls_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNER_MISSES", str(log := tmp_path / "misses.jsonl"))
+    for _ in range(3):
+        served("8x8x8")
+    if not (child := os.fork()):
+        os._exit(stats()["default"])
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == stats()["default"] == 3
+    assert sum(line["count"] for line in logged(log)) == 3
+
+
+@pytest.mark.parametrize("name", ["missing/log.jsonl", "full.jsonl"])
+def test_a_log_that_cannot_be_written_warns_once_and_stops_nothing(tmp_path, monkeypatch, name):
+    (tmp_path / "full.jsonl").write_text("x" * 11)
+    monkeypatch.setattr(misses, "_MOST_BYTES", 10)
+    monkeypatch.setenv("TUNER_MISSES", str(tmp_path / name))
+    with pytest.warns(UserWarning, match="not logged") as said:
+        assert [served(f"{m}x8x8") for m in (1, 2)] == [8, 8]
+    assert len(said) == 1
+
+
+def test_the_cache_is_bounded_and_loses_no_count(monkeypatch):
+    monkeypatch.setattr(lookup, "_CHOICES_KEPT", 4)
+    for m in [*range(1, 11)] * 3:
+        served(f"{m}x8x8")
+    assert (len(lookup.choices), stats()["default"]) == (4, 30)
+
+
+@triton.jit
+def scale_kernel(x, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + i, 2 * tl.load(x + i, i < n), i < n)
+
+
+def pin(key=None):
+    return pinned("scale", key=key or {"n": "n", "dtype": "x"}, default=triton.Config({"BLOCK": 32}))(scale_kernel)
+
+
+def block_of(kernel, x, *args, **kwargs):
+    seen, before = [], x.clone()
+    with intercepted(lambda _, knobs, run: (seen.append(knobs.get("BLOCK")), run())):
+        kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, *args, **kwargs)
+    assert torch.equal(x, 2 * before)
+    return seen[0]
+
+
+def test_a_users_kernel_runs_pinned_and_borrows_only_checked_rows(device, tmp_path):
+    rows = [({"n": 100}, {"BLOCK": 64}, {"near": ["n"]}), ({"n": 1000, "dtype": "fp16"}, {"BLOCK": 128}, {})]
+    use_table(write(tmp_path / "t.json", "scale", hardware_of(device).name, rows, defaults={"dtype": "fp32"}))
+    kernel = pin()
+
+    def run(n, dtype=torch.float32):
+        return block_of(kernel, torch.rand(n, dtype=dtype, device=device), n=n)
+
+    assert [run(100), run(150), run(100, torch.half), run(1000, torch.half), run(999, torch.half)] == [
+        64,
+        64,
+        32,
+        128,
+        32,
+    ]
+    assert stats() == {"exact": 2, "near": 1, "default": 2}
+
+
+def test_a_templates_launch_passes_through_and_keeps_its_version(device):
+    x = torch.rand(40, device=device)
+    assert (block_of(pin(), x, 40, BLOCK=16), block_of(pin(), x, 40, 16)) == (16, None)
+    assert sum(stats().values()) == 0
+    assert digest(pin()) == digest(scale_kernel)
+
+
+def test_a_key_that_cannot_match_the_table_warns(device, tmp_path):
+    use_table(write(tmp_path / "t.json", "scale", hardware_of(device).name, [({"size": 40}, {"BLOCK": 64}, {})]))
+    with pytest.warns(UserWarning, match="keys scale by size, and @pinned by n"):
+        assert block_of(pin(["n"]), torch.rand(40, device=device), 40) == 32
+    with pytest.raises(ValueError, match="no argument size"):
+        pin(["size"])

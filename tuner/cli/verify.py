@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tuner import results
+from tuner.cli import display, options
+from tuner.errors import TunerError
+
+
+@click.command("verify")
+@click.argument("table", type=click.Path(path_type=Path))
+@click.option("--kernel", "kernels", multiple=True, metavar="FILE.py:NAME", help="A template of your own. Repeatable.")
+@options.device
+@click.option("--slack", type=click.FloatRange(min=0), default=10, show_default=True, help="Slowdown allowed, in %.")
+@click.option("--retune", is_flag=True, help="Search the rows that fail, and store the others, for a new export.")
+@options.db
+@options.as_json
+def command(device: str, slack: float, as_json: bool, **request: Any) -> None:
+    """Check and time a table's rows again, after an upgrade. It exits 1 if one is wrong or has regressed."""
+    from tuner import devices, verify
+
+    chosen = devices.choose(device)
+    with display.progress() as watch:
+        verdicts = verify.run(verify.Request(slack=slack / 100, **request), chosen, watch)
+    rows = [
+        {"kernel": each.row.kernel, "device": each.row.device, "shape": each.row.shape, "status": each.status}
+        | {"reason": each.reason, "us": each.us, "table_us": each.row.us, "default_us": each.default_us}
+        for each in verdicts
+    ]
+    if as_json:
+        display.print_json({"timing": chosen.timing, "results": rows})
+    else:
+        display.print_verdicts(rows)
+        if chosen.timing == "interpreter":
+            click.echo(results.INTERPRETER_NOTE)
+    mend = "run `tuner export` for the mended table" if request["retune"] else "--retune searches them again"
+    if failed := sum(each.failed for each in verdicts):
+        raise TunerError(f"{failed} of {len(rows)} row(s) are wrong or have regressed: {mend}")

@@ -1,0 +1,157 @@
+"""A whole `tuner verify`: checks and times a table's rows again, on this device with today's versions."""
+
+import logging
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner import results, shapes, templates
+from tuner.devices.base import Device
+from tuner.errors import BadInput
+from tuner.export import nearby
+from tuner.measure.bench import Bench
+from tuner.search import final, job, space
+from tuner.search.loop import Progress
+from tuner_db import Final, Outcome, Store, spelled
+from tuner_kernels import Template, table_file, tables
+from tuner_kernels.registry import TEMPLATES
+from tuner_kernels.table_file import Row
+from tuner_kernels.template import Config, Shape
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT_S = 120
+# A table spells these out even where the template leaves them to Triton.
+_OPTIONS = {"num_warps", "num_stages", "grf_mode"}
+
+
+@dataclass(frozen=True)
+class Request:
+    table: Path
+    db: str
+    kernels: Sequence[str] = ()
+    slack: float = 0.1
+    retune: bool = False
+
+
+@dataclass(frozen=True)
+class Verdict:
+    row: Row
+    status: str  # "ok", "wrong", "regressed" or "skipped"
+    reason: str = ""
+    us: float | None = None
+    default_us: float | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("wrong", "regressed")
+
+
+def run(request: Request, device: Device, watch: Callable[[str], Progress]) -> list[Verdict]:
+    try:
+        rows = table_file.read(request.table).rows
+    except (OSError, ValueError) as error:
+        raise BadInput(
+            f"cannot read {request.table} ({error.strerror})" if isinstance(error, OSError) else str(error)
+        ) from error
+    specs = {name: name for name in TEMPLATES} | {templates.load(spec).name: spec for spec in request.kernels}
+    verdicts: list[Verdict] = []
+    for name in dict.fromkeys(row.kernel for row in rows):
+        own = [row for row in rows if row.kernel == name]
+        if name in specs:
+            verdicts += _kernel(request, specs[name], own, device, watch)
+        else:
+            verdicts += [Verdict(row, "skipped", "its template is unknown: pass --kernel FILE.py:NAME") for row in own]
+    if all(verdict.status == "skipped" for verdict in verdicts):
+        raise BadInput(f"no row can be verified: {verdicts[0].reason if verdicts else 'the table is empty'}")
+    return verdicts
+
+
+def _kernel(
+    request: Request, spec: str, rows: list[Row], device: Device, watch: Callable[[str], Progress]
+) -> list[Verdict]:
+    template, verdicts = templates.load(spec), []
+    with Bench(spec, device, _TIMEOUT_S) as bench:
+        model = bench.setup.device
+        here = [row for row in rows if row.device in (model, tables.alias_of(model))]
+        judges = [_Judge(bench, template, row) for row in here]
+        progress = watch(template.name)
+        for done, judge in enumerate(judges, 1):
+            verdicts.append(verdict := judge.verdict(request.slack))
+            if request.retune and verdict.status == "ok":
+                judge.store_in(request.db)
+            progress(done, len(judges), math.inf)
+    if request.retune and (failed := [j.shape for j, v in zip(judges, verdicts, strict=True) if v.failed and j.shape]):
+        job.run(job.Request(spec, list(map(spelled, failed)), request.db, retry="all"), device, watch)
+    elsewhere = (row for row in rows if row not in here)
+    return verdicts + [Verdict(row, "skipped", f"it is for {row.device}, and this is {model}") for row in elsewhere]
+
+
+class _Judge:
+    """One row. Its compiles start at once, so that all rows' run side by side."""
+
+    def __init__(self, bench: Bench, template: Template, row: Row) -> None:
+        self._bench, self._template, self._row = bench, template, row
+        self.shape: Shape | None = None
+        try:
+            self.shape = shape = shapes.complete(template, row.shape | row.sample)
+            configs = space.build(template, shape, bench.info.hardware, {})
+            self._configs = [self._config(configs), configs.default]
+        except BadInput as error:
+            self._fault = str(error)
+            return
+        self._fault, self._track = "", bench.track(shape, seed=0)
+        if self._configs[0] == configs.default:
+            self._configs.pop()
+        self._default, self._trials = configs.default, list(map(self._track.submit, self._configs))
+        lent = template.name in TEMPLATES if row.near is None else row.near
+        self._nearby = nearby.Check(bench, template, row.shape, self._configs[0]) if lent else None
+
+    def verdict(self, slack: float) -> Verdict:
+        row = self._row
+        if self._fault:
+            return Verdict(row, "wrong", self._fault)
+        own, *others = (trial.result() for trial in self._trials)
+        if own.status != "ok":
+            return Verdict(row, "wrong", f"{own.status}: {results.gist(own.message)}")
+        if self._nearby and (fault := self._nearby.verdict()[1]):
+            return Verdict(row, "wrong", f"it is lent to other shapes, and is {fault}")
+        racing = self._configs if all(other.status == "ok" for other in others) else self._configs[:1]
+        if isinstance(times := self._track.race(racing), Outcome):
+            return Verdict(row, "wrong", f"{times.status}: {results.gist(times.message)}")
+        self._finalists = [final.summary(config, each) for config, each in zip(racing, times, strict=True)]
+        us, default_us = (
+            statistics.median(times[0]),
+            statistics.median(times[-1]) if racing[-1] == self._default else None,
+        )
+        rivals = {
+            "the default": default_us,
+            "the table says": row.us if row.device == self._bench.setup.device else None,
+        }
+        slower = [f"{us / t - 1:.0%} slower than {name}" for name, t in rivals.items() if t and us > (1 + slack) * t]
+        regressed = slower and not self._bench.setup.interpreted
+        return Verdict(
+            row, "regressed" if regressed else "ok", " and ".join(slower) if regressed else "", us, default_us
+        )
+
+    def store_in(self, db: str) -> None:
+        """A row that holds is stored as its shape's result, so that the next export is a whole table."""
+        assert self.shape is not None
+        with Store(db, create=True) as store:
+            study_id = store.begin_study(self._bench.setup, shapes.key_rules(self._template), self.shape)
+            if store.study(study_id).best is None:
+                for config, trial in zip(self._configs, self._trials, strict=True):
+                    store.record(study_id, config, trial.result())
+                seen_until = store.study(study_id).trials[-1].finished_at
+                store.record_final(study_id, Final(self._finalists, self._default, seen_until))
+
+    def _config(self, configs: space.SearchSpace) -> Config:
+        knobs = self._row.knobs
+        if strange := knobs.keys() - configs.default.keys() - _OPTIONS:
+            raise BadInput(f"the template has no knob {', '.join(sorted(strange))}")
+        config = {name: knobs.get(name, value) for name, value in configs.default.items()}
+        if not configs.allows(config):
+            raise BadInput("the template does not allow its config")
+        return config
