@@ -1,4 +1,5 @@
 import ast
+import re
 import sys
 
 import pytest
@@ -20,7 +21,7 @@ def imports(folder):
 @pytest.mark.parametrize(
     ("folder", "allowed"),
     [
-        ("kernels", ("tuner_kernels", "torch", "triton")),
+        ("kernels", ("tuner_kernels", "torch", "triton", "transformers")),
         ("kernels/tuner_kernels/jit", ("tuner_kernels.jit", "triton")),
         ("db", ("tuner_db", "sqlalchemy", "alembic")),
         ("reports", ("tuner_reports", "tuner_db", "plotly")),
@@ -46,6 +47,12 @@ from tests.support import tuner
 print([tuner(*command).exit_code for command in {commands}], "torch" in sys.modules, "triton" in sys.modules)
 """
     assert python(code, TUNER_DB=str(tmp_path / "t.db"), PYTHONPATH=":".join(sys.path)) == "[0, 0, 0, 0] False False\n"
+
+
+def test_the_runtime_imports_transformers_only_when_asked_to_register():
+    at_the_top = re.compile(r"^(from|import) (transformers|.*\bhf_(layer|mask)\b)", re.MULTILINE)
+    found = {path.name for path in (ROOT / "kernels").rglob("*.py") if at_the_top.search(path.read_text())}
+    assert found == {"hf_layer.py", "hf_mask.py"}
 
 
 def test_without_triton_one_line_says_what_to_install():
