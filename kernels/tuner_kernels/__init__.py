@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
 from tuner_kernels import interpreter_fixes
 from tuner_kernels.attention.decode import flash_attn_with_kvcache
 from tuner_kernels.attention.dense import flash_attn_func
+from tuner_kernels.attention.hf import register_with_transformers
 from tuner_kernels.attention.sparse import sparse_attention
 from tuner_kernels.attention.varlen import flash_attn_varlen_func, segment_attention
 from tuner_kernels.gemm.ops import fused_gemm
@@ -30,6 +31,7 @@ __all__ = [
     "flash_attn_with_kvcache",
     "fused_gemm",
     "pinned",
+    "register_with_transformers",
     "segment_attention",
     "sparse_attention",
     "stats",
