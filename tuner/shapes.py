@@ -10,29 +10,40 @@ from tuner_kernels import Key, Template
 from tuner_kernels.template import Shape
 
 _DTYPE_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
+_SHORT_DTYPES = {"f16": "fp16", "f32": "fp32", "i8": "int8"}
 _TRUTH = {"true": 1, "false": 0}
 
 
 def parse(template: Template, text: str) -> Shape:
     """From `name=value` pairs, sizes joined by x, or the sizes and then pairs."""
-    parts = [part for part in re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", _joined(text))) if part]
-    pairs = _short_form(template, parts.pop(0)) if parts and "=" not in parts[0] else []
-    for part in parts:
-        name, equals, value = part.partition("=")
-        if not (name and equals and value):
-            raise BadInput(f"cannot read {part!r} in shape {text!r}: write name=value")
-        pairs.append((name, value))
     given: dict[str, Any] = {}
-    for name, value in pairs:
+    for name, value in pairs(template, text):
         if name.lower() in given:
             raise BadInput(f"{name} is given twice in shape {text!r}: keep one")
         given[name.lower()] = value
     return complete(template, given)
 
 
-def complete(template: Template, given: Mapping[str, Any]) -> Shape:
+def pairs(template: Template, text: str) -> list[tuple[str, str]]:
+    parts = [part for part in re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", _joined(text))) if part]
+    found = _short_form(template, parts.pop(0)) if parts and "=" not in parts[0] else []
+    for part in parts:
+        name, equals, value = part.partition("=")
+        if not (name and equals and value):
+            raise BadInput(f"cannot read {part!r} in shape {text!r}: write name=value")
+        found.append((name, value))
+    return found
+
+
+def accepted(template: Template) -> dict[str, Key]:
+    """The template's keys, and the shorthands that stand for several."""
     keys = template.keys
-    names = {name.lower(): name for name in (*keys, *(key.same_as for key in keys.values() if key.same_as))}
+    return keys | {key.same_as: key for key in keys.values() if key.same_as and key.same_as not in keys}
+
+
+def complete(template: Template, given: Mapping[str, Any]) -> Shape:
+    keys, kinds = template.keys, accepted(template)
+    names = {name.lower(): name for name in kinds}
     for name in given:
         if name.lower() not in names:
             raise unknown(f"{template.name} shape key", name, names.values())
@@ -41,8 +52,7 @@ def complete(template: Template, given: Mapping[str, Any]) -> Shape:
         if all(name in values for name, key in keys.items() if key.same_as == shorthand):
             raise BadInput(f"{shorthand} is given along with every key that it stands for: drop it")
 
-    kinds = {key.same_as: key for key in keys.values() if key.same_as} | keys
-    values = {name: _value(name, kinds[name], value) for name, value in values.items()}
+    values = {name: value_of(name, kinds[name], value) for name, value in values.items()}
     try:
         shape = _filled(template, template.derive(values) if template.derive else values)
         if template.check_shape:
@@ -68,7 +78,7 @@ def _filled(template: Template, values: Shape) -> Shape:
         value = values.get(source, shape.get(source, key.default))
         if value is None:
             raise BadInput(f"the {template.name} shape lacks {source}: add {source}=...")
-        shape[name] = _value(source, key, value)
+        shape[name] = value_of(source, key, value)
     return shape
 
 
@@ -86,12 +96,14 @@ def _short_form(template: Template, text: str) -> list[tuple[str, str]]:
     return list(zip(names, sizes, strict=True))
 
 
-def _value(name: str, key: Key, given: Any) -> Any:
+def value_of(name: str, key: Key, given: Any) -> Any:
     text = str(given).strip()
     value: Any
     if key.type is str:
         plain = text.lower().removeprefix("torch.")
         value = _DTYPE_SPELLINGS.get(plain, plain) if name in ("dtype", "out") else text
+        if name in ("dtype", "out") and key.choices and value not in key.choices:
+            value = "fp8" if re.fullmatch(r"(float|fp?)8(_?e\dm\d\w*)?", plain) else _SHORT_DTYPES.get(plain, value)
         value = next((choice for choice in key.choices if str(choice).lower() == value.lower()), value)
     else:
         value = _number(name, key, text)
