@@ -64,6 +64,33 @@ def knob_values(context: click.Context, parameter: click.Parameter, texts: tuple
     return settings
 
 
+def token_counts(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    words = text.replace(",", " ").split()
+    # A leading zero is the end of a number such as 4,096.
+    if not (words and all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words)):
+        raise click.BadParameter(f"cannot read {text!r}: list positive whole numbers, such as 1,16,256,4096")
+    return list(dict.fromkeys(map(int, words)))
+
+
+def sources(command: Any) -> Any:
+    """Where shapes come from: the fields of `workload.Sources`."""
+    size, path = click.IntRange(min=1), click.Path(path_type=Path, readable=False)
+    each = (
+        click.option("--kernel", metavar="NAME|FILE.py:NAME", help="A template [default: all that the shapes name]."),
+        click.option("--shape", "texts", multiple=True, help="name=value pairs, or sizes as 64x64x64. Repeatable."),
+        click.option("--shapes", "files", multiple=True, type=path, metavar="FILE", help="CSV or JSON. Repeatable."),
+        click.option("--model", metavar="config.json|FOLDER|HUB_ID", help="A Hugging Face model's shapes."),
+        click.option("--tp", type=size, metavar="N", help="The model's tensor-parallel ranks [default: 1]."),
+        click.option("--tokens", callback=token_counts, metavar="1,16,256,4096", help="Tokens in a forward pass."),
+        click.option("--context", type=size, metavar="N", help="The model's KV cache length [default: up to 4096]."),
+    )
+    for option in reversed(each):
+        command = option(command)
+    return command
+
+
 def timeout(default_s: int, text: str) -> Any:
     return click.option(
         "--timeout",

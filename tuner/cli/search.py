@@ -1,3 +1,4 @@
+import dataclasses
 from typing import Any
 
 import click
@@ -8,10 +9,7 @@ from tuner.errors import TunerError
 
 
 @click.command("search")
-@options.kernel
-@click.option(
-    "--shape", "shapes", required=True, multiple=True, help="name=value pairs, or sizes as 64x64x64. Repeatable."
-)
+@options.sources
 @options.device
 @options.effort
 @options.trials
@@ -30,9 +28,12 @@ def command(device: str, as_json: bool, **request: Any) -> None:
     """Find each shape's fastest correct config. Running it again resumes it."""
     from tuner import devices
     from tuner.search import job
+    from tuner.shapefiles import workload
 
+    sources = workload.Sources(**{each.name: request.pop(each.name) for each in dataclasses.fields(workload.Sources)})
     with display.progress() as watch:
-        found = job.run(job.Request(**request), devices.choose(device), watch)
+        chosen = devices.choose(device)
+        found = job.run_all(job.requests_for(workload.gather(sources), **request), chosen, watch)
     if as_json:
         display.print_json({"results": [results.as_json(r.study, r.default) | {"measured": r.measured} for r in found]})
     else:

@@ -1,0 +1,91 @@
+"""Gathers a command's shapes from all its sources, and counts the repeats."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner import shapes, templates
+from tuner.errors import BadInput
+from tuner.shapefiles import model, reader
+from tuner.shapefiles.source import Source
+from tuner_kernels import Template, models
+from tuner_kernels.registry import TEMPLATES
+from tuner_kernels.template import Shape
+
+log = logging.getLogger(__name__)
+
+MOST_SHAPES = 10_000
+
+
+@dataclass(frozen=True)
+class Sources:
+    kernel: str | None = None
+    texts: Sequence[str] = ()
+    files: Sequence[Path] = ()
+    model: str | None = None
+    tp: int | None = None
+    tokens: Sequence[int] | None = None
+    context: int | None = None
+
+
+@dataclass
+class Entry:
+    kernel: str  # as --kernel takes it
+    template: Template
+    shape: Shape
+    count: int = 0
+
+
+def gather(sources: Sources) -> list[Entry]:
+    """The distinct shapes, in the order first seen. There is at least one."""
+    _check(sources)
+    chosen = templates.load(sources.kernel) if sources.kernel else None
+    entries: dict[tuple[object, ...], Entry] = {}
+    notes: list[str] = []
+    for origin, template, shape, count in _found(sources, chosen, notes):
+        key = template.name, *shape.values()
+        if key not in entries:
+            if len(entries) == MOST_SHAPES:
+                raise BadInput(f"{origin} passes the limit of {MOST_SHAPES:,} distinct shapes: keep the commonest")
+            entries[key] = Entry(sources.kernel or template.name, template, shape)
+        entries[key].count += count
+    if not entries:
+        raise BadInput("; ".join(notes) + ": there is nothing to tune, so give other shapes or another --kernel")
+    # Held back until now, so that an error is the only line.
+    for note in notes:
+        log.warning("%s", note)
+    return list(entries.values())
+
+
+def _check(sources: Sources) -> None:
+    if not (sources.texts or sources.files or sources.model):
+        raise BadInput("no shapes are given: add --shape, --shapes FILE or --model")
+    if sources.texts and not sources.kernel:
+        raise BadInput("--shape does not say which kernel it is for: add --kernel")
+    for name in ("tp", "tokens", "context"):
+        if getattr(sources, name) and not sources.model:
+            raise BadInput(f"--{name} is for a model's shapes: add --model, or drop it")
+
+
+def _found(sources: Sources, chosen: Template | None, notes: list[str]) -> Iterator[tuple[str, Template, Shape, int]]:
+    if chosen:
+        yield from (("--shape", chosen, shapes.parse(chosen, text), 1) for text in sources.texts)
+    for path in sources.files:
+        source, empty = Source(path), True
+        for found in reader.read(source, chosen):
+            empty = False
+            yield str(path), *found
+        notes += source.notes + [f"{path} holds no shapes"] * empty
+    if sources.model:
+        config = model.config(sources.model)
+        try:
+            calls, caveats = models.calls(config, sources.tp or 1, sources.tokens or models.TOKENS, sources.context)
+            wanted = [call for call in calls if chosen is None or call.kernel == chosen.name]
+            for kernel, given, count in wanted:
+                yield sources.model, TEMPLATES[kernel], shapes.complete(TEMPLATES[kernel], given), count
+        except (ValueError, BadInput) as error:
+            raise BadInput(f"{sources.model}: {error}") from error
+        notes += [f"{sources.model}: {caveat}" for caveat in caveats]
+        if not wanted:
+            notes.append(f"{sources.model} has shapes only for {', '.join(sorted({call.kernel for call in calls}))}")
