@@ -12,6 +12,7 @@ from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.template import Shape
 
+_ROWS_SAMPLED = 1000
 _SHAPE_TEXT = re.compile(r"\s*(\d+\s*[xX\u00d7]\s*\d|(?!sep=)\w+\s*=)")
 
 
@@ -19,29 +20,34 @@ def read(source: Source, chosen: Template | None) -> Iterator[tuple[Template, Sh
     """The chosen template's rows; or with none chosen, those that name a built-in."""
     # A file's word is never taken for a path to import.
     templates = {chosen.name.lower(): chosen} if chosen else TEMPLATES
-    rows = list(_rows(source, list(templates.values())))
-    names = [_kernel(row, chosen) for row in rows]
+    rows = iter(_rows(source, list(templates.values())))
+    opening = list(itertools.islice(rows, _ROWS_SAMPLED))
+    ours, named = {*TEMPLATES, *templates}, {_kernel(row, chosen) for row in opening} - {""}
     # Profilers and benchmarks have a `kernel` column too, for their own kernels' names.
-    if chosen and any(names) and rows[0].delimiter and not {*TEMPLATES, *templates} & set(names):
-        source.remark(rows[0].line, f"ignored the kernel column, and read every row as {chosen.name}")
-        names = [""] * len(rows)
-    others = [(row.line, name) for row, name in zip(rows, names, strict=True) if name and name not in templates]
-    listed = ", ".join(list(dict.fromkeys(name for _, name in others))[:8])
-    mend = f"--kernel is {chosen.name}" if chosen else "only built-in kernels are tuned without --kernel FILE.py:NAME"
-    for line, _ in others:
-        source.remark(line, f"left out the rows of {listed}, as {mend}")
-
+    foreign = chosen and named and opening[0].delimiter and not named & ours
     seen: dict[str, Shape] = {}
-    for row, name in zip(rows, names, strict=True):
+    others: list[tuple[int, str]] = []
+    for row in itertools.chain(opening, rows):
+        name = _kernel(row, chosen)
+        if foreign and name not in ours:
+            source.remark(row.line, "ignored the kernel column, which names none of our templates")
+            name = ""
         if not (name or chosen):
             raise source.error(row.line, "this row names no kernel: give --kernel")
-        if template := templates.get(name) if name else chosen:
-            try:
-                found = fields.read(source, template, row, seen)
-            except BadInput as error:
-                raise source.error(row.line, error) from error
-            if found:
-                yield template, *found
+        if (template := templates.get(name) if name else chosen) is None:
+            others.append((row.line, name))
+            continue
+        try:
+            found = fields.read(source, template, row, seen)
+        except BadInput as error:
+            raise source.error(row.line, error) from error
+        if found:
+            yield template, *found
+
+    listed = ", ".join(list(dict.fromkeys(name for _, name in others))[:8])
+    reason = f"--kernel is {chosen.name}" if chosen else "only built-in kernels are tuned without --kernel FILE.py:NAME"
+    for line, _ in others:
+        source.remark(line, f"left out the rows of {listed}, as {reason}")
 
 
 def _rows(source: Source, templates: list[Template]) -> Iterable[Row]:
