@@ -88,7 +88,9 @@ def _joined(text: str) -> str:
 
 
 def _short_form(template: Template, text: str) -> list[tuple[str, str]]:
-    names = template.short_form or [name for name, key in template.keys.items() if key == Key(int)]
+    names = template.short_form or [
+        name for name, key in template.keys.items() if key in (Key(int), Key(int, exact=True))
+    ]
     sizes = text.split("x")
     if len(sizes) != len(names):
         short = f", or sizes as {' x '.join(names)}" if names else ""

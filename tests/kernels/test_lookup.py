@@ -9,11 +9,22 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.support import python
+from tests.kernels.test_templates import CALLS, example
+from tests.support import python, tuner_json
 from tuner import shapes
 from tuner.measure.launches import intercepted
 from tuner.screen.job import typical_card
-from tuner_kernels import lookup, misses, pinned, stats, tables, use_table
+from tuner_kernels import (
+    flash_attn_func,
+    flash_attn_varlen_func,
+    fused_gemm,
+    lookup,
+    misses,
+    pinned,
+    stats,
+    tables,
+    use_table,
+)
 from tuner_kernels.fingerprint import digest, fingerprint
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.vendors import hardware_of
@@ -226,3 +237,19 @@ def test_a_key_that_cannot_match_the_table_warns(device, tmp_path):
         assert block_of(pin(["n"]), torch.rand(40, device=device), 40) == 32
     with pytest.raises(ValueError, match="no argument size"):
         pin(["size"])
+
+
+def test_the_miss_log_is_a_shape_file(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNER_MISSES", str(log := tmp_path / "misses.jsonl"))
+    q, offsets = torch.ones(9, 2, 16, device=device), torch.tensor([0, 4, 9], device=device)
+    with intercepted(lambda *_: None):
+        for name, call in CALLS.items():
+            call(*example(TEMPLATES[name], device)[1])
+        for loose_bound in (1, 4096, 4096):
+            flash_attn_varlen_func(q, q, q, offsets, offsets, loose_bound, loose_bound)
+        fused_gemm(q[0], q[0].T)
+        flash_attn_func(*[q[None]] * 3)
+    assert stats()["default"] == 8
+    read = tuner_json("shapes", "--shapes", log)
+    assert ({row["kernel"] for row in read}, sum(row["count"] for row in read)) == (TEMPLATES.keys(), 8)
+    assert all(any(line["shape"].items() <= row["shape"].items() for row in read) for line in logged(log))

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import DOUBLE, SETUP, tuner, tuner_json
-from tuner.search import job
+from tuner.search import job, plan
 from tuner_kernels.vendors import interpreter
 
 ATTN = '{"kernel": "attn", "shape": {"h": 1, "s": 64, "d": 32}, "count": 6}\n'
@@ -29,7 +29,7 @@ def turns(tmp_path, monkeypatch):
 
     monkeypatch.setattr(job, "Bench", bench)
     monkeypatch.setattr(job.loop, "search", search)
-    monkeypatch.setattr(job, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(plan, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return given
 
 

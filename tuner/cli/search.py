@@ -27,13 +27,13 @@ from tuner.errors import TunerError
 def command(device: str, as_json: bool, **request: Any) -> None:
     """Find each shape's fastest correct config. Running it again resumes it."""
     from tuner import devices
-    from tuner.search import job
+    from tuner.search import job, plan
     from tuner.shapefiles import workload
 
     sources = workload.Sources(**{each.name: request.pop(each.name) for each in dataclasses.fields(workload.Sources)})
     with display.progress() as watch:
         chosen = devices.choose(device)
-        found = job.run_all(job.requests_for(workload.gather(sources), **request), chosen, watch)
+        found = job.run_all(plan.requests_for(workload.gather(sources), **request), chosen, watch)
     if as_json:
         display.print_json({"results": [results.as_json(r.study, r.default) | {"measured": r.measured} for r in found]})
     else:

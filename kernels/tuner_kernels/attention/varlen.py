@@ -12,6 +12,7 @@ from tuner_kernels.attention.cache import Cache
 from tuner_kernels.attention.launch import Packing, Tags
 from tuner_kernels.attention.scoring import Scoring
 from tuner_kernels.attention.varlen_template import attn_varlen
+from tuner_kernels.operands import cdiv
 
 _TRIANGLES = {"tags-upper": True, "upper": True, 1: True, "tags-lower": False, "lower": False, 2: False}
 
@@ -114,6 +115,8 @@ def _run(
     cache, tags, mask = Cache(k, v, arguments.int32(pages)), None, "causal" if right == 0 else "none"
     if q_tags is not None and k_tags is not None:
         tags, mask = Tags(q_tags.contiguous(), k_tags.contiguous(), upper), "tags-upper" if upper else "tags-lower"
+    # Callers pass loose bounds, and a key must be a shape that can be searched.
+    longest = min(max(longest, cdiv(len(q), len(cu_q) - 1)), len(q))
     shape = {"tokens": len(q), "seqs": len(cu_q) - 1, "max": longest, "mask": mask, "page": cache.page}
     inputs = q, cache, packing, tags, scoring, lse if with_lse else None
     return dispatch.run(attn_varlen, shape | keys.key_of(q, v, scoring), config, *inputs), lse

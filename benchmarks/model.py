@@ -1,0 +1,63 @@
+"""On a GPU: the time to tune Llama-3-8B from an empty Triton cache, and what lookup loses on untuned token counts.
+
+python benchmarks/model.py [FOLDER]
+"""
+
+import functools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tuner_kernels
+from tuner import devices
+from tuner.measure import turns
+from tuner_kernels import lookup
+from tuner_kernels.registry import TEMPLATES
+
+MODEL = "--model", str(Path(__file__).parent.parent / "examples" / "llama-3-8b.json")
+UNTUNED = 2, 3, 5, 8, 12, 24, 40, 64, 96, 150, 200, 320, 450, 640, 900, 1200, 1700, 2300, 3000, 6000
+
+
+def tuner(*args: str) -> Any:
+    done = subprocess.run([sys.executable, "-m", "tuner", *args], check=True, stdout=subprocess.PIPE)
+    return json.loads(done.stdout) if "--json" in args else None
+
+
+def main(folder: Path) -> None:
+    start = time.monotonic()
+    tuned = tuner("search", *MODEL, "--db", f"{folder}/model.db", "--json")["results"]
+    print(f"{len(tuned)} shapes tuned in {time.monotonic() - start:.0f} s on {tuned[0]['device']}", flush=True)
+    tuner("export", "--db", f"{folder}/model.db", "--out", f"{folder}/table.json")
+    print(f"exported, with the checks on odd shapes, after {time.monotonic() - start:.0f} s", flush=True)
+
+    # Each token count takes one of the model's shapes, in turn.
+    rows = [tuner("shapes", *MODEL, "--tokens", str(tokens), "--json") for tokens in UNTUNED]
+    (folder / "untuned.json").write_text(json.dumps([each[n % len(each)] for n, each in enumerate(rows)]))
+    found = tuner("search", "--shapes", f"{folder}/untuned.json", "--db", f"{folder}/untuned.db", "--json")["results"]
+
+    tuner_kernels.use_table(folder / "table.json")
+    device, losses = devices.choose("auto"), []
+    hardware = device.open().hardware
+    for result in found:
+        template = TEMPLATES[result["kernel"]]
+        inputs = template.inputs(result["shape"] | result["sample"], torch.device(device.torch_device))
+        configs = lookup.config_for(template, result["shape"], hardware), result["best"]["config"]
+        calls = [functools.partial(template.launch, config, *inputs) for config in configs]
+        times = turns.interleave(functools.partial(device.time, reset=lambda: None), calls, turns.PEERS)
+        losses.append(statistics.median(times[0]) / statistics.median(times[1]))
+        print(f"{losses[-1] - 1:+.1%} on {template.name} {[result['shape'][name] for name in template.sizes]}")
+    print(f"lookup loses {statistics.geometric_mean(losses) - 1:.1%} (geomean), serving {tuner_kernels.stats()}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TRITON_CACHE_DIR"] = f"{scratch}/cache"
+        main(Path(sys.argv[1] if len(sys.argv) > 1 else scratch))
