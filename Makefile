@@ -19,5 +19,5 @@ lint: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	scripts/make-venv $(PYTHON) $(VENV) '$(TRITON)'
-	$(VENV)/bin/pip install -q -e . pytest pytest-xdist onnx onnxruntime transformers
+	$(VENV)/bin/pip install -q -e . pytest pytest-xdist onnx onnxruntime playwright transformers
 	touch $@

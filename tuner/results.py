@@ -1,11 +1,9 @@
 """Stored studies as the commands show them."""
 
-import re
-from collections import defaultdict
 from typing import Any
 
 from tuner.errors import BadInput, TunerError, unknown
-from tuner_db import Store, Study, Trial, spelled
+from tuner_db import Store, Study, gist, spelled
 
 INTERPRETER_NOTE = "Interpreter times say nothing about a GPU: they only show that these configs are correct."
 
@@ -56,18 +54,9 @@ def as_json(study: Study, default: dict[str, Any] | None = None) -> dict[str, An
 
 
 def failures(study: Study) -> list[str]:
-    """One line for each cause, commonest first. Messages that differ only in their numbers are one cause."""
-    groups: dict[tuple[str, ...], list[Trial]] = defaultdict(list)
-    for trial in study.trials:
-        if (outcome := trial.outcome).status != "ok":
-            groups[outcome.status, outcome.phase, re.sub(r"-?\d[\d.e+-]*", "#", gist(outcome.message))].append(trial)
+    """One line for each cause, commonest first."""
+    firsts = ((len(trials), trials[0].outcome, trials[0].config) for trials in study.failures)
     return [
-        f"{len(trials)} {status} at {phase}: {gist(trials[0].outcome.message)} (such as {spelled(trials[0].config)})"
-        for (status, phase, _), trials in sorted(groups.items(), key=lambda group: -len(group[1]))
+        f"{count} {outcome.status} at {outcome.phase}: {gist(outcome.message)} (such as {spelled(config)})"
+        for count, outcome, config in firsts
     ]
-
-
-def gist(message: str) -> str:
-    """A compiler's error quotes source between its first line and its last."""
-    lines = [line.strip() for line in message.splitlines() if line.strip(" ^")]
-    return " ... ".join(dict.fromkeys(lines[:1] + lines[-1:]))

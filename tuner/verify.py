@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner import results, shapes, templates
+from tuner import shapes, templates
 from tuner.devices.base import Device
 from tuner.errors import BadInput
 from tuner.export import nearby
 from tuner.measure.bench import Bench
 from tuner.search import final, job, space
 from tuner.search.loop import Progress
-from tuner_db import Final, Outcome, Store, spelled
+from tuner_db import Final, Outcome, Store, gist, spelled
 from tuner_kernels import Template, table_file, tables
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.table_file import Row
@@ -66,6 +66,10 @@ def run(request: Request, device: Device, watch: Callable[[str], Progress]) -> l
             verdicts += [Verdict(row, "skipped", "its template is unknown: pass --kernel FILE.py:NAME") for row in own]
     if all(verdict.status == "skipped" for verdict in verdicts):
         raise BadInput(f"no row can be verified: {verdicts[0].reason if verdicts else 'the table is empty'}")
+    if request.retune and (skipped := sum(verdict.status == "skipped" for verdict in verdicts)):
+        log.warning(
+            "%d skipped row(s) were not stored: an export has them only if %s did already.", skipped, request.db
+        )
     return verdicts
 
 
@@ -81,10 +85,12 @@ def _kernel(
         for done, judge in enumerate(judges, 1):
             verdicts.append(verdict := judge.verdict(request.slack))
             if request.retune and verdict.status == "ok":
-                judge.store_in(request.db)
+                judge.store_in(request.db, spec)
             progress(done, len(judges), math.inf)
     if request.retune and (failed := [j.shape for j, v in zip(judges, verdicts, strict=True) if v.failed and j.shape]):
         job.run(job.Request(spec, list(map(spelled, failed)), request.db, retry="all"), device, watch)
+    for judge in judges if request.retune else ():
+        judge.store_near(request.db, spec)
     elsewhere = (row for row in rows if row not in here)
     return verdicts + [Verdict(row, "skipped", f"it is for {row.device}, and this is {model}") for row in elsewhere]
 
@@ -95,6 +101,7 @@ class _Judge:
     def __init__(self, bench: Bench, template: Template, row: Row) -> None:
         self._bench, self._template, self._row = bench, template, row
         self.shape: Shape | None = None
+        self._near = None if row.near is None else list(row.near)
         try:
             self.shape = shape = shapes.complete(template, row.shape | row.sample)
             configs = space.build(template, shape, bench.info.hardware, {})
@@ -115,37 +122,43 @@ class _Judge:
             return Verdict(row, "wrong", self._fault)
         own, *others = (trial.result() for trial in self._trials)
         if own.status != "ok":
-            return Verdict(row, "wrong", f"{own.status}: {results.gist(own.message)}")
-        if self._nearby and (fault := self._nearby.verdict()[1]):
+            return Verdict(row, "wrong", f"{own.status}: {gist(own.message)}")
+        self._near, fault = self._nearby.verdict() if self._nearby else (self._near, "")
+        if fault:
             return Verdict(row, "wrong", f"it is lent to other shapes, and is {fault}")
         racing = self._configs if all(other.status == "ok" for other in others) else self._configs[:1]
         if isinstance(times := self._track.race(racing), Outcome):
-            return Verdict(row, "wrong", f"{times.status}: {results.gist(times.message)}")
+            return Verdict(row, "wrong", f"{times.status}: {gist(times.message)}")
         self._finalists = [final.summary(config, each) for config, each in zip(racing, times, strict=True)]
-        us, default_us = (
-            statistics.median(times[0]),
-            statistics.median(times[-1]) if racing[-1] == self._default else None,
-        )
-        rivals = {
-            "the default": default_us,
-            "the table says": row.us if row.device == self._bench.setup.device else None,
-        }
-        slower = [f"{us / t - 1:.0%} slower than {name}" for name, t in rivals.items() if t and us > (1 + slack) * t]
-        regressed = slower and not self._bench.setup.interpreted
-        return Verdict(
-            row, "regressed" if regressed else "ok", " and ".join(slower) if regressed else "", us, default_us
-        )
+        us = statistics.median(times[0])
+        default_us = statistics.median(times[-1]) if racing[-1] == self._default else None
+        slower = []
+        # A row may have been exported slower than the default, to share a config.
+        if default_us and us > (1 + slack) * default_us / min(row.gain or 1, 1):
+            slower.append(f"{us / default_us - 1:.0%} slower than the default")
+        if row.us and row.device == self._bench.setup.device and us > (1 + slack) * row.us:
+            slower.append(f"{us / row.us - 1:.0%} slower than the table says")
+        reason = "" if self._bench.setup.interpreted else " and ".join(slower)
+        return Verdict(row, "regressed" if reason else "ok", reason, us, default_us)
 
-    def store_in(self, db: str) -> None:
+    def store_in(self, db: str, source: str) -> None:
         """A row that holds is stored as its shape's result, so that the next export is a whole table."""
         assert self.shape is not None
         with Store(db, create=True) as store:
-            study_id = store.begin_study(self._bench.setup, shapes.key_rules(self._template), self.shape)
+            study_id = job.begin_study(store, self._bench.setup, self._template, source, self.shape)
             if store.study(study_id).best is None:
                 for config, trial in zip(self._configs, self._trials, strict=True):
                     store.record(study_id, config, trial.result())
                 seen_until = store.study(study_id).trials[-1].finished_at
                 store.record_final(study_id, Final(self._finalists, self._default, seen_until))
+
+    def store_near(self, db: str, source: str) -> None:
+        """Whether the config may be lent must outlive the table, since it may well win again."""
+        if self.shape and not self._fault and self._near is not None:
+            with Store(db) as store:
+                study_id = job.begin_study(store, self._bench.setup, self._template, source, self.shape)
+                if store.study(study_id).trial(self._configs[0]):
+                    store.add_facts(study_id, self._configs[0], {"near": self._near})
 
     def _config(self, configs: space.SearchSpace) -> Config:
         knobs = self._row.knobs

@@ -6,22 +6,23 @@ from tuner_db.records import (
     Final,
     Finalist,
     Outcome,
+    Race,
     Screened,
     Screening,
     Setup,
     Status,
     Study,
     Trial,
-    canonical,
-    spelled,
 )
 from tuner_db.store import Store
+from tuner_db.texts import canonical, gist, literal, spelled, triton_config
 
 __all__ = [
     "STATUSES",
     "Final",
     "Finalist",
     "Outcome",
+    "Race",
     "Screened",
     "Screening",
     "Setup",
@@ -31,5 +32,8 @@ __all__ = [
     "Study",
     "Trial",
     "canonical",
+    "gist",
+    "literal",
     "spelled",
+    "triton_config",
 ]

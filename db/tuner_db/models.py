@@ -30,6 +30,7 @@ class SetupRow(Base):
     key_rules: Mapped[dict[str, Any]]
     # Of the setups of one kernel and device, all but the last searched are stale.
     searched_at: Mapped[float]
+    ceilings: Mapped[dict[str, Any] | None]
 
 
 class StudyRow(Base):
@@ -40,6 +41,8 @@ class StudyRow(Base):
     setup_id: Mapped[int] = mapped_column(ForeignKey("setups.id"))
     key: Mapped[str]
     shape: Mapped[dict[str, Any]]
+    work: Mapped[dict[str, Any] | None]
+    race: Mapped[dict[str, Any] | None]
 
 
 class TrialRow(Base):

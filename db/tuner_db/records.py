@@ -1,25 +1,19 @@
 """What goes into the store and comes out of it."""
 
-import json
-from collections import Counter
-from collections.abc import Mapping
+import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
+
+from tuner_db.texts import gist, spelled
 
 Status = Literal["ok", "wrong", "invalid", "crash", "timeout"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 
 Config = dict[str, Any]
 
-
-def canonical(values: Mapping[str, Any]) -> str:
-    """The text by which a config or a shape is known."""
-    return json.dumps(values, sort_keys=True, separators=(",", ":"))
-
-
-def spelled(values: Mapping[str, Any]) -> str:
-    """A config or a shape as the command line takes it."""
-    return ",".join(f"{name}={value}" for name, value in values.items())
+# Only the interpreter leaves these open, as it ignores both.
+_LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 3}
 
 
 @dataclass(frozen=True)
@@ -53,12 +47,32 @@ class Outcome:
     # What the launch showed: warps, stages, shared memory, registers, spills, host-side knobs.
     facts: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def cause(self) -> str:
+        return re.sub(r"-?\d[\d.e+-]*", "#", gist(self.message))
+
 
 @dataclass(frozen=True)
 class Trial:
     config: Config
     outcome: Outcome
     finished_at: float
+
+    @property
+    def host_knobs(self) -> Config:
+        return {name: self.config[name] for name in sorted(self.outcome.facts.get("host", ())) if name in self.config}
+
+    @property
+    def device_knobs(self) -> Config:
+        return {name: value for name, value in self.config.items() if name not in self.outcome.facts.get("host", ())}
+
+    @property
+    def pinned(self) -> Config:
+        """What a triton.Config must hold to launch what was measured, which is not always what it would fill in."""
+        knobs = self.device_knobs
+        options = {name: knobs.get(name, value) for name, value in _LAUNCH_OPTIONS.items()}
+        options |= self.outcome.facts.get("options", {})
+        return {name: value for name, value in sorted(knobs.items()) if name not in options} | options
 
 
 @dataclass(frozen=True)
@@ -80,6 +94,14 @@ class Final:
 
 
 @dataclass(frozen=True)
+class Race:
+    """A config against the template's peers, timed side by side."""
+
+    ours: Finalist
+    peers: dict[str, Finalist]  # their configs are empty
+
+
+@dataclass(frozen=True)
 class Study:
     """One shape's search under one setup."""
 
@@ -87,10 +109,14 @@ class Study:
     setup: Setup
     shape: dict[str, Any]
     # How the template fills in keys that are left out ("defaults", "same_as"), and which only inputs need ("sample").
+    # "source" is the template as the last search named it.
     key_rules: dict[str, Any]
     stale: bool
     trials: list[Trial]  # in the order in which they ended
     final: Final | None
+    work: dict[str, float] | None = None  # "flops" and "bytes", where the template gives them
+    ceilings: dict[str, float] | None = None  # the device's "tflops" and "gb_per_s"
+    race: Race | None = None
 
     def trial(self, config: Config) -> Trial | None:
         return next((trial for trial in self.trials if trial.config == config), None)
@@ -113,6 +139,15 @@ class Study:
     def counts(self) -> dict[Status, int]:
         counted = Counter(trial.outcome.status for trial in self.trials)
         return {status: counted[status] for status in STATUSES}
+
+    @property
+    def failures(self) -> list[list[Trial]]:
+        """By cause, commonest first. Messages that differ only in their numbers are one cause."""
+        groups = defaultdict(list)
+        for trial in self.trials:
+            if (outcome := trial.outcome).status != "ok":
+                groups[outcome.status, outcome.phase, outcome.cause].append(trial)
+        return sorted(groups.values(), key=lambda trials: -len(trials))
 
     @property
     def title(self) -> str:

@@ -10,7 +10,8 @@ from sqlalchemy.dialects.sqlite import insert
 
 from tuner_db.engine import Database
 from tuner_db.models import CompileFactRow, FinalRow, SetupRow, StudyRow, TrialRow
-from tuner_db.records import Config, Final, Finalist, Outcome, Screened, Screening, Setup, Study, Trial, canonical
+from tuner_db.records import Config, Final, Finalist, Outcome, Race, Screened, Screening, Setup, Study, Trial
+from tuner_db.texts import canonical
 
 
 class Store:
@@ -58,24 +59,34 @@ class Store:
     def record_final(self, study_id: int, final: Final) -> None:
         values = dataclasses.asdict(final)
         values["default_config"] = values.pop("default")
-        with self._database.transaction(write=True) as connection:
-            connection.execute(_upsert(FinalRow, {"study_id": study_id}, values))
+        self._write(_upsert(FinalRow, {"study_id": study_id}, values))
+
+    def record_work(self, study_id: int, work: dict[str, float]) -> None:
+        self._write(sa.update(StudyRow).filter_by(id=study_id).values(work=work))
+
+    def record_race(self, study_id: int, race: Race) -> None:
+        self._write(sa.update(StudyRow).filter_by(id=study_id).values(race=dataclasses.asdict(race)))
+
+    def record_ceilings(self, setup: Setup, ceilings: dict[str, float]) -> None:
+        self._write(sa.update(SetupRow).filter_by(**dataclasses.asdict(setup)).values(ceilings=ceilings))
 
     def record_screened(self, screening: Screening, screened: Screened) -> None:
         identity = dataclasses.asdict(screening)
         identity |= {"shape_key": canonical(identity.pop("shape")), "config_key": canonical(screened.config)}
         values = dataclasses.asdict(screened) | {"shape": screening.shape, "error": _storable(screened.error)}
-        with self._database.transaction(write=True) as connection:
-            connection.execute(_upsert(CompileFactRow, identity, values))
+        self._write(_upsert(CompileFactRow, identity, values))
 
-    def screenings(self, kernel: str, target: str) -> list[tuple[Screening, list[Screened]]]:
+    def screenings(
+        self, kernel: str | None = None, target: str | None = None
+    ) -> list[tuple[Screening, list[Screened]]]:
         """Oldest first."""
-        query = sa.select(CompileFactRow).filter_by(kernel=kernel, target=target).order_by(CompileFactRow.id)
+        wanted = {name: value for name, value in (("kernel", kernel), ("target", target)) if value is not None}
+        query = sa.select(CompileFactRow).filter_by(**wanted).order_by(CompileFactRow.id)
         with self._database.transaction(write=False) as connection:
             rows = connection.execute(query).all()
         groups = defaultdict(list)
         for row in rows:
-            groups[row.template, row.compiler, row.shape_key].append(row)
+            groups[row.kernel, row.target, row.template, row.compiler, row.shape_key].append(row)
         return [(_record(Screening, group[0]), [_record(Screened, row) for row in group]) for group in groups.values()]
 
     def study(self, study_id: int) -> Study:
@@ -89,6 +100,10 @@ class Store:
     def kernels(self) -> list[str]:
         with self._database.transaction(write=False) as connection:
             return sorted(connection.scalars(sa.select(SetupRow.kernel).distinct()))
+
+    def _write(self, statement: sa.Executable) -> None:
+        with self._database.transaction(write=True) as connection:
+            connection.execute(statement)
 
     def _read(self, wanted: sa.ColumnElement[bool]) -> list[Study]:
         ids = sa.select(StudyRow.id).join(SetupRow).where(wanted)
@@ -119,6 +134,9 @@ class Store:
                 stale=row.setup_id not in current,
                 trials=trials[row.id],
                 final=finals.get(row.id),
+                work=row.work,
+                ceilings=by_id[row.setup_id].ceilings,
+                race=row.race and _race(row.race),
             )
             for row in studies
         ]
@@ -136,6 +154,10 @@ def _upsert(
 
 def _record(kind: Any, row: sa.Row[Any]) -> Any:
     return kind(*(getattr(row, name) for name in kind.__dataclass_fields__))
+
+
+def _race(stored: dict[str, Any]) -> Race:
+    return Race(Finalist(**stored["ours"]), {name: Finalist(**peer) for name, peer in stored["peers"].items()})
 
 
 def _storable(message: str) -> str:

@@ -34,11 +34,11 @@ def as_dict(config: Forced) -> Config:
 
 def as_text(config: Forced) -> str | None:
     """A forced config in a form that an op's schema can carry."""
-    pairs = [f"{name!r}: {_concrete(value)!r}" for name, value in as_dict(config).items()]
+    pairs = [f"{name!r}: {concrete(value)!r}" for name, value in as_dict(config).items()]
     return "{" + ", ".join(pairs) + "}" if pairs else None
 
 
-def _concrete(value: Any) -> Any:
+def concrete(value: Any) -> Any:
     """torch.compile makes a number symbolic once it has seen it change."""
     return operator.index(value) if type(value) is int else value
 

@@ -7,7 +7,7 @@ import torch
 import triton
 from triton.runtime.jit import KernelInterface
 
-from tuner_kernels import lookup, tables
+from tuner_kernels import dispatch, lookup, tables
 from tuner_kernels.dtypes import ALL_NAMES
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.index import Index
@@ -24,7 +24,7 @@ def pinned(
     """In place of @triton.autotune: launches with the config that the tables hold for the template `name`.
 
     `key` maps each shape key to the kernel's argument that holds it, or lists those that are named alike. A tensor
-    stands for its dtype. A launch that passes any of `default`'s knobs itself, as a template's does, is left alone.
+    stands for its dtype. A launch that passes any of the kernel's knobs itself, as a template's does, is left alone.
     """
     if isinstance(key, str):
         raise TypeError(f"key is the string {key!r}: give a list of names")
@@ -44,8 +44,10 @@ class _Pinned(KernelInterface):
         if unknown := set(key.values()) - set(self.arg_names):
             raise ValueError(f"the kernel has no argument {', '.join(sorted(unknown))}: mend `key`")
         self._name, self._key, self._default = name, key, default
-        self._knobs = frozenset(default)
+        self._knobs = frozenset(default) - {*_OPTIONS}
         self._first_knob = min(map(self.arg_names.index, self._knobs & {*self.arg_names}), default=len(self.arg_names))
+        self._number = len(_all)
+        _all.append(self)
         self._places = [self.arg_names.index(argument) for argument in key.values()]
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -57,8 +59,10 @@ class _Pinned(KernelInterface):
         key: list[Any] = [self, _device_of(args, kwargs)]
         for place in self._places:
             value = args[place] if place < len(args) else self._named(kwargs, place)
-            key.append(value if type(value) is int else getattr(value, "dtype", value))
-        choice = lookup.choices.get(cached := tuple(key)) or self._choose(cached)
+            key.append(value if type(value) is int else _key_value(value))
+        if torch.compiler.is_compiling():
+            return dict(_while_tracing(self._number, *map(dispatch.concrete, key[1:])))
+        choice = lookup.choices.get(cached := tuple(key)) or self.choose(cached)
         choice.count += 1
         if choice.count >= choice.due:
             lookup.settle(choice)
@@ -69,7 +73,7 @@ class _Pinned(KernelInterface):
             raise TypeError(f"{name} is part of the kernel's shape key: pass it")
         return kwargs[name]
 
-    def _choose(self, key: tuple[Any, ...]) -> lookup.Choice:
+    def choose(self, key: tuple[Any, ...]) -> lookup.Choice:
         hardware = hardware_of(key[1])
         values = (ALL_NAMES.get(x, str(x).removeprefix("torch.")) if isinstance(x, torch.dtype) else x for x in key[2:])
 
@@ -108,6 +112,25 @@ class _Pinned(KernelInterface):
         if self._key.keys() <= shape.keys() and others <= implied.items():
             return {name: shape[name] for name in self._key}
         return None
+
+
+def _key_value(value: Any) -> Any:
+    tensor = getattr(value, "base", value) if hasattr(value, "block_shape") else value
+    return tensor.dtype if hasattr(tensor, "data_ptr") else value
+
+
+# Tracing can pass only constants out, so it names a kernel by its place here.
+_all: list[_Pinned] = []
+
+
+def _while_tracing(number: int, *key: Any) -> tuple[tuple[str, Any], ...]:
+    choice = _all[number].choose((_all[number], *key))
+    choice.count += 1
+    return tuple(choice.config.items())
+
+
+# As torch.compiler.assume_constant_result does, which would import the whole compiler.
+vars(_while_tracing)["_dynamo_marked_constant"] = True
 
 
 def _device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:

@@ -20,6 +20,7 @@ class Row:
     config: Config
     host: Config
     us: float | None
+    gain: float | None
     # The keys along which the config was checked on other shapes and passed. None if it was not checked.
     near: tuple[str, ...] | None
 
@@ -70,9 +71,10 @@ def _row(row: dict[str, Any]) -> Row:
     # Found now, and not in the middle of serving.
     if not all(isinstance(value, int | float | str | None) for part in parts for value in part.values()):
         raise ValueError(f"the row for {row['shape']} has a value that is no number or name")
-    us, near = row["us"], None if row.get("near") is None else tuple(row["near"])
+    us, gain = (row.get(name) and float(row[name]) for name in ("us", "gain"))
+    near = None if row.get("near") is None else tuple(row["near"])
     shape, sample, config, host = parts
-    return Row(row["kernel"], row["device"], shape, sample, config, host, us and float(us), near)
+    return Row(row["kernel"], row["device"], shape, sample, config, host, us, gain, near)
 
 
 def _constants(source: bytes) -> dict[str, Any]:

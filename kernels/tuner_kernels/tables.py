@@ -85,4 +85,7 @@ def _shipped() -> list[Table]:
 def _from_environment() -> list[Table]:
     # As in $PATH, the first entry wins, so it is laid on last.
     paths = [path for path in os.environ.get("TUNER_TABLES", "").split(os.pathsep) if path]
-    return [table_file.read(Path(path).expanduser()) for path in reversed(paths)]
+    try:
+        return [table_file.read(Path(path).expanduser()) for path in reversed(paths)]
+    except (OSError, ValueError) as error:
+        raise ValueError(f"TUNER_TABLES names a table that cannot be read: {error}") from error

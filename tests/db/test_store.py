@@ -155,7 +155,8 @@ def test_a_database_of_the_first_schema_opens_whole(db):
     with Store(db) as store:
         before = store.studies()
     sql(db, "DROP TABLE compile_facts")
-    sql(db, "ALTER TABLE finals DROP COLUMN reach")
+    for table, column in (("finals", "reach"), ("setups", "ceilings"), ("studies", "work"), ("studies", "race")):
+        sql(db, f"ALTER TABLE {table} DROP COLUMN {column}")
     sql(db, f"UPDATE {VERSION_TABLE} SET version_num = '0001'")
     with Store(db) as store:
         assert (store.studies(), store.screenings("gemm", "xpu:pvc")) == (before, [])

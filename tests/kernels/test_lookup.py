@@ -253,3 +253,33 @@ def test_the_miss_log_is_a_shape_file(device, tmp_path, monkeypatch):
     read = tuner_json("shapes", "--shapes", log)
     assert ({row["kernel"] for row in read}, sum(row["count"] for row in read)) == (TEMPLATES.keys(), 8)
     assert all(any(line["shape"].items() <= row["shape"].items() for row in read) for line in logged(log))
+
+
+def test_a_long_log_gives_its_commonest_shapes_that_can_be_tuned(tmp_path, monkeypatch):
+    monkeypatch.setattr("tuner.shapefiles.workload.MOST_SHAPES", 2)
+    for m, count in ((0, 9), (1, 2), (2, 3), (3, 1), (1, 2)):
+        misses.append(str(tmp_path / "log"), "gemm", {"m": m, "n": 8, "k": 8}, count, "no row")
+    read = tuner_json("shapes", "--shapes", tmp_path / "log")
+    assert [(row["shape"]["m"], row["count"]) for row in read] == [(1, 4), (2, 3)]
+
+
+def test_a_launch_option_alone_keeps_the_pinned_knobs(device):
+    assert block_of(pin(), torch.rand(40, device=device), 40, num_warps=2) == 32
+
+
+def test_a_missing_table_names_its_variable(monkeypatch):
+    monkeypatch.setenv("TUNER_TABLES", "nowhere.json")
+    with pytest.raises(ValueError, match=r"TUNER_TABLES names .*nowhere\.json"):
+        served("8x8x8")
+
+
+def test_a_pinned_kernel_is_chosen_while_tracing(device, tmp_path):
+    rows = [({"n": n}, {"BLOCK": n}, {}) for n in (16, 64)]
+    use_table(write(tmp_path / "t.json", "scale", hardware_of(device).name, rows))
+    kernel = pin(["n"])
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def block(x):
+        return x[0] * kernel.config_for((x, len(x)), {})["BLOCK"]
+
+    assert [block(torch.ones(n, device=device)) for n in (16, 64, 5)] == [16, 64, 32]

@@ -1,58 +1,98 @@
-from html.parser import HTMLParser
+"""The data behind the page, the tables, and comparisons."""
 
-from tests.support import NO_RULES, SETUP, store_winner
-from tuner_db import Outcome, Store
-from tuner_reports import render, series
+import csv
+import io
+import shlex
 
+import pytest
 
-class Page(HTMLParser):
-    def __init__(self, db):
-        super().__init__()
-        self.tags, self.text = [], ""
-        with Store(str(db), create=True) as store:
-            self.feed(render(store.studies()))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        if self.cdata_elem is None:
-            self.text += data + "|"
+from tests.reports.support import HOSTILE, fill, hostile, timed
+from tests.support import NO_RULES, SETUP, store_winner, tuner, tuner_json
+from tests.tuner.test_search import FAULTY, SMALL
+from tuner_db import Outcome, Race, Store, Trial
+from tuner_reports import details, summary
 
 
-def test_shows_the_finals_times_and_needs_no_network(tmp_path):
-    store_winner(tmp_path / "t.db", {"m": 64}, {"B": 1}, us=10.0, default={"B": 2})
-    page = Page(tmp_path / "t.db")
-    assert "20.00|10.00|2.00x|2|" in page.text
-    assert sum(attributes.get("class") == "plotly-graph-div" for _, attributes in page.tags) == 2
-    assert not any("src" in attributes for _, attributes in page.tags)
+@pytest.fixture
+def db(tmp_path):
+    return fill(tmp_path / "t.db")
 
 
-def test_marks_interpreter_and_stale_results(tmp_path):
-    store_winner(tmp_path / "t.db", {"m": 64}, {"B": 1}, timing="interpreter")
-    store_winner(tmp_path / "t.db", {"m": 64}, {"B": 1}, timing="interpreter", triton="4.0")
-    text = Page(tmp_path / "t.db").text
-    assert "say nothing about a GPU" in text
-    assert "stale" in text
-    assert "10.00|10.00|none|" in text
+def rows(db, *options):
+    result = tuner("report", "--db", db, "--format", "csv", *options)
+    assert result.exit_code == 0, result.stderr
+    return list(csv.DictReader(io.StringIO(result.stdout)))
 
 
-def test_stored_text_stays_text(tmp_path):
-    text = '</script><img src="x">'
-    store_winner(tmp_path / "t.db", {text: text}, {text: text}, kernel=text, device=text)
-    page = Page(tmp_path / "t.db")
-    assert text in page.text
-    assert "img" not in [tag for tag, _ in page.tags]
+def test_the_summary_has_the_finals_times_the_fastest_peer_and_the_marks(db):
+    fields = "device", "marks", "best_us", "gain", "peer", "peer_ratio", "failed"
+    assert [tuple(row[name] for name in fields) for row in rows(db)] == [
+        ("cpu", "interpreter", "900", "2.0", "", "", "0"),
+        ("Card A", "", "10", "2.0", "oneDNN", "0.8", "1"),
+        ("Card A", "", "40", "none", "", "", "0"),
+        ("Card B", "", "5", "none", "", "", "0"),
+        ("Card B", "stale", "30", "none", "", "", "0"),
+    ]
 
 
-def test_empty_database_says_what_to_do(tmp_path):
-    assert "tuner search" in Page(tmp_path / "t.db").text
+def test_a_race_that_an_earlier_winner_ran_is_not_shown(db):
+    with Store(str(db)) as store:
+        store.record_race(1, Race(timed(20, {"OLD": 1}), {"oneDNN": timed(8)}))
+        assert summary.row(store.study(1))["peers"] == []
 
 
-def test_history_numbers_trials_among_the_failures(tmp_path):
-    with Store(str(tmp_path / "t.db"), create=True) as store:
-        study = store.begin_study(SETUP, NO_RULES, {})
-        for block, us in enumerate([5.0, None, 7.0, 3.0]):
-            store.record(study, {"B": block}, Outcome("ok" if us else "wrong", "run", us=us))
-        history = series.history(store.study(study))
-    assert (history.numbers, history.best_so_far) == ([1, 3, 4], [5.0, 5.0, 3.0])
+def test_stored_text_is_no_formula_and_no_markup(tmp_path):
+    db = hostile(tmp_path / "t.db")
+    (row,) = rows(db)
+    assert row["kernel"] == row["device"] == f"'{HOSTILE}"
+    head, _, line = tuner("report", "--db", db, "--format", "md").stdout.splitlines()
+    assert ("<" in line, line.replace("\\|", "").count("|")) == (False, head.count("|"))
+
+
+def test_a_pause_between_two_runs_is_not_search_time():
+    trials = [Trial({}, Outcome("ok", "run", us=1, compile_s=2), at) for at in (100, 100.5, 9000)]
+    assert details._seconds(trials) == [2, 2.5, 5.5]
+
+
+def test_comparing_devices_versions_and_databases_puts_regressions_first(db, tmp_path):
+    def verdicts(*sides, of=db):
+        return [(row["verdict"], row["shape"], row["change_percent"]) for row in rows(of, "--compare", *sides)]
+
+    assert verdicts("card b", "Card A") == [("slower", "m=64", "100.0"), ("new", "m=128", "")]
+    assert ("faster", "m=64", "-83.3") in verdicts("3.5", "3.6")
+    for m, us in ((1, 10), (2, 10), (3, 10), (4, 10), (5, 10), (6, 10)):
+        store_winner(tmp_path / "old.db", {"m": m}, {"B": 1}, us=us)
+    for m, us in ((1, 5), (2, 10.1), (3, 12), (4, 30)):
+        store_winner(tmp_path / "new.db", {"m": m}, {"B": 1}, us=us)
+    with Store(str(tmp_path / "new.db")) as store:
+        store.record(store.begin_study(SETUP, NO_RULES, {"m": 5}), {"B": 1}, Outcome("wrong", "run"))
+    found = verdicts(tmp_path / "old.db", of=tmp_path / "new.db")
+    assert [f"{verdict} {shape}" for verdict, shape, _ in found] == [
+        "failed m=5", "slower m=4", "slower m=3", "missing m=6", "same m=2", "faster m=1"
+    ]  # fmt: skip
+    assert verdicts(tmp_path / "old.db", tmp_path / "new.db", of=tmp_path / "unused.db") == found
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ([], "--out FILE.html"),
+        (["--out", "r.txt"], "must end in .html or .csv or .md"),
+        (["--out", "r.html", "--format", "csv"], "must end in .csv"),
+        (["--format", "md", "--compare", "Card C"], "did you mean Card"),
+        (["--format", "md", "stray"], "unexpected argument"),
+    ],
+)
+def test_bad_requests(db, options, words):
+    result = tuner("report", "--db", db, *options)
+    assert (result.exit_code, words in result.stderr) == (2, True), result.stderr
+
+
+def test_a_failures_command_reproduces_it(tmp_path):
+    options = "--kernel", f"{FAULTY}:sound", "--shape", SMALL, "--device", "cpu", "--db", tmp_path / "t.db"
+    tuner_json("search", *options, "--set", "FAULT=skips the last block", "--seed", 7, "--peers")
+    with Store(str(tmp_path / "t.db")) as store:
+        ((_, message, command),) = details.of_study(store.studies()[0])["failures"][0]["examples"]
+    result = tuner(*shlex.split(command)[1:], "--dump-ir", tmp_path / "ir")
+    assert (result.exit_code, message in result.stdout) == (1, True)
+    assert {".ttir", ".ttgir", ".ptx"} <= {path.suffix for path in (tmp_path / "ir").rglob("matmul_kernel.*")}

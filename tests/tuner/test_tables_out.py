@@ -42,6 +42,17 @@ tiled = Template(
 )
 
 
+one_block = Template(
+    name="one-block",
+    shape={"m": int, "n": int},
+    space={"BLOCK": [256]},
+    default={"BLOCK": 256},
+    inputs=lambda shape, device: (torch.rand(shape["m"], shape["n"], device=device),),
+    launch=lambda config, x: fake_xpu.CARD.work(1) or x + (x.numel() <= config["BLOCK"]),
+    reference=lambda x: x + 1,
+)
+
+
 def quiet(label):
     return lambda *_: None
 
@@ -97,6 +108,13 @@ def test_a_config_that_is_wrong_on_odd_shapes_is_not_lent(tmp_path):
     assert "unchecked" not in result.stdout
 
 
+def test_a_users_config_is_checked_with_all_its_sizes_grown_together(tmp_path):
+    spec, device = f"{__file__}:one_block", fake_xpu.xpu.Xpu(0)
+    job.run(job.Request(spec, ["8x8"], "tuner.db"), device, quiet)
+    examine.run("tuner.db", spec, device, None, quiet)
+    assert "wrong on m=31,n=31" in tuner("export", "--out", "t.json", "--device", "none").stderr
+
+
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
 def test_built_in_rows_are_checked_on_ragged_shapes_where_they_are_legal(template, monkeypatch):
     hardware, started = typical_card("cuda:90"), []
@@ -120,6 +138,8 @@ def test_the_few_configs_come_from_cross_measured_times_and_the_loss_is_told(tmp
     rows, result = exported(tmp_path, max_configs=1)
     assert [(row.config["TILE"], row.us) for row in rows] == [(256, 12), (256, 10), (256, 11)]
     assert "1 config(s) lose 6.3% (geomean), and at worst 20.0% on tiled n=256" in result.stdout
+    verdicts = verify.run(verify.Request(tmp_path / "t.json", "new.db", [SPEC]), fake_xpu.xpu.Xpu(0), quiet)
+    assert [verdict.status for verdict in verdicts] == ["ok"] * 3
     assert "2 config(s) lose 0.0%" in exported(tmp_path, max_configs=2)[1].stdout
 
 
@@ -158,6 +178,16 @@ def test_verify_finds_wrong_and_regressed_rows_and_retunes_just_those(tmp_path, 
         assert [(len(study.trials), study.best.config) for study in store.studies()] == [
             (count, {"TILE": 64}) for count in (3, 1, 3)
         ]
+
+
+@pytest.mark.parametrize("lent", ["[]", '["n"]'])
+def test_a_retune_remembers_which_configs_must_not_be_lent(tmp_path, lent):
+    searched(64, 1024)
+    exported(tmp_path)
+    (tmp_path / "t.json").write_text((tmp_path / "t.json").read_text().replace('"near": []', f'"near": {lent}'))
+    verify.run(verify.Request(tmp_path / "t.json", "new.db", [SPEC], retune=True), fake_xpu.xpu.Xpu(0), quiet)
+    tuner("export", "--db", "new.db", "--out", "new.json", "--device", "none")
+    assert [row.near for row in read(tmp_path / "new.json").rows] == [(), ("n",)]
 
 
 def test_verify_refuses_what_it_cannot_check(tmp_path, card):

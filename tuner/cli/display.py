@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tuner import results
-from tuner_db import Study, spelled
+from tuner_db import Study, gist, spelled
 
 _LOG_EVERY_S = 5
 _CAUSES_SHOWN = 5
@@ -69,7 +69,7 @@ def print_screened(rows: list[dict[str, Any]]) -> None:
     for row in sorted(rows, key=lambda row: (bool(row["error"]), row["spills"] or 0)):
         shared, regs, spills = ("-" if row[name] is None else row[name] for name in ("shared", "regs", "spills"))
         matrix = {True: "yes", False: "no", None: "-"}[row["matrix_unit"]]
-        error = f"  ({results.gist(row['error'])})" if row["error"] else ""
+        error = f"  ({gist(row['error'])})" if row["error"] else ""
         click.echo(f"{shared:>9} {regs:>5} {spills:>8} {matrix:>7}  {spelled(row['config'])}{error}")
 
 

@@ -2,17 +2,35 @@ from pathlib import Path
 
 import click
 
-from tuner import results
 from tuner.cli import options
+from tuner.errors import BadInput
 from tuner.files import write_atomically
+
+_FORMS = ("html", "csv", "md")
 
 
 @click.command("report")
-@options.out(".html")
+@click.option(
+    "--out", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE.html|.csv|.md", help="The file to write."
+)
+@click.option(
+    "--format", "form", type=click.Choice(_FORMS), help="csv and md give the summary table, on stdout without --out."
+)
+@click.option("--compare", "before", metavar="BEFORE [AFTER]", help="Two devices, Triton versions or databases.")
+@click.argument("after", required=False, metavar="")
 @options.db
-def command(out: Path, db: str) -> None:
-    """Write a self-contained page that shows each search and what it gained."""
-    from tuner_reports import render
+def command(out: Path | None, form: str | None, before: str | None, after: str | None, db: str) -> None:
+    """Write a self-contained page that shows what tuning bought, and why."""
+    from tuner import report
 
-    write_atomically(out, render(results.read(db, None)))
-    click.echo(f"Wrote {out}")
+    suffix = out.suffix.lower().removeprefix(".") if out else None
+    if after and not before:
+        raise BadInput(f"unexpected argument {after!r}: name the file to write with --out")
+    if out is None and form in (None, "html"):
+        raise BadInput("name the page with --out FILE.html, or ask for a table with --format csv or md")
+    if out and suffix not in ((form,) if form else _FORMS):
+        raise BadInput(f"{out} must end in .{form or ' or .'.join(_FORMS)}")
+    text = report.text(db, form or str(suffix), before, after)
+    if out:
+        write_atomically(out, text)
+    click.echo(f"Wrote {out}\n" if out else text, nl=False)

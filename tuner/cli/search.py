@@ -20,6 +20,7 @@ from tuner.errors import TunerError
 @click.option("--exhaustive", is_flag=True, help="Try every legal config.")
 @options.settings
 @click.option("--retry", type=click.Choice(["failed", "all"]), help="Measure stored configs again.")
+@click.option("--peers", is_flag=True, help="Also time the template's peers and the device's ceilings, for reports.")
 @options.sampler
 @options.seed
 @options.db

@@ -36,7 +36,7 @@ def run(db: str, spec: str, device: Device, max_configs: int | None, watch: Call
         if not (chosen := current()):
             log.warning("No row of %s was measured with this device and these versions, so none is checked.", spec)
             return
-        if max_configs and len({canonical(picks.device_part(pick.trial)) for pick in chosen}) > max_configs:
+        if max_configs and len({canonical(pick.trial.device_knobs) for pick in chosen}) > max_configs:
             _cross(store, bench, template, chosen, watch(f"{template.name} winners on each other's shapes"))
             chosen = [pick for cut in fewer.cuts(current(), max_configs) for pick in cut.kept]
         unchecked = [pick for pick in chosen if "near" not in pick.trial.outcome.facts]
@@ -55,14 +55,14 @@ def _cross(store: Store, bench: Bench, template: Template, chosen: list[Pick], p
     for pick in chosen:
         for finalist in pick.study.final.finalists if pick.study.final else ():
             if (trial := pick.study.trial(finalist.config)) and trial.outcome.us:
-                leaders[name := canonical(picks.device_part(trial))] = trial
+                leaders[name := canonical(trial.device_knobs)] = trial
                 votes[name] += len(chosen) if trial is pick.trial else 1
     for done, pick in enumerate(chosen, 1):
         study, track, flying = pick.study, bench.track(pick.study.shape, seed=0), {}
-        tried = {canonical(picks.device_part(trial)) for trial in study.trials}
+        tried = {canonical(trial.device_knobs) for trial in study.trials}
         for name, _ in votes.most_common(_MOST_CROSSED):
             # Host-side knobs follow the shape, so its own winner's are preferred.
-            versions = (pick.trial.config | picks.device_part(leaders[name]), leaders[name].config)
+            versions = (pick.trial.config | leaders[name].device_knobs, leaders[name].config)
             legal = [config for config in versions if template.allows(config, study.shape, bench.info.hardware)]
             if legal and name not in tried and not study.trial(legal[0]):
                 flying[track.submit(legal[0])] = legal[0]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tuner.export.picks import Pick, device_part
+from tuner.export.picks import Pick
 from tuner_db import Setup, Trial, canonical
 
 _MOST_SUBSETS = 50_000
@@ -28,7 +28,7 @@ class Cut:
 
     def __str__(self) -> str:
         worst, pick = max(zip(self.slowdowns, self.kept, strict=True), key=lambda entry: entry[0])
-        count = len({canonical(device_part(each.trial)) for each in self.kept})
+        count = len({canonical(each.trial.device_knobs) for each in self.kept})
         told = f"{self.setup.kernel} on {self.setup.device}: {count} config(s) lose"
         told += f" {statistics.geometric_mean(self.slowdowns) - 1:.1%} (geomean)"
         return told + (f", and at worst {worst - 1:.1%} on {pick.study.title}." if worst > 1 else ".")
@@ -46,7 +46,7 @@ def cuts(picks: list[Pick], most: int) -> Iterator[Cut]:
         options = list(map(_options, group))
         names = sorted({name for each in options for name in each})
         losses = np.array([[math.log(o[name][0]) if name in o else _UNCOVERED for o in options] for name in names])
-        own = {canonical(device_part(pick.trial)) for pick in group}
+        own = {canonical(pick.trial.device_knobs) for pick in group}
         chosen = own if len(own) <= most else {names[index] for index in _best_subset(losses, most)}
         cut = Cut(setup, [], [], [])
         for pick, each in zip(group, options, strict=True):
@@ -63,7 +63,7 @@ def _options(pick: Pick) -> dict[str, tuple[float, Trial]]:
     """Each correct config's slowdown, at its best host-side knobs. The final's winner is beaten by none."""
     trials = sorted((trial for trial in pick.study.trials if trial.outcome.us), key=lambda t: -(t.outcome.us or 0))
     base = pick.trial.outcome.us or pick.us
-    return {canonical(device_part(t)): (max((t.outcome.us or 0) / base, 1), t) for t in (*trials, pick.trial)}
+    return {canonical(t.device_knobs): (max((t.outcome.us or 0) / base, 1), t) for t in (*trials, pick.trial)}
 
 
 def _replaced(pick: Pick, trial: Trial) -> Pick:

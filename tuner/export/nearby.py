@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
-from tuner import results, shapes
+from tuner import shapes
 from tuner.errors import BadInput
 from tuner.measure.bench import Bench
 from tuner.search import limits
-from tuner_db import Outcome, spelled
+from tuner_db import Outcome, canonical, gist, spelled
 from tuner_kernels import Template
 from tuner_kernels.index import MOST_FACTOR
 from tuner_kernels.registry import TEMPLATES
@@ -17,6 +17,10 @@ from tuner_kernels.template import Config, Shape
 _ALIGNED = 16
 
 
+def _largest(size: int) -> Iterable[int]:
+    return (MOST_FACTOR * size - step for step in (1, _ALIGNED, 0))
+
+
 class Check:
     """Starts at once, so that the checks of many rows compile side by side."""
 
@@ -24,14 +28,14 @@ class Check:
         self._bench, self._template, self._key, self._config = bench, template, key, config
         # The ops ask a built-in template what is legal. Nobody asks a user's, so its config must hold everywhere.
         self._built_in = template.name in TEMPLATES
-        larger = {
-            name: self._moved([name], lambda size: (MOST_FACTOR * size - step for step in (1, _ALIGNED, 0)))
-            for name in template.sizes
-        }
-        self._sizes = [name for name, shape in larger.items() if shape or self._built_in]
+        larger = [self._moved([name], _largest) for name in template.sizes]
+        # A limit on a product of sizes shows only when they grow together. For a built-in that is `legal`'s job.
+        corner = None if self._built_in else self._moved(template.sizes, _largest)
+        self._sizes = [name for name in template.sizes if self._built_in or (corner and corner[name] != key[name])]
         odd = self._moved(self._sizes, lambda size: (size + 1, size + _ALIGNED))
         smaller = self._moved(self._sizes, lambda size: (size // MOST_FACTOR + step for step in (1, _ALIGNED, 0)))
-        self._trials = [(shape, self._start(shape)) for shape in (odd, smaller, *larger.values()) if shape]
+        distinct = {canonical(shape): shape for shape in (odd, smaller, *larger, corner) if shape}
+        self._trials = [(shape, self._start(shape)) for shape in distinct.values()]
 
     def verdict(self) -> tuple[list[str], str]:
         """The keys along which the config may be lent, and if none then why."""
@@ -42,7 +46,7 @@ class Check:
                 outcome = Outcome("invalid", "run", str(error))
             if outcome.status != "ok":
                 where = spelled({name: shape[name] for name in self._template.sizes})
-                return [], f"{outcome.status} on {where}: {results.gist(outcome.message)}"
+                return [], f"{outcome.status} on {where}: {gist(outcome.message)}"
         return self._sizes, ""
 
     def _start(self, shape: Shape) -> Future[Outcome]:

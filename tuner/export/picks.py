@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
 
 from tuner.errors import BadInput, TunerError
 from tuner_db import Study, Trial, canonical
@@ -32,11 +31,6 @@ def winners(studies: list[Study], allow_interpreter: bool) -> list[Pick]:
     in_order = sorted(chosen, key=lambda pick: pick.study.final.seen_until if pick.study.final else 0)
     latest = {(pick.study.setup, canonical(pick.study.key)): pick for pick in in_order}
     return [pick for pick in chosen if latest[pick.study.setup, canonical(pick.study.key)] is pick]
-
-
-def device_part(trial: Trial) -> dict[str, Any]:
-    """The knobs that go into a triton.Config."""
-    return {name: value for name, value in trial.config.items() if name not in trial.outcome.facts.get("host", ())}
 
 
 def warn_of_gaps(studies: list[Study], picks: list[Pick], allow_interpreter: bool) -> None:

@@ -1,12 +1,9 @@
-"""Writes a table as a Python module. Every stored name goes through repr, so none can become code."""
+"""Writes a table as a Python module."""
 
-import math
 from typing import Any
 
 from tuner.results import INTERPRETER_NOTE
-
-# triton.Config takes these as arguments, and overrides them if they are in its dict.
-_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+from tuner_db import literal, triton_config
 
 _HEADER = '''\
 """Pinned Triton configs, written by `tuner export`. Export again to change them.
@@ -74,7 +71,7 @@ def render(table: dict[str, Any]) -> str:
         f"FORMAT = {table['format']}",
         "",
         "SETUPS = [",
-        *(f"    {_literal(setup)}," for setup in table["setups"]),
+        *(f"    {literal(setup)}," for setup in table["setups"]),
         "]",
         "",
         "ROWS = [",
@@ -85,18 +82,7 @@ def render(table: dict[str, Any]) -> str:
 
 
 def _row(row: dict[str, Any]) -> str:
-    fields = (f"{name!r}: {_config(value) if name == 'config' else _literal(value)}" for name, value in row.items())
+    fields = (
+        f"{name!r}: {triton_config(value) if name == 'config' else literal(value)}" for name, value in row.items()
+    )
     return "{" + ", ".join(fields) + "}"
-
-
-def _config(config: dict[str, Any]) -> str:
-    knobs = {name: value for name, value in config.items() if name not in _OPTIONS}
-    options = (f"{name}={_literal(config[name])}" for name in _OPTIONS if name in config)
-    return f"triton.Config({_literal(knobs)}, {', '.join(options)})"
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{name!r}: {_literal(item)}" for name, item in value.items()) + "}"
-    # repr gives a name for infinity, and a table holds only literals.
-    return repr(value).replace("inf", "1e999") if isinstance(value, float) and math.isinf(value) else repr(value)

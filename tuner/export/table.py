@@ -3,13 +3,10 @@
 import dataclasses
 from typing import Any
 
-from tuner.export.picks import Pick, device_part
+from tuner.export.picks import Pick
 from tuner_db import Study
 
 FORMAT = 1
-
-# Only the interpreter leaves these open, as it ignores both.
-_LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 3}
 
 
 def build(picks: list[Pick]) -> dict[str, Any]:
@@ -28,19 +25,16 @@ def _key_rules(study: Study) -> dict[str, Any]:
 
 
 def _row(pick: Pick) -> dict[str, Any]:
-    study, facts, config = pick.study, pick.trial.outcome.facts, device_part(pick.trial)
-    # What was measured, which is not always what triton.Config would fill in.
-    options = {name: config.get(name, value) for name, value in _LAUNCH_OPTIONS.items()} | facts.get("options", {})
-    knobs = {name: value for name, value in sorted(config.items()) if name not in options}
+    study = pick.study
     return {
         "kernel": study.setup.kernel,
         "device": study.setup.device,
         "shape": study.key,
-        "config": knobs | options,
-        "host": {name: value for name, value in sorted(pick.trial.config.items()) if name not in config},
+        "config": pick.trial.pinned,
+        "host": pick.trial.host_knobs,
         "us": round(pick.us, 2),
         "gain": pick.gain and round(pick.gain, 3),
         "timing": study.setup.timing,
-        "near": facts.get("near"),
+        "near": pick.trial.outcome.facts.get("near"),
         "sample": {name: value for name, value in study.shape.items() if name not in study.key},
     }

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, Self
 
@@ -28,8 +28,15 @@ class Bench:
     info: DeviceInfo
     check: str
 
-    def __init__(self, kernel: str, device: Device, timeout_s: float, trials: float = math.inf) -> None:
-        self._kernel, self._device = kernel, device
+    def __init__(
+        self,
+        kernel: str,
+        device: Device,
+        timeout_s: float,
+        trials: float = math.inf,
+        environment: Mapping[str, str] = {},
+    ) -> None:
+        self._kernel, self._device, self._environment = kernel, device, environment
         self.timeout_s = timeout_s
         # The timing child keeps a core to itself.
         self._compilers = int(min(room_for_workers(spare_cores=1), trials)) if device.timing == "device" else 0
@@ -38,8 +45,8 @@ class Bench:
         self.device_lock = threading.Lock()
 
     def __enter__(self) -> Self:
-        self._runner = Station(functools.partial(Runner, self._kernel, self._device), self._device.environment())
-        self.pool = Pool(functools.partial(Compiler, self._kernel), self._device.environment(), self._compilers)
+        self._runner = Station(functools.partial(Runner, self._kernel, self._device), self._variables())
+        self.pool = Pool(functools.partial(Compiler, self._kernel), self._variables(), self._compilers)
         try:
             self.setup, self.info, self.check = self._runner.ask("describe", timeout_s=START_TIMEOUT_S)
         except BaseException:
@@ -51,6 +58,9 @@ class Bench:
     def __exit__(self, *_: object) -> None:
         self._runner.close()
         self.pool.__exit__()
+
+    def _variables(self) -> dict[str, str]:
+        return {**self._device.environment(), **self._environment}
 
     def track(self, shape: Shape, seed: int) -> "Track":
         self.builds.begin(shape)
@@ -97,8 +107,8 @@ class Track:
         with self._bench.device_lock:
             return self._bench.run(self._shape, self._seed + 1, "race", configs)
 
-    def compare(self, config: Config) -> tuple[float, dict[str, float], dict[str, str]]:
-        """Our time and each peer's from one race, and why any peer did not run."""
+    def compare(self, config: Config) -> tuple[list[float], dict[str, list[float]], dict[str, str]]:
+        """Our times and each peer's from one race, and why any peer did not run."""
         with self._bench.device_lock:
             # A peer may take minutes to compile.
             result = self._bench.run(self._shape, self._seed, "compare", config, timeout_s=START_TIMEOUT_S)

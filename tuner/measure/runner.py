@@ -60,7 +60,7 @@ class Runner:
                 vars(self).pop(name, None)
             device = torch.device(self._device.torch_device)
             self._problem = Problem(self._template, shape, device, seed, self._info.float64)
-            self._prepared = shape, seed
+            self._prepared, self._seed = (shape, seed), seed
         return self._version
 
     def measure(self, config: Config, best_us: float) -> Outcome:
@@ -76,6 +76,7 @@ class Runner:
             checked = time.perf_counter()
             spent: dict[str, Any] = {"compile_s": watch.compile_s, "check_s": checked - start - watch.compile_s}
             facts = watch.facts(config, self._template.host_knobs, self._device) | {"check": self._check}
+            facts["seed"] = self._seed
             if fault:
                 # A wrong kernel may have written over the reference too.
                 self._prepared = None
@@ -98,8 +99,8 @@ class Runner:
         except Exception as error:
             return self._failure(error)
 
-    def compare(self, config: Config) -> tuple[float, dict[str, float], dict[str, str]] | Outcome:
-        """Our time and each peer's from one race, and why any peer did not run."""
+    def compare(self, config: Config) -> tuple[list[float], dict[str, list[float]], dict[str, str]] | Outcome:
+        """Our times and each peer's from one race, and why any peer did not run."""
         try:
             inputs, ours = self._problem.inputs, self._call(config)
             peers, failed = dict(self._template.peers(*inputs) if self._template.peers else {}), {}
@@ -111,8 +112,7 @@ class Runner:
             names = [name for name in peers if name not in failed]
             ours()
             self._reset = self._problem.restorer()
-            times = turns.interleave(self._time, [ours, *(peers[name] for name in names)], turns.PEERS)
-            own, *theirs = map(statistics.median, times)
+            own, *theirs = turns.interleave(self._time, [ours, *(peers[name] for name in names)], turns.PEERS)
             return own, dict(zip(names, theirs, strict=True)), failed
         except Exception as error:
             return self._failure(error)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tuner import shapes
 from tuner.devices.base import Device
 from tuner.measure.bench import Bench
-from tuner.search import leads, loop, space
+from tuner.search import leads, loop, peers, space
 from tuner.search.ahead import Lookahead
 from tuner.search.budget import Budget
 from tuner.search.plan import Plan, Request, budget_of, planned, shares_of, spaces_of, turn_ends
@@ -58,13 +58,25 @@ class Job:
         for index, (shape, _) in enumerate(queue):
             share = dataclasses.replace(budget, deadline=turn_ends(budget.deadline, shares[index:]))
             configs = ahead.begin(index)
-            study_id = store.begin_study(bench.setup, shapes.key_rules(self.template), shape)
+            study_id = begin_study(store, bench.setup, self.template, request.kernel, shape)
             progress = watch(store.study(study_id).title)
             found = leads.gather(bench.setup, shape, configs, list(known.values()), screenings)
             measured = loop.search(store, study_id, configs, bench.track(shape, request.seed), share, found, progress)
             known[study_id] = store.study(study_id)
             results[order[index]] = Result(known[study_id], measured, configs.default)
-        return [results[place] for place in sorted(results)]
+        found_for = [results[place] for place in sorted(results)]
+        if not request.peers:
+            return found_for
+        peers.measure(store, bench, [result.study for result in found_for], request.seed)
+        return [dataclasses.replace(result, study=store.study(result.study.id)) for result in found_for]
+
+
+def begin_study(store: Store, setup: Setup, template: Template, source: str, shape: Shape) -> int:
+    """With what readers of the database need to know of the template."""
+    study_id = store.begin_study(setup, shapes.key_rules(template) | {"source": source}, shape)
+    if template.flops and template.bytes:
+        store.record_work(study_id, {"flops": float(template.flops(shape)), "bytes": float(template.bytes(shape))})
+    return study_id
 
 
 def run(request: Request, device: Device, watch: Callable[[str], loop.Progress]) -> list[Result]:
@@ -87,13 +99,6 @@ def run_all(requests: Sequence[Request], device: Device, watch: Callable[[str], 
                     spaces_of(later, job.bench.info)
             results += job.search(watch)
     return results
-
-
-@contextlib.contextmanager
-def started(request: Request, device: Device) -> Iterator[Job]:
-    budget, plan = budget_of(request, device), planned(request, device)
-    with _started(plan, device, budget, shares_of(plan.weights)) as job:
-        yield job
 
 
 @contextlib.contextmanager

@@ -38,6 +38,7 @@ class Request:
     seed: int = 0
     effort: str | None = None
     sampler: str = "guided"
+    peers: bool = False
     counts: Sequence[int] = ()  # how often each shape is called; once, if not given
 
 

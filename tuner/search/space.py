@@ -94,7 +94,7 @@ def parse_value(knob: str, text: str, like: Iterable[Value]) -> Value:
 
 def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> SearchSpace:
     knobs = {name: list(values) for name, values in template.space_for(shape, hardware).items()}
-    default = _stored(template.default_for(shape, hardware), hardware)
+    default = stored(template.default_for(shape, hardware), hardware)
     if not hardware.grf_modes:
         knobs.pop(grf.KNOB, None)
     if missing := knobs.keys() - default.keys():
@@ -108,7 +108,7 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
         name = names[given.lower()]
         knobs[name] = list(texts) if name == grf.KNOB else [parse_value(name, text, knobs[name]) for text in texts]
     for name, values in knobs.items():
-        values = [_stored({name: value}, hardware)[name] for value in values]
+        values = [stored({name: value}, hardware)[name] for value in values]
         if not values or not all(isinstance(value, Value) for value in (*values, default[name])):
             raise BadInput(f"knob {name} of template {template.name} needs a list of numbers, strings, bools or None")
         knobs[name] = ordered(values)
@@ -134,7 +134,7 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
         raise BadInput(f"no config of {template.name} is legal for this shape on {hardware.name}: widen it with --set")
     if not allowed(default):
         raise BadInput(f"the default of template {template.name} is not legal for this shape: make it one that is")
-    picks = [default | _stored(pick, hardware) for pick in (template.picks(shape, hardware) if template.picks else ())]
+    picks = [default | stored(pick, hardware) for pick in (template.picks(shape, hardware) if template.picks else ())]
     picks = [pick for pick in picks if within(knobs, pick) and allowed(pick)]
     return SearchSpace(knobs, {name: default[name] for name in knobs}, picks, sampled, allowed, cost, survey)
 
@@ -143,7 +143,7 @@ def within(knobs: Mapping[str, Sequence[Value]], config: Config) -> bool:
     return config.keys() == knobs.keys() and all(config[name] in values for name, values in knobs.items())
 
 
-def _stored(config: Config, hardware: Hardware) -> Config:
+def stored(config: Config, hardware: Hardware) -> Config:
     try:
         return grf.stored(config, hardware)
     except ValueError as error:

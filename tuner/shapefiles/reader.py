@@ -13,6 +13,7 @@ from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.template import Shape
 
 _ROWS_SAMPLED = 1000
+_LOGGED = re.compile(r'\{"kernel": .*"served": "[a-z ]+"\}')
 _SHAPE_TEXT = re.compile(r"\s*(\d+\s*[xX\u00d7]\s*\d|(?!sep=)\w+\s*=)")
 
 
@@ -40,7 +41,10 @@ def read(source: Source, chosen: Template | None) -> Iterator[tuple[Template, Sh
         try:
             found = fields.read(source, template, row, seen)
         except BadInput as error:
-            raise source.error(row.line, error) from error
+            if not is_miss_log(source):
+                raise source.error(row.line, error) from error
+            source.remark(row.line, f"left out a logged shape that cannot be tuned ({error})")
+            continue
         if found:
             yield template, *found
 
@@ -48,6 +52,11 @@ def read(source: Source, chosen: Template | None) -> Iterator[tuple[Template, Sh
     reason = f"--kernel is {chosen.name}" if chosen else "only built-in kernels are tuned without --kernel FILE.py:NAME"
     for line, _ in others:
         source.remark(line, f"left out the rows of {listed}, as {reason}")
+
+
+def is_miss_log(source: Source) -> bool:
+    """Nobody wrote such a file or can be asked to mend it, so it is read leniently."""
+    return bool(_LOGGED.match(source.text))
 
 
 def _rows(source: Source, templates: list[Template]) -> Iterable[Row]:

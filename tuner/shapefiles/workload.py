@@ -1,9 +1,11 @@
 """Gathers a command's shapes from all its sources, and counts the repeats."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tuner import shapes, templates
 from tuner.errors import BadInput
@@ -16,6 +18,8 @@ from tuner_kernels.template import Shape
 log = logging.getLogger(__name__)
 
 MOST_SHAPES = 10_000
+
+Found = tuple[Template, Shape, int]
 
 
 @dataclass(frozen=True)
@@ -68,12 +72,22 @@ def _check(sources: Sources) -> None:
             raise BadInput(f"--{name} is for a model's shapes: add --model, or drop it")
 
 
+def _commonest(rows: Iterator[Found], path: Path, notes: list[str]) -> Iterator[Found]:
+    counts: Counter[tuple[Template, tuple[Any, ...]]] = Counter()
+    for template, shape, count in rows:
+        counts[template, tuple(shape.items())] += count
+    if len(counts) > MOST_SHAPES:
+        notes.append(f"{path}: kept the {MOST_SHAPES:,} commonest of its {len(counts):,} shapes")
+    return ((template, dict(items), count) for (template, items), count in counts.most_common(MOST_SHAPES))
+
+
 def _found(sources: Sources, chosen: Template | None, notes: list[str]) -> Iterator[tuple[str, Template, Shape, int]]:
     if chosen:
         yield from (("--shape", chosen, shapes.parse(chosen, text), 1) for text in sources.texts)
     for path in sources.files:
         source, empty = Source(path), True
-        for found in reader.read(source, chosen):
+        rows = reader.read(source, chosen)
+        for found in _commonest(rows, path, notes) if reader.is_miss_log(source) else rows:
             empty = False
             yield str(path), *found
         notes += source.notes + [f"{path} holds no shapes"] * empty

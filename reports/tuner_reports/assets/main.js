@@ -1,0 +1,46 @@
+// The selection, and what follows from it.
+
+const DATA = JSON.parse(byId("data").textContent);
+
+const isChosen = (id, value) => !byId(id).value || byId(id).value === value;
+const choices = (values) => [...(values.length === 1 ? [] : [["", "All"]]), ...values.map((value) => [value, value])];
+
+function refresh() {
+  const ofKernel = DATA.studies.filter((row) => isChosen("kernel", row.kernel));
+  setOptions("device", choices(unique(ofKernel.map((row) => row.device))));
+  const rows = ofKernel.filter((row) => isChosen("device", row.device));
+  const several = unique(rows.map((row) => row.device)).length > 1;
+  setOptions("shape", rows.map((row) => [row.id, marked(nameOf(row) + (several ? ` on ${row.device}` : ""), row)]));
+  const screenings = DATA.screenings.filter((each) => isChosen("kernel", each.kernel));
+  setOptions("screening", screenings.map((each) => [DATA.screenings.indexOf(each), each.label]));
+
+  showAnswer(rows, screenings);
+  showChanges(DATA.changes, DATA.changes?.rows.filter((row) => isChosen("kernel", row.kernel)));
+  showSummary(rows);
+  showLimit(rows);
+  showCauses(rows);
+  showStudy(DATA.studies[byId("shape").value]);
+  showScreening(DATA.screenings[byId("screening").value]);
+}
+
+function openShape(id) {
+  if (!DATA.studies[id]) return;
+  byId("shape").value = id;
+  for (const line of document.querySelectorAll("#summary tbody tr")) line.classList.toggle("chosen", line.dataset.id === String(id));
+  showStudy(DATA.studies[id]);
+  byId("study").scrollIntoView();
+}
+
+// A list with one entry has no "All", and must not pin that entry for later selections.
+function changeKernel() {
+  if (byId("device").options.length === 1) fill("device");
+  refresh();
+}
+
+setOptions("kernel", choices(unique([...DATA.studies, ...DATA.screenings, ...(DATA.changes?.rows ?? [])].map((each) => each.kernel))));
+byId("kernel").onchange = changeKernel;
+byId("device").onchange = refresh;
+byId("shape").onchange = () => openShape(byId("shape").value);
+byId("screening").onchange = () => showScreening(DATA.screenings[byId("screening").value]);
+for (const label of document.querySelectorAll("header label")) label.hidden = !DATA.studies.length;
+refresh();

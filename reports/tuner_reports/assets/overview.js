@@ -1,0 +1,156 @@
+// The answers over all chosen shapes.
+
+const NOTES = {
+  interpreter: "Times from Triton's interpreter say nothing about a GPU. They only show that a config is correct.",
+  stale: "The template, driver or Triton has changed since this was measured. Search it again.",
+  "compile-only": "These configs were compiled and never run, so their figures are not times.",
+};
+const MOST_LABELS = 24;
+
+const nameOf = (row) => `${row.kernel} ${row.shape}`;
+const gainOf = (ratio) => (ratio.real ? ratio.value : 1);
+const failedIn = (row) => sum(Object.values(row.counts)) - row.counts.ok;
+const opener = (row, text) => [element("button", { onclick: () => openShape(row.id) }, text), marks(row)];
+
+function showAnswer(rows, screenings) {
+  const present = unique([...rows.flatMap((row) => row.marks), ...screenings.map(() => "compile-only")]);
+  fill("notes", present.map((mark) => element("p", { className: "hint" }, marks({ marks: [mark] }), " ", NOTES[mark])));
+  const won = rows.filter((row) => row.best), sound = won.filter((row) => !row.marks.length);
+  if (!rows.length) return fill("answer", "There are no timed results yet. Run ", code("tuner search"), ", then make this report again.");
+  if (!won.length) {
+    const unfinished = rows.some((row) => row.counts.ok || !failedIn(row));
+    return fill("answer", unfinished ? "No search has finished. Run the same command again to go on." : [
+      "No config was correct. Reproduce a failure below with its ", code("tuner run"), " command, mend the cause, and search again with ",
+      code("--retry failed"), ".",
+    ]);
+  }
+  // Marked results speak only where there are no others.
+  const counted = sound.length ? sound : won, gains = counted.filter((row) => row.gain).map((row) => gainOf(row.gain));
+  const faster = gains.filter((gain) => gain > 1).length, raced = counted.filter((row) => row.peers.length);
+  const strong = (ratios) => element("b", {}, times(geomean(ratios)));
+  const names = unique(raced.map((row) => row.peers[0].name)), lost = rows.filter((row) => !row.best && !row.marks.includes("stale"));
+  fill("answer",
+    faster ? [`Tuning sped up ${faster} of ${plural(counted.length, "shape")}: `, strong(gains), " the speed of the default configs (geomean). "]
+      : gains.length ? `No config beat the default beyond the noise, on ${plural(counted.length, "shape")}. `
+      : `Tuning found a correct config for ${plural(counted.length, "shape")}, where the default fails. `,
+    raced.length ? ["The winners run at ", strong(raced.map((row) => gainOf(row.peers[0].ratio))),
+      ` the speed of ${names.length > 1 ? "the fastest peer" : names[0]}${raced.length < counted.length ? `, on ${plural(raced.length, "shape")}` : ""}. `] : null,
+    lost.length ? element("span", { className: "bad" }, `No winner for ${plural(lost.length, "shape")}.`) : null,
+    marks({ marks: unique(counted.flatMap((row) => row.marks)) }),
+  );
+}
+
+function showSummary(rows) {
+  if (!show("bought", rows.length)) return;
+  const number = (head, key, cell) => ({ head, key, cell, style: "number" });
+  const peer = (row) => row.peers[0], some = (has) => rows.some(has);
+  table("summary", [
+    { head: "Kernel and shape", key: nameOf, cell: (row) => opener(row, nameOf(row)) },
+    unique(rows.map((row) => row.device)).length > 1 && { head: "Device", key: (row) => row.device, cell: (row) => row.device },
+    number("Default (µs)", (row) => row.default?.[0], (row) => withInterval(row.default) ?? (row.best && "failed")),
+    number("Best (µs)", (row) => row.best?.[0], (row) => withInterval(row.best) ?? element("span", { className: "bad" }, "no winner")),
+    number("Gain", (row) => row.gain && gainOf(row.gain), (row) => row.gain && (row.gain.real ? times(row.gain.value) : "none")),
+    some(peer) && number("Fastest peer (µs)", (row) => peer(row)?.time[0],
+      (row) => peer(row) && [element("small", {}, `${peer(row).name} `), withInterval(peer(row).time)]),
+    some(peer) && number("Against it", (row) => peer(row) && gainOf(peer(row).ratio),
+      (row) => peer(row) && (peer(row).ratio.real ? times(peer(row).ratio.value) : "level")),
+    some((row) => row.rates?.share) && number("Of limit", (row) => row.rates?.share,
+      (row) => (row.rates?.share ? `${fixed(100 * row.rates.share, 0)}%` : null)),
+    number("Trials", (row) => sum(Object.values(row.counts)), (row) => String(sum(Object.values(row.counts)))),
+  ].filter(Boolean), rows);
+  const box = byId("summary");
+  fill("count", box.scrollHeight > box.clientHeight ? `Scroll the table for all ${plural(rows.length, "shape")}.` : null);
+  drawGains(rows.filter((row) => row.gain || row.peers.length));
+}
+
+function drawGains(rows) {
+  const ranked = [...rows].sort((a, b) => (a.gain ? gainOf(a.gain) : 0) - (b.gain ? gainOf(b.gain) : 0));
+  const labelled = ranked.length <= MOST_LABELS, several = unique(rows.map((row) => row.device)).length > 1;
+  const label = (row) => plain(marked(cut(nameOf(row), 64) + (several ? ` on ${cut(row.device, 20)}` : ""), row));
+  const series = (name, colour, symbol, shift, ratioOf) => {
+    const have = ranked.map((row, place) => [row, ratioOf(row), place + 1]).filter(([, ratio]) => ratio);
+    const entries = have.map(([row, ratio, place]) => [ratio.value, place + shift, `${label(row)}<br>${times(ratio.value)} ${name}`, row.id]);
+    const error_x = {
+      array: have.map(([, r]) => r.high - r.value), arrayminus: have.map(([, r]) => r.value - r.low), color: colour, thickness: 1, width: 0,
+    };
+    const symbols = have.map(([, ratio]) => symbol + (ratio.real ? "" : "-open"));
+    return { ...points(name, colour, entries, { symbol: symbols, size: labelled ? 9 : 5 }), error_x };
+  };
+  const traces = [
+    series("the default", DEFAULT, "circle", 0.12, (row) => row.gain),
+    series("the fastest peer", PEER, "diamond", -0.12, (row) => row.peers[0]?.ratio),
+  ];
+  const names = { tickvals: ranked.map((_, place) => place + 1), ticktext: ranked.map(label), range: [0.4, ranked.length + 0.6] };
+  draw("gains", "The winner's speed against the default and the peer (hollow: within the noise)", traces, {
+    height: labelled ? 130 + 24 * ranked.length : 380, showlegend: true,
+    xaxis: logAxis("their time over ours (x)", [1, ...traces.flatMap((trace) => trace.x)]),
+    yaxis: labelled ? axis("", names) : axis("shapes, ranked by gain"),
+    shapes: [{ type: "line", x0: 1, x1: 1, yref: "paper", y0: 0, y1: 1, line: { color: INK, width: 1 } }],
+  }, openShape);
+}
+
+function showLimit(rows) {
+  const rated = rows.filter((row) => row.rates && !row.marks.includes("interpreter"));
+  if (!show("limit", rated.length)) return;
+  const groups = [...Map.groupBy(rated, (row) => marked(`${row.kernel} on ${row.device}`, row))];
+  const series = (x) => groups.map(([name, members], index) => points(plain(name), BEST, members.map((row) => [
+    x(row.rates), row.rates.tflops,
+    `${plain(marked(nameOf(row), row))}<br>${fixed(row.rates.tflops, 1)} TFLOP/s, ${fixed(row.rates.gb_per_s, 0)} GB/s`, row.id,
+  ]), { symbol: SYMBOLS[index % SYMBOLS.length] + (members[0].marks.length ? "-open" : ""), size: 8 }));
+  const limited = rated.filter((row) => row.rates.ceilings), intensities = rated.map((row) => row.rates.intensity);
+  const roofs = [...Map.groupBy(limited, (row) => row.device)].map(([device, members], index) => {
+    const { tflops, gb_per_s } = (members.find((row) => !row.marks.length) ?? members[0]).rates.ceilings;
+    const ridge = (1e3 * tflops) / gb_per_s, x = [Math.min(ridge, ...intensities) / 2, ridge, 2 * Math.max(ridge, ...intensities)];
+    return {
+      name: `${plain(device)}: ${fixed(tflops, 0)} TFLOP/s, ${fixed(gb_per_s, 0)} GB/s`, mode: "lines", hoverinfo: "skip",
+      x, y: x.map((intensity) => Math.min(tflops, (intensity * gb_per_s) / 1e3)),
+      line: { color: INK, width: 1.5, dash: ["solid", "dash", "dot"][index % 3] },
+    };
+  });
+  const shares = limited.map((row) => row.rates.share);
+  fill("limit-answer", shares.length
+    ? `The winners reach ${fixed(100 * geomean(shares), 0)}% (geomean) of the nearer ceiling: a large bf16 product, or a large copy.`
+    : ["The device's ceilings are not measured. Search again with ", code("--peers"), " to add them."]);
+  const chart = (id, title, traces, x) => draw(id, title, traces, {
+    height: 380, showlegend: true, margin: { l: 10, r: 14, t: 40, b: 10 }, legend: { orientation: "h", yref: "container", y: 0, x: 0 },
+    xaxis: logAxis(x, traces.flatMap((trace) => trace.x)), yaxis: logAxis("throughput (TFLOP/s)", traces.flatMap((trace) => trace.y)),
+  }, openShape);
+  chart("roofline", "Roofline", [...series((rates) => rates.intensity), ...roofs], "arithmetic intensity (FLOP per byte)");
+  chart("throughput", "Throughput against size", series((rates) => rates.flops / 1e9), "work (GFLOP)");
+}
+
+function showCauses(rows) {
+  const all = rows.flatMap((row) => row.details.failures.map((failure) => ({ row, ...failure })));
+  if (!show("failed", all.length)) return;
+  const causes = [...Map.groupBy(all, (each) => `${each.kind} ${each.cause}`).values()].map((group) => ({
+    ...group[0], count: sum(group.map((each) => each.count)), shapes: group.length,
+  }));
+  const count = { head: "Trials", key: (c) => c.count, cell: (c) => fixed(c.count, 0), style: "number" };
+  table("causes", [
+    count,
+    { head: "Shapes", key: (c) => c.shapes, cell: (c) => fixed(c.shapes, 0), style: "number" },
+    { head: "Status", key: (c) => c.kind, cell: (c) => c.kind, style: "short" },
+    { head: "Message, such as", key: (c) => c.gist, cell: (c) => cut(c.gist, 200) },
+    { head: "Reproduce it under", key: (c) => nameOf(c.row), cell: (c) => opener(c.row, nameOf(c.row)) },
+  ], causes, count, -1);
+}
+
+function showChanges(changes, rows) {
+  if (!show("changed", changes)) return;
+  const bad = (row) => ["failed", "slower"].includes(row.verdict), count = (test) => rows.filter(test).length;
+  const apart = rows.every((row) => ["new", "missing"].includes(row.verdict));
+  fill("changed-answer", `From ${changes.before} to ${changes.after}: `, apart ? "no shape is on both sides." : [
+    element("span", { className: count(bad) ? "bad" : "" }, plural(count(bad), "regression")),
+    `, ${count((row) => row.verdict === "faster")} faster, and ${count((row) => row.verdict === "same")} within the noise.`]);
+  const time = (head, side) => ({ head, key: (row) => row[side]?.[0], cell: (row) => withInterval(row[side]), style: "number" });
+  const percent = (change) => `${change > 0 ? "+" : ""}${fixed(100 * change, 1)}%`;
+  table("changes", [
+    { head: "Verdict", key: (row) => row.verdict, cell: (row) => element("span", { className: bad(row) ? "bad" : "" }, row.verdict), style: "short" },
+    { head: "Kernel and shape", key: nameOf, cell: (row) => [nameOf(row), marks(row)] },
+    { head: "Device", key: (row) => row.device, cell: (row) => row.device },
+    time("Before (µs)", "before"),
+    time("After (µs)", "after"),
+    { head: "Time", key: (row) => row.change, cell: (row) => (row.change === null ? null : percent(row.change)), style: "number" },
+    { head: "The winner's knobs", key: (row) => row.knobs, cell: (row) => row.knobs },
+  ], rows);
+}

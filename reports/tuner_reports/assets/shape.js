@@ -1,0 +1,148 @@
+// One shape's search, and one screening.
+
+const NEAR_BEST = 1.1;
+
+function showStudy(row) {
+  if (!show("study", row)) return;
+  const { details } = row;
+  const trials = details.us.map((us, index) => ({
+    us, index, seconds: details.seconds[index], spills: details.spills[index],
+    text: `${hover(details.knobs.map((knob) => `${knob.name}=${knob.values[knob.at[index]]}`).join(","))}<br><b>${us ? `${micros(us)} µs` : "failed"}</b>`,
+  }));
+  const timed = trials.filter((trial) => trial.us);
+  fill("title", `${nameOf(row)} on ${row.device}`, marks(row));
+  fill("versions", row.versions);
+  fill("verdict", verdictOf(row));
+  fill("pinned", row.best && copyable(details.pinned));
+  if (show("converged", timed.length)) drawConvergence(row, trials, timed);
+  if (show("why", row.best)) drawReasons(row, timed);
+  showFailures(details.failures);
+}
+
+function verdictOf(row) {
+  if (!row.best) return row.counts.ok ? "This search did not finish: run it again." : "No config was correct.";
+  const against = (name, time, ratio) => `${ratio.real ? times(ratio.value) : "level with"} ${name} (${micros(time[0])} µs)`;
+  const rivals = row.peers.map((peer) => against(peer.name, peer.time, peer.ratio));
+  if (row.gain) rivals.unshift(against("the default", row.default, row.gain));
+  return [element("b", {}, `${micros(row.best[0])} µs`), rivals.length ? `: ${rivals.join(", ")}.` : ".", row.gain ? null : " The default failed."];
+}
+
+// The other trials, with the default and the winner picked out.
+function trialPoints(details, timed, x) {
+  const entries = (wanted) => timed.filter(wanted).map((trial) => [x(trial), trial.us, trial.text]);
+  return [
+    points("trial", TRIAL, entries(() => true), { size: 5 }),
+    points("default", DEFAULT, entries((trial) => trial.index === details.default), { size: 11 }),
+    points("winner", BEST, entries((trial) => trial.index === details.winner), { size: 12, symbol: "star" }),
+  ];
+}
+
+function drawConvergence(row, trials, timed) {
+  const { details } = row, fastest = Math.min(...timed.map((trial) => trial.us));
+  const reached = timed.find((trial) => trial.us <= 1.01 * fastest), last = trials.at(-1);
+  fill("converged-answer", `It came within 1% of its best at trial ${reached.index + 1} of ${trials.length}, ` +
+    `after ${fixed(reached.seconds, 1)} of ${fixed(last.seconds, 1)} s.`);
+  const history = (id, title, unit, x) => {
+    let best = Infinity;
+    const steps = trials.slice(timed[0].index).map((trial) => [x(trial), (best = Math.min(best, trial.us ?? Infinity))]);
+    const line = { ...points("best so far", BEST, steps), mode: "lines", hoverinfo: "skip", line: { shape: "hv", color: BEST, width: 1.5 } };
+    draw(id, marked(title, row), [line, ...trialPoints(details, timed, x)], {
+      xaxis: axis(unit, { rangemode: "tozero" }), yaxis: logAxis("time (µs)", timed.map((trial) => trial.us)),
+    });
+  };
+  history("by-trial", "By trial", "trials", (trial) => trial.index + 1);
+  history("by-second", "By the clock", "search time (s)", (trial) => trial.seconds);
+  const y = Object.values(details.spent);
+  const bars = { type: "bar", x: Object.keys(details.spent), y, text: y.map((s) => fixed(s, 1)), marker: { color: TRIAL }, hoverinfo: "skip", textposition: "outside", cliponaxis: false };
+  draw("spent", "Where the time went", [bars], { xaxis: axis(""), yaxis: axis("summed over workers (s)") });
+}
+
+function drawReasons(row, timed) {
+  const { details } = row, ranked = details.importance.toReversed();
+  const bars = {
+    type: "bar", orientation: "h", marker: { color: BEST }, hoverinfo: "skip", textposition: "outside", cliponaxis: false,
+    x: ranked.map((each) => 100 * each.loss), y: ranked.map((each) => plain(each.knob)), text: ranked.map((each) => `${fixed(100 * each.loss, 1)}%`),
+  };
+  draw("importance", marked("Knob importance: the loss without the winner's value", row), [bars], {
+    margin: { l: 10, r: 50, t: 40, b: 10 },
+    xaxis: axis("slowdown of the best config with another value (%)", { rangemode: "nonnegative" }), yaxis: axis("", { type: "category", ticksuffix: " " }),
+  });
+  drawTiles(row, timed);
+  drawParallel(row, timed);
+  const known = timed.filter((trial) => trial.spills !== null);
+  draw("spills", marked("Spills against time", row), trialPoints(details, known, (trial) => trial.spills), {
+    xaxis: axis("spilled registers (bytes)"), yaxis: logAxis("time (µs)", timed.map((trial) => trial.us)),
+  });
+  drawGrf("grf", marked("Time of the same tiles", row), "µs", details.grf);
+}
+
+function drawTiles(row, timed) {
+  const { knobs } = row.details, named = ["BLOCK_M", "BLOCK_N"].map((name) => knobs.find((knob) => knob.name === name));
+  const [down, across] = named.every(Boolean) ? named : knobs.filter((knob) => knob.values.length > 1);
+  if (!across) return draw("tiles", "", []);
+  const cells = down.values.map(() => across.values.map(() => null)), fastest = Math.min(...timed.map((trial) => trial.us));
+  for (const { index, us } of timed) {
+    const line = cells[down.at[index]];
+    line[across.at[index]] = Math.min(line[across.at[index]] ?? Infinity, us);
+  }
+  const heat = {
+    type: "heatmap", x: across.values.map(plain), y: down.values.map(plain), xgap: 2, ygap: 2, hoverinfo: "skip",
+    z: cells.map((line) => line.map((us) => us && us / fastest)), zmin: 1, zmax: 2, colorscale: [[0, BEST], [0.3, "#A9D6F2"], [1, "#F1F3F5"]],
+    text: cells.map((line) => line.map((us) => (us ? micros(us) : ""))), texttemplate: "%{text}",
+    colorbar: { title: { text: "over the best", side: "right" }, thickness: 10, outlinewidth: 0, tickvals: [1, 1.5, 2], ticktext: ["1x", "1.5x", "≥2x"] },
+  };
+  const category = (knob) => axis(plain(knob.name), { type: "category", showgrid: false });
+  draw("tiles", marked("The best time in each cell (µs); blank where none ran", row), [heat], {
+    margin: { l: 10, r: 10, t: 40, b: 10 }, xaxis: category(across), yaxis: category(down),
+  });
+}
+
+// Drawn as lines, because plotly's own parallel coordinates need WebGL.
+function drawParallel(row, timed) {
+  const { details } = row, varied = details.knobs.filter((knob) => knob.values.length > 1);
+  if (!varied.length) return draw("parallel", "", []);
+  const all = timed.map((trial) => trial.us), fastest = Math.min(...all), slowest = Math.max(...all);
+  const heights = (trial) => [
+    ...varied.map((knob) => knob.at[trial.index] / (knob.values.length - 1)),
+    Math.log(trial.us / fastest) / (Math.log(slowest / fastest) || 1),
+  ];
+  const lines = (name, colour, width, wanted) => {
+    const entries = timed.filter(wanted).flatMap((trial) => [...heights(trial).map((y, x) => [x, y, trial.text]), [null, null]]);
+    return { ...points(name, colour, entries), mode: "lines", line: { color: colour, width } };
+  };
+  const label = (x, y, text) => ({ x, y, text: plain(text), showarrow: false, bgcolor: "#FFFFFFE6", font: { size: 11 } });
+  const ticks = (knob, x) => knob.values
+    .map((value, index) => label(x, index / (knob.values.length - 1), value))
+    .filter((_, index) => index % Math.ceil(knob.values.length / 12) === 0);
+  const names = [...varied.map((knob) => plain(knob.name)), "time (µs, log)"];
+  draw("parallel", marked("Each config's path through the knobs", row), [
+    lines("slower", "#D5DADF", 0.7, (trial) => trial.us > NEAR_BEST * fastest),
+    lines("within 10% of the best", NEAR, 1.2, (trial) => trial.us <= NEAR_BEST * fastest),
+    lines("default", DEFAULT, 4, (trial) => trial.index === details.default),
+    lines("winner", BEST, 2.5, (trial) => trial.index === details.winner),
+  ], {
+    xaxis: axis("", { tickvals: names.map((_, x) => x), ticktext: names, gridcolor: TRIAL, range: [-0.4, varied.length + 0.4] }),
+    yaxis: { visible: false, range: [-0.08, 1.08] },
+    annotations: [...varied.flatMap(ticks), label(varied.length, 0, micros(fastest)), label(varied.length, 1, micros(slowest))],
+  });
+}
+
+function showFailures(failures) {
+  const cause = ({ count, kind, gist, examples }) => element("details", {},
+    element("summary", {}, element("b", {}, `${count} ${kind}`), `: ${cut(gist, 200)}`),
+    examples.map(([config, message, command]) => element("div", {}, code(config), element("pre", {}, message), copyable(command))),
+    count > examples.length ? element("div", { className: "hint" }, `And ${count - examples.length} more like these.`) : null);
+  fill("failures", element("h3", {}, "What failed here?"), failures.length ? failures.map(cause) : element("p", {}, "Nothing."));
+}
+
+function showScreening(screening) {
+  if (!show("screened", screening)) return;
+  const { configs, total, failed, grf } = screening;
+  fill("screened-answer", `Of ${plural(total, "config")}, ${configs.filter((each) => each[2] === 0).length} spill nothing, ` +
+    `and ${failed} did not compile or do not fit.`);
+  const entries = configs.map(([config, shared, spills]) => [shared / 1024, spills, hover(config)]);
+  draw("screened-use", "Spills against shared memory [compile-only]", [points("config", TRIAL, entries)], {
+    xaxis: axis("shared memory (KiB)"), yaxis: axis("spilled registers (bytes)"),
+  });
+  drawGrf("screened-grf", "Spills of the same tiles [compile-only]", "spilled bytes", grf);
+}

@@ -1,0 +1,75 @@
+"""What changed between two sets of results."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tuner_db import Study, canonical, spelled
+from tuner_reports import summary
+
+# Two runs of one config, on different days or cards, differ by this much.
+_LEAST_CHANGE = 0.02
+_VERDICTS = ("failed", "slower", "missing", "same", "faster", "mended", "new")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    before_name: str
+    before: Sequence[Study]
+    after_name: str
+    after: Sequence[Study]
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Regressions first, the worst of them first."""
+        before, after = _latest(self.before), _latest(self.after)
+        # Where the two sides share a device, each device is compared with itself.
+        by_device = bool({study.setup.device for study in before} & {study.setup.device for study in after})
+
+        def key(study: Study) -> tuple[str, ...]:
+            return _identity(study)[: 3 if by_device else 2]
+
+        earlier: dict[tuple[str, ...], list[Study]] = {}
+        for study in before:
+            earlier.setdefault(key(study), []).append(study)
+        still_there = set(map(key, after))
+        rows = [_row(old, new) for new in after for old in earlier.get(key(new), [None])]
+        rows += [_row(old, None) for old in before if key(old) not in still_there]
+        return sorted(rows, key=lambda row: (_VERDICTS.index(row["verdict"]), -(row["change"] or 0)))
+
+
+def _identity(study: Study) -> tuple[str, str, str]:
+    return study.setup.kernel, canonical(study.key_rules["defaults"] | study.shape), study.setup.device
+
+
+def _latest(studies: Sequence[Study]) -> list[Study]:
+    return list({_identity(s): s for s in sorted(studies, key=lambda study: (not study.stale, study.id))}.values())
+
+
+def _row(old: Study | None, new: Study | None) -> dict[str, Any]:
+    sides = [study for study in (old, new) if study]
+    was, now = (study.best if study else None for study in (old, new))
+    change = now.us / was.us - 1 if was and now else None
+    if was and now:
+        real = summary.ratio(was, now)["real"] and abs(math.log(now.us / was.us)) > _LEAST_CHANGE
+        verdict = "same" if not real else "slower" if now.us > was.us else "faster"
+    elif old and new:
+        verdict = "failed" if was else "mended" if now else "same"
+    else:
+        verdict = "missing" if old else "new"
+    knobs = (
+        [f"{n}: {was.config.get(n)} to {v}" for n, v in now.config.items() if was.config.get(n) != v]
+        if was and now
+        else []
+    )
+    return {
+        "kernel": sides[0].setup.kernel,
+        "shape": spelled(sides[0].short_shape),
+        "device": " to ".join(dict.fromkeys(study.setup.device for study in sides)),
+        "marks": sorted({mark for study in sides for mark in study.marks}),
+        "before": summary.timed(was),
+        "after": summary.timed(now),
+        "change": change,
+        "verdict": verdict,
+        "knobs": ", ".join(knobs),
+    }

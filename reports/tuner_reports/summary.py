@@ -1,0 +1,51 @@
+"""What tuning bought on each shape, and how far that is from the device's limit."""
+
+from typing import Any
+
+from tuner_db import Finalist, Study, spelled
+
+
+def row(study: Study) -> dict[str, Any]:
+    best, default = study.best, study.default
+    return {
+        "kernel": study.setup.kernel,
+        "shape": spelled(study.short_shape),
+        "device": study.setup.device,
+        "versions": f"Triton {study.setup.triton}, driver {study.setup.driver}, template {study.setup.template}",
+        "marks": study.marks,
+        "best": timed(best),
+        "default": timed(default),
+        "gain": ratio(default, best) if best and default else None,
+        "peers": _peers(study),
+        "rates": _rates(study),
+        "config": spelled(best.config) if best else "",
+        "counts": study.counts,
+    }
+
+
+def timed(finalist: Finalist | None) -> list[float] | None:
+    return [finalist.us, finalist.low_us, finalist.high_us] if finalist else None
+
+
+def ratio(theirs: Finalist, ours: Finalist) -> dict[str, Any]:
+    """Their time over ours, with the widest interval that the two allow. It is `real` if that leaves out 1."""
+    low, high = (1.0, 1.0) if theirs is ours else (theirs.low_us / ours.high_us, theirs.high_us / ours.low_us)
+    return {"value": theirs.us / ours.us, "low": low, "high": high, "real": not low <= 1 <= high}
+
+
+def _peers(study: Study) -> list[dict[str, Any]]:
+    """Fastest first. A race that an earlier winner ran says nothing of today's."""
+    race, best = study.race, study.best
+    if not (race and best and race.ours.config == best.config):
+        return []
+    ranked = sorted(race.peers.items(), key=lambda peer: peer[1].us)
+    return [{"name": name, "time": timed(peer), "ratio": ratio(peer, race.ours)} for name, peer in ranked]
+
+
+def _rates(study: Study) -> dict[str, Any] | None:
+    if not (study.best and study.work and min(study.work.values()) > 0):
+        return None
+    flops, moved, us = study.work["flops"], study.work["bytes"], study.best.us
+    rates = {"tflops": flops / us / 1e6, "gb_per_s": moved / us / 1e3}
+    share = max(rates[name] / study.ceilings[name] for name in rates) if study.ceilings else None
+    return rates | {"flops": flops, "intensity": flops / moved, "share": share, "ceilings": study.ceilings}

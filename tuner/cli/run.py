@@ -1,0 +1,38 @@
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tuner import results
+from tuner.cli import display, options
+from tuner.errors import TunerError
+from tuner_db import gist, spelled
+
+
+@click.command("run")
+@click.option("--kernel", required=True, metavar="NAME|FILE.py:NAME", help="A built-in template, or your own.")
+@click.option("--shape", required=True, help="name=value pairs, or sizes as 64x64x64.")
+@click.option("--config", default="", metavar="KNOB=a,...", help="Knobs that are left out take the default's values.")
+@click.option("--dump-ir", type=click.Path(path_type=Path), metavar="DIR", help="Write each stage of the compile here.")
+@click.option("--target", default="cuda:90", show_default=True, help="What --dump-ir compiles for, with no GPU.")
+@options.device
+@options.timeout(60, "Limit on the compile, and on the run.")
+@options.seed
+@options.as_json
+def command(device: str, as_json: bool, **request: Any) -> None:
+    """Compile, check and time one config, to reproduce a trial. Nothing is stored."""
+    from tuner import devices, reproduce
+
+    chosen = devices.choose(device)
+    with display.progress():
+        config, outcome = reproduce.run(reproduce.Request(**request), chosen)
+    if as_json:
+        fields = {name: dataclasses.asdict(outcome)[name] for name in ("status", "phase", "message", "us")}
+        display.print_json({"config": config, "timing": chosen.timing, **fields})
+    else:
+        click.echo(f"{spelled(config)}\n" + (f"ok: {outcome.us:,.2f} us" if outcome.us else outcome.message))
+        if chosen.timing == "interpreter" and outcome.us:
+            click.echo(results.INTERPRETER_NOTE)
+    if outcome.status != "ok":
+        raise TunerError(f"{outcome.status} at {outcome.phase}: {gist(outcome.message)}")

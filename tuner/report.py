@@ -1,0 +1,41 @@
+"""A whole `tuner report`."""
+
+from pathlib import Path
+
+from tuner.errors import BadInput, unknown
+from tuner_db import Store, Study
+from tuner_reports import Comparison, render, tabulate
+
+
+def text(db: str, form: str, before: str | None = None, after: str | None = None) -> str:
+    """`form` is "html", "csv" or "md". `before` and `after` each name a device, a Triton version or a database."""
+    # Two databases can be compared with no third.
+    with Store(after if after and Path(after).is_file() and not Path(db).exists() else db) as store:
+        studies, screenings = store.studies(), store.screenings()
+    comparison = _comparison(db, studies, before, after) if before else None
+    return render(studies, screenings, comparison) if form == "html" else tabulate(studies, form, comparison)
+
+
+def _comparison(db: str, studies: list[Study], before: str, after: str | None) -> Comparison:
+    old = _side(studies, before)
+    if after:
+        return Comparison(before, old, after, _side(studies, after))
+    taken = set(map(id, old))
+    if not (rest := [study for study in studies if not study.stale and id(study) not in taken]):
+        raise BadInput(f"{db} has no other current results to compare {before} with: name a second thing after it")
+    return Comparison(
+        before, old, "the other current results" if taken & set(map(id, studies)) else "this database", rest
+    )
+
+
+def _side(studies: list[Study], name: str) -> list[Study]:
+    wanted = name.lower()
+    if found := [study for study in studies if study.setup.device.lower() == wanted and not study.stale]:
+        return found
+    if found := [study for study in studies if f"{study.setup.triton.lower()}.".startswith(f"{wanted}.")]:
+        return found
+    if "://" not in name and not Path(name).expanduser().is_file():
+        known = [study.setup.device for study in studies] + [study.setup.triton for study in studies]
+        raise unknown("device, Triton version or database", name, known)
+    with Store(name) as store:
+        return [study for study in store.studies() if not study.stale]
