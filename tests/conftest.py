@@ -61,3 +61,9 @@ def quick_interpreter():
         patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
         patch.setattr(interpreter.InterpretedFunction, "__call__", call_quickly)
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_device_locks(tmp_path_factory, monkeypatch):
+    """Tests judge no times, so they need not wait for each other's devices."""
+    monkeypatch.setattr("tuner.measure.claim.FOLDER", tmp_path_factory.getbasetemp())

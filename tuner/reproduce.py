@@ -10,7 +10,7 @@ from pathlib import Path
 from tuner import shapes, templates
 from tuner.devices.base import Device
 from tuner.errors import BadInput, unknown
-from tuner.measure.bench import Bench
+from tuner.measure.bench import alone
 from tuner.measure.pool import Pool
 from tuner.screen.job import choose_target
 from tuner.screen.screener import Screener
@@ -37,7 +37,7 @@ def run(request: Request, device: Device) -> tuple[Config, Outcome]:
     shape = shapes.parse(template, request.shape)
     if interpreted := device.timing == "interpreter":
         limits.check_interpretable(template, shape)
-    with Bench(request.kernel, device, request.timeout_s, trials=1, environment=_dumping(request.dump_ir)) as bench:
+    with alone(request.kernel, device, request.timeout_s, trials=1, environment=_dumping(request.dump_ir)) as bench:
         hardware = bench.info.hardware
         limits.check_fits(template, shape, hardware.name, bench.info.memory_bytes)
         configs = space.build(template, shape, hardware, {})

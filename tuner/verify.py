@@ -11,8 +11,8 @@ from tuner import shapes, templates
 from tuner.devices.base import Device
 from tuner.errors import BadInput
 from tuner.export import nearby
-from tuner.measure.bench import Bench
-from tuner.search import final, job, space
+from tuner.measure.bench import Bench, alone
+from tuner.search import crew, final, job, space
 from tuner.search.loop import Progress
 from tuner_db import Final, Outcome, Store, gist, spelled
 from tuner_kernels import Template, table_file, tables
@@ -77,7 +77,7 @@ def _kernel(
     request: Request, spec: str, rows: list[Row], device: Device, watch: Callable[[str], Progress]
 ) -> list[Verdict]:
     template, verdicts = templates.load(spec), []
-    with Bench(spec, device, _TIMEOUT_S) as bench:
+    with alone(spec, device, _TIMEOUT_S) as bench:
         model = bench.setup.device
         here = [row for row in rows if row.device in (model, tables.alias_of(model))]
         judges = [_Judge(bench, template, row) for row in here]
@@ -145,7 +145,7 @@ class _Judge:
         """A row that holds is stored as its shape's result, so that the next export is a whole table."""
         assert self.shape is not None
         with Store(db, create=True) as store:
-            study_id = job.begin_study(store, self._bench.setup, self._template, source, self.shape)
+            study_id = crew.begin_study(store, self._bench.setup, self._template, source, self.shape)
             if store.study(study_id).best is None:
                 for config, trial in zip(self._configs, self._trials, strict=True):
                     store.record(study_id, config, trial.result())
@@ -156,7 +156,7 @@ class _Judge:
         """Whether the config may be lent must outlive the table, since it may well win again."""
         if self.shape and not self._fault and self._near is not None:
             with Store(db) as store:
-                study_id = job.begin_study(store, self._bench.setup, self._template, source, self.shape)
+                study_id = crew.begin_study(store, self._bench.setup, self._template, source, self.shape)
                 if store.study(study_id).trial(self._configs[0]):
                     store.add_facts(study_id, self._configs[0], {"near": self._near})
 

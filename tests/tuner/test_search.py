@@ -124,7 +124,8 @@ class Hopper(Interpreter):
     timing = "device"
 
     def __init__(self):
-        self.modes = iter("1" + "0" * 99)
+        # The pool asks first, and then the bench.
+        self.modes = iter("01")
 
     def __reduce__(self):
         return Hopper, ()

@@ -43,7 +43,7 @@ raced = Template(
 
 def test_winners_race_each_peer_at_its_best(tmp_path, monkeypatch, caplog, capsys):
     monkeypatch.setenv("SCRIPTED_DRIVER", "1")
-    monkeypatch.setattr("tuner.measure.bench.room_for_workers", lambda spare_cores: 0)
+    monkeypatch.setattr("tuner.measure.workshop.room_for_workers", lambda spare_cores: 0)
     monkeypatch.setattr(suite, "suites", lambda: {"own": (f"{ROOT}/tests/tuner/test_suite.py:raced", ["10", "40"])})
     monkeypatch.setattr(Bench, "ceilings", lambda _: Ceilings(tflops=80, gb_per_s=400))
 

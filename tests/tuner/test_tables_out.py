@@ -14,7 +14,7 @@ from tests.tuner import fake_xpu
 from tuner import shapes, verify
 from tuner.devices.base import DeviceInfo
 from tuner.export import examine, fewer, nearby
-from tuner.measure import bench, runner
+from tuner.measure import bench, runner, workshop
 from tuner.screen.job import typical_card
 from tuner.search import job
 from tuner_db import Outcome, Store
@@ -81,7 +81,7 @@ def card(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(fake_xpu, "CARD", card, raising=False)
     monkeypatch.setattr(bench, "Station", InProcess)
-    monkeypatch.setattr(bench, "room_for_workers", lambda spare_cores: 0)
+    monkeypatch.setattr(workshop, "room_for_workers", lambda spare_cores: 0)
     # What the launches read of the card is no part of the kernel.
     monkeypatch.setattr(runner, "fingerprint", lambda template: "1")
     return card

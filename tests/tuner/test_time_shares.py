@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import DOUBLE, SETUP, tuner, tuner_json
-from tuner.search import job, plan
+from tuner.fleet import local
+from tuner.search import loop, plan
 from tuner_kernels.vendors import interpreter
 
 ATTN = '{"kernel": "attn", "shape": {"h": 1, "s": 64, "d": 32}, "count": 6}\n'
@@ -17,18 +18,20 @@ def turns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     clock, given = SimpleNamespace(now=0.0), []
 
-    def bench(kernel, *_):
-        info = SimpleNamespace(hardware=interpreter.describe(0), memory_bytes=2**30)
-        setup = dataclasses.replace(SETUP, kernel=kernel)
-        return contextlib.nullcontext(SimpleNamespace(info=info, setup=setup, check="", pool=[], track=lambda *_: None))
+    class Bench(contextlib.nullcontext):
+        def __init__(self, shop, device):
+            super().__init__()
+            self.info = SimpleNamespace(hardware=interpreter.describe(0), memory_bytes=2**30)
+            self.setup, self.check = dataclasses.replace(SETUP, kernel=shop.kernel), ""
+            self.claim, self.track = lambda: 0, lambda *_: None
 
     def search(store, study, space, track, budget, *_):
         given.append(budget.deadline - clock.now)
         clock.now = budget.deadline
         return 0
 
-    monkeypatch.setattr(job, "Bench", bench)
-    monkeypatch.setattr(job.loop, "search", search)
+    monkeypatch.setattr(local, "Bench", Bench)
+    monkeypatch.setattr(loop, "search", search)
     monkeypatch.setattr(plan, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return given
 

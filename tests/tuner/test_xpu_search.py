@@ -144,7 +144,7 @@ def test_a_new_driver_asks_for_verification_and_rows_name_their_grf_size(tmp_pat
         request = job.Request(f"{__file__}:own", sizes, "tuner.db")
         return job.run(request, fake_xpu.ScriptedXpu(1), lambda label: lambda *_: None)
 
-    monkeypatch.setattr("tuner.measure.bench.room_for_workers", lambda spare_cores: 0)
+    monkeypatch.setattr("tuner.measure.workshop.room_for_workers", lambda spare_cores: 0)
     search_under("1.6.1", "n=1", "n=2")
     (result,) = search_under("1.6.2", "n=1")
 

@@ -107,3 +107,10 @@ seed = click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, meta
 settings = click.option(
     "--set", "settings", multiple=True, callback=knob_values, metavar="KNOB=a,b", help="Replace a knob's values."
 )
+
+
+def devices(command: Any) -> Any:
+    """For commands that spread shapes over several."""
+    ray = click.option("--ray", metavar="ADDRESS", help="Use a Ray cluster's devices: its head's HOST:PORT, or auto.")
+    metavar, text = "auto|xpu[:N]|cuda[:N]|cpu", "auto takes the first found. Several: xpu:0,xpu:1 or xpu:all."
+    return click.option("--device", default="auto", metavar=metavar, help=text)(ray(command))

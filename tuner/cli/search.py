@@ -10,7 +10,7 @@ from tuner.errors import TunerError
 
 @click.command("search")
 @options.sources
-@options.device
+@options.devices
 @options.effort
 @options.trials
 @click.option(
@@ -25,15 +25,15 @@ from tuner.errors import TunerError
 @options.seed
 @options.db
 @options.as_json
-def command(device: str, as_json: bool, **request: Any) -> None:
+def command(device: str, ray: str | None, as_json: bool, **request: Any) -> None:
     """Find each shape's fastest correct config. Running it again resumes it."""
-    from tuner import devices
+    from tuner import fleet
     from tuner.search import job, plan
     from tuner.shapefiles import workload
 
     sources = workload.Sources(**{each.name: request.pop(each.name) for each in dataclasses.fields(workload.Sources)})
     with display.progress() as watch:
-        chosen = devices.choose(device)
+        chosen = fleet.choose(device, ray)
         found = job.run_all(plan.requests_for(workload.gather(sources), **request), chosen, watch)
     if as_json:
         display.print_json({"results": [results.as_json(r.study, r.default) | {"measured": r.measured} for r in found]})

@@ -26,3 +26,15 @@ def choose(text: str) -> Device:
     if index >= kind.count():
         raise BadInput(f"torch sees no device {text}: choose from {', '.join(d.label for d in available())}")
     return kind(index)
+
+
+def choose_several(text: str) -> list[Device]:
+    """From a list such as `xpu:0,xpu:2`, or `xpu:all`. The interpreter may be named more than once."""
+    chosen: list[Device] = []
+    for part in map(str.strip, text.lower().split(",")):
+        kind, _, index = part.partition(":")
+        first = choose(kind if index == "all" else part)
+        chosen += [each for each in available() if type(each) is type(first)] if index == "all" else [first]
+    if len(set(map(type, chosen))) > 1:
+        raise BadInput(f"--device {text} mixes kinds of device: search each kind with a command of its own")
+    return chosen if chosen[0].timing == "interpreter" else list({each.label: each for each in chosen}.values())

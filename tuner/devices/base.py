@@ -18,6 +18,7 @@ class DeviceInfo:
     memory_bytes: int
     float64: bool
     target: Any  # Triton's GPUTarget, or None where nothing is compiled
+    uid: str = ""  # the same for one device whatever a process calls it; empty where searches may share
 
 
 class Device(Protocol):

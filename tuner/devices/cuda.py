@@ -40,6 +40,7 @@ class Cuda:
             memory_bytes=card.total_memory,
             float64=True,
             target=triton.runtime.driver.active.get_current_target(),
+            uid=str(card.uuid),
         )
 
     def synchronize(self) -> None:

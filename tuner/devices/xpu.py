@@ -57,6 +57,7 @@ class Xpu:
             memory_bytes=card.total_memory,
             float64=card.has_fp64,
             target=triton.runtime.driver.active.get_current_target(),
+            uid=str(getattr(card, "uuid", f"xpu-{self._mask}")),
         )
 
     def synchronize(self) -> None:

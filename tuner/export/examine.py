@@ -10,7 +10,7 @@ from tuner import templates
 from tuner.devices.base import Device
 from tuner.export import fewer, nearby, picks
 from tuner.export.picks import Pick
-from tuner.measure.bench import Bench
+from tuner.measure.bench import Bench, alone
 from tuner.search.loop import Progress
 from tuner_db import Store, canonical
 from tuner_kernels import Template
@@ -28,7 +28,7 @@ def run(db: str, spec: str, device: Device, max_configs: int | None, watch: Call
         log.warning("The rows of %s are not checked on other shapes: pass --kernel FILE.py:NAME.", spec)
         return
     template = templates.load(spec)
-    with Store(db) as store, Bench(spec, device, _TIMEOUT_S) as bench:
+    with Store(db) as store, alone(spec, device, _TIMEOUT_S) as bench:
 
         def current() -> list[Pick]:
             return picks.winners([study for study in store.studies(template.name) if study.setup == bench.setup], True)

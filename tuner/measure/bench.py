@@ -1,72 +1,71 @@
 """Compile wide, time narrow: a pool of compile workers feeding one timing child."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Mapping, Sequence
-from concurrent.futures import CancelledError, Future
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, Self
 
 from tuner.devices.base import Device, DeviceInfo
 from tuner.errors import TunerError
-from tuner.measure.builds import Builds
 from tuner.measure.ceilings import Ceilings
-from tuner.measure.compiler import Compiler
-from tuner.measure.pool import Pool, room_for_workers
+from tuner.measure.claim import Claim
 from tuner.measure.runner import Runner
 from tuner.measure.station import Station
 from tuner.measure.worker import START_TIMEOUT_S
+from tuner.measure.workshop import Workshop
 from tuner_db import Outcome, Setup
 from tuner_kernels.template import Config, Shape
 
 
 class Bench:
-    """One template on one device. Leaving the `with` block kills every child."""
+    """One template on one device. Leaving the `with` block, from any thread and at any time, kills its child."""
 
     setup: Setup
     info: DeviceInfo
     check: str
 
-    def __init__(
-        self,
-        kernel: str,
-        device: Device,
-        timeout_s: float,
-        trials: float = math.inf,
-        environment: Mapping[str, str] = {},
-    ) -> None:
-        self._kernel, self._device, self._environment = kernel, device, environment
-        self.timeout_s = timeout_s
-        # The timing child keeps a core to itself.
-        self._compilers = int(min(room_for_workers(spare_cores=1), trials)) if device.timing == "device" else 0
-        # One trial more than there are compilers keeps them busy while the device times.
-        self.width = self._compilers + 1
+    def __init__(self, shop: Workshop, device: Device) -> None:
+        self.shop, self.pool, self.label = shop, shop.pool, device.label
         self.device_lock = threading.Lock()
+        self.threads = ThreadPoolExecutor(2 * len(shop.pool) + 2)
+        self._claim, self._closed = Claim("", self.label), False
+        variables = {**device.environment(), **shop.environment}
+        self._runner = Station(functools.partial(Runner, shop.kernel, device), variables)
 
     def __enter__(self) -> Self:
-        self._runner = Station(functools.partial(Runner, self._kernel, self._device), self._variables())
-        self.pool = Pool(functools.partial(Compiler, self._kernel), self._variables(), self._compilers)
         try:
             self.setup, self.info, self.check = self._runner.ask("describe", timeout_s=START_TIMEOUT_S)
+            self._claim = Claim(self.info.uid, self.label)
+            if self._closed:
+                raise TunerError("the search has ended")
         except BaseException:
             self.__exit__()
             raise
-        self.builds = Builds(self.pool, self.info, self.timeout_s)
+        self.builds = self.shop.builds_for(self.info)
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._closed = True
         self._runner.close()
-        self.pool.__exit__()
+        self._claim.release()
+        self.shop.note(self, searching=False)
+        self.threads.shutdown(wait=False)
 
-    def _variables(self) -> dict[str, str]:
-        return {**self._device.environment(), **self._environment}
+    def claim(self) -> float:
+        """Takes the device until the bench closes, and returns the seconds spent waiting for another search."""
+        return self._claim.take()
 
     def track(self, shape: Shape, seed: int) -> "Track":
         self.builds.begin(shape)
+        self.shop.note(self, searching=True)
         return Track(self, shape, seed)
 
     def ceilings(self) -> Ceilings:
+        self.claim()
         with self.device_lock:
             return self._runner.ask("ceilings", timeout_s=START_TIMEOUT_S)
 
@@ -75,7 +74,18 @@ class Bench:
             if self._runner.ask("prepare", shape, seed, timeout_s=START_TIMEOUT_S) != self.setup.template:
                 raise TunerError("the template's source changed during the search: run it again")
 
-        return self._runner.attempt(method, *args, timeout_s=timeout_s or self.timeout_s, phase="run", first=prepare)
+        self.claim()
+        limit_s = timeout_s or self.shop.timeout_s
+        return self._runner.attempt(method, *args, timeout_s=limit_s, phase="run", first=prepare)
+
+
+@contextlib.contextmanager
+def alone(
+    kernel: str, device: Device, timeout_s: float, trials: float = math.inf, environment: Mapping[str, str] = {}
+) -> Iterator[Bench]:
+    """A bench with the host's compile pool to itself."""
+    with Workshop(kernel, [device], timeout_s, trials, environment) as shop, Bench(shop, device) as bench:
+        yield bench
 
 
 class Track:
@@ -84,14 +94,17 @@ class Track:
     def __init__(self, bench: Bench, shape: Shape, seed: int) -> None:
         self._bench, self._shape, self._seed = bench, shape, seed
         self._abandoned = False
-        self.width = bench.width
         self.best_us = math.inf
+
+    @property
+    def width(self) -> int:
+        return self._bench.shop.width
 
     def built(self) -> list[Config]:
         return self._bench.builds.built(self._shape)
 
     def submit(self, config: Config) -> Future[Outcome]:
-        return self._bench.pool.threads.submit(self._trial, config)
+        return self._bench.threads.submit(self._trial, config)
 
     def abandon(self) -> None:
         """Trials in flight do not reach the device."""

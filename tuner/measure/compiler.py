@@ -28,15 +28,15 @@ class Unbuilt:
 class Compiler:
     def __init__(self, kernel: str, report: Callable[[str], None]) -> None:
         self._template = templates.load(kernel)
-        self._shape: Shape | None = None
+        self._prepared: tuple[Any, Shape] | None = None
         self._inputs: tuple[Any, ...] | Unbuilt = ()
         # Hashing Triton's own files takes a second, which is start-up and not any config's compile.
         triton_key()
 
     def prepare(self, target: Any, shape: Shape) -> None:
-        if shape != self._shape:
+        if (target, shape) != self._prepared:
             compile_for(target)
-            self._shape = shape
+            self._prepared = target, shape
             try:
                 self._inputs = meta_inputs(self._template.inputs, shape)
             except Exception as error:

@@ -42,6 +42,8 @@ class Station:
                 result = worker.call(method, *args, timeout_s=timeout_s, phase=phase)
                 exhausted = False
             except WorkerLost as lost:
+                if self._closed:
+                    raise TunerError("the search has ended") from lost
                 result = Outcome("timeout" if lost.timed_out else "crash", lost.phase, str(lost))
                 exhausted = lost.killed
             failed = isinstance(result, Outcome) and result.status != "ok"

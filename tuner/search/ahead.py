@@ -24,16 +24,20 @@ class Lookahead:
     ) -> None:  # fmt: skip
         self._bench, self._shapes, self._settings, self._budget, self._is_new = bench, shapes, settings, budget, is_new
         self._surveys: dict[int, Future[Candidates]] = {}
+        self._next = 0  # the first shape that is neither begun nor being readied
+        self._lock = threading.Lock()
 
     def begin(self, index: int) -> SearchSpace:
         """That shape's space, surveyed. It is a copy, so that its arrays go when its search ends."""
         own = self._shapes[index][1]
-        candidates = self._surveys.pop(index).result() if index in self._surveys else own.survey()
-        # With a single worker there is never one to spare.
-        for later in range(index + 1, min(index + 1 + _SHAPES_AHEAD, len(self._shapes))):
-            if len(self._bench.pool) > 1 and later not in self._surveys:
-                survey = self._surveys.setdefault(later, Future())
-                threading.Thread(target=self._prepare, args=(survey, *self._shapes[later]), daemon=True).start()
+        with self._lock:
+            self._next, ready = max(self._next, index + 1), self._surveys.pop(index, None)
+        candidates = ready.result() if ready else own.survey()
+        with self._lock:
+            while self._next < min(index + 1 + _SHAPES_AHEAD, len(self._shapes)):
+                survey = self._surveys.setdefault(self._next, Future())
+                threading.Thread(target=self._prepare, args=(survey, *self._shapes[self._next]), daemon=True).start()
+                self._next += 1
         return dataclasses.replace(own, survey=lambda: candidates)
 
     def _prepare(self, survey: Future[Candidates], shape: Shape, configs: SearchSpace) -> None:

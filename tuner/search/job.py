@@ -1,120 +1,97 @@
-"""A whole `tuner search`: checks the request, starts the workers, and searches each shape."""
+"""A whole `tuner search`: checks the request, starts the workers, and has each model of device search every shape."""
 
-import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import queue
+import threading
+from collections.abc import Sequence
 
-from tuner import shapes
 from tuner.devices.base import Device
-from tuner.measure.bench import Bench
-from tuner.search import leads, loop, peers, space
-from tuner.search.ahead import Lookahead
+from tuner.fleet.base import Fleet, Seat
+from tuner.fleet.local import Local
 from tuner.search.budget import Budget
+from tuner.search.crew import Crew, Result, Watch, changes
 from tuner.search.plan import Plan, Request, budget_of, planned, shares_of, spaces_of, turn_ends
-from tuner_db import Setup, Store, Study
-from tuner_kernels import Template
-from tuner_kernels.template import Config, Shape
+from tuner_db import Store
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Result:
-    study: Study
-    measured: int
-    default: Config
+def run(request: Request, device: Device, watch: Watch) -> list[Result]:
+    return run_all([request], Local([device]), watch)
 
 
-@dataclass(frozen=True)
-class Job:
-    """A request that has passed its checks, with its workers running."""
-
-    request: Request
-    template: Template
-    shapes: list[tuple[Shape, space.SearchSpace]]
-    budget: Budget  # its deadline is for all shapes together
-    store: Store
-    bench: Bench
-    shares: list[float]  # of the time, for each shape
-
-    def search(self, watch: Callable[[str], loop.Progress]) -> list[Result]:
-        """`watch(label)` is called as each shape starts, and gives what is told of its progress."""
-        request, store, bench, hardware = self.request, self.store, self.bench, self.bench.info.hardware
-        earlier = store.studies(self.template.name)
-        screenings = store.screenings(self.template.name, f"{hardware.backend}:{hardware.arch}")
-        _announce_staleness(earlier, bench.setup)
-        searched = [study.shape for study in earlier if study.setup == bench.setup and study.final]
-        budget = dataclasses.replace(self.budget, check=bench.check)
-        order = list(range(len(self.shapes)))
-        if request.time_s:
-            # The first shape pays for the compiles that later ones reuse, so it should be the one with most time.
-            order.sort(key=lambda place: -self.shares[place])
-        queue, shares = [self.shapes[place] for place in order], [self.shares[place] for place in order]
-        ahead = Lookahead(bench, queue, request.settings, budget, lambda shape: shape not in searched)
-        known = {study.id: study for study in earlier}
-        results: dict[int, Result] = {}
-        for index, (shape, _) in enumerate(queue):
-            share = dataclasses.replace(budget, deadline=turn_ends(budget.deadline, shares[index:]))
-            configs = ahead.begin(index)
-            study_id = begin_study(store, bench.setup, self.template, request.kernel, shape)
-            progress = watch(store.study(study_id).title)
-            found = leads.gather(bench.setup, shape, configs, list(known.values()), screenings)
-            measured = loop.search(store, study_id, configs, bench.track(shape, request.seed), share, found, progress)
-            known[study_id] = store.study(study_id)
-            results[order[index]] = Result(known[study_id], measured, configs.default)
-        found_for = [results[place] for place in sorted(results)]
-        if not request.peers:
-            return found_for
-        peers.measure(store, bench, [result.study for result in found_for], request.seed)
-        return [dataclasses.replace(result, study=store.study(result.study.id)) for result in found_for]
-
-
-def begin_study(store: Store, setup: Setup, template: Template, source: str, shape: Shape) -> int:
-    """With what readers of the database need to know of the template."""
-    study_id = store.begin_study(setup, shapes.key_rules(template) | {"source": source}, shape)
-    if template.flops and template.bytes:
-        store.record_work(study_id, {"flops": float(template.flops(shape)), "bytes": float(template.bytes(shape))})
-    return study_id
-
-
-def run(request: Request, device: Device, watch: Callable[[str], loop.Progress]) -> list[Result]:
-    return run_all([request], device, watch)
-
-
-def run_all(requests: Sequence[Request], device: Device, watch: Callable[[str], loop.Progress]) -> list[Result]:
+def run_all(requests: Sequence[Request], fleet: Fleet, watch: Watch) -> list[Result]:
     """Searches several kernels in turn. The first request's limits, and its time, are for all of them."""
-    budget = budget_of(requests[0], device)
-    plans = [planned(request, device) for request in requests]
+    budget = budget_of(requests[0], fleet.timing)
+    plans = [planned(request, fleet.timing) for request in requests]
     flat = iter(shares_of([weight for plan in plans for weight in plan.weights]))
     shares = [[next(flat) for _ in plan.shapes] for plan in plans]
     results: list[Result] = []
     for index, plan in enumerate(plans):
-        deadline = turn_ends(budget.deadline, [sum(each) for each in shares[index:]])
-        with _started(plan, device, dataclasses.replace(budget, deadline=deadline), shares[index]) as job:
-            if index == 0:
-                # A later kernel's bad input must not wait for this one's search.
-                for later in plans[1:]:
-                    spaces_of(later, job.bench.info)
-            results += job.search(watch)
+        own = dataclasses.replace(budget, deadline=turn_ends(budget.deadline, [sum(each) for each in shares[index:]]))
+        with Store(plan.request.db, create=True) as store:
+            crews = _Shift(plan, plans[index + 1 :], store, own, shares[index], watch).run(fleet)
+        results += [result for crew in crews for result in crew.results]
+        budget = dataclasses.replace(budget, deadline=budget.deadline + max(crew.waited_s for crew in crews))
     return results
 
 
-@contextlib.contextmanager
-def _started(plan: Plan, device: Device, budget: Budget, shares: list[float]) -> Iterator[Job]:
-    request, trials = plan.request, budget.trials * len(plan.shapes)
-    with Store(request.db, create=True) as store, Bench(request.kernel, device, request.timeout_s, trials) as bench:
-        spaces = list(zip(plan.shapes, spaces_of(plan, bench.info), strict=True))
-        yield Job(request, plan.template, spaces, budget, store, bench, shares)
+class _Shift:
+    """One kernel's search, with a thread for each seat."""
 
+    def __init__(
+        self, plan: Plan, later: Sequence[Plan], store: Store, budget: Budget, shares: list[float], watch: Watch
+    ) -> None:
+        self._plan, self._later, self._store, self._budget = plan, later, store, budget
+        self._shares, self._watch = shares, watch
+        self._crews: dict[str, Crew] = {}
+        self._joined: set[Seat] = set()
+        self._lock = threading.Lock()
+        self._ended: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
-def _announce_staleness(earlier: list[Study], setup: Setup) -> None:
-    outdated = [s for s in earlier if not s.stale and s.setup.device == setup.device and s.setup != setup]
-    if outdated:
-        before, now = dataclasses.asdict(outdated[0].setup), dataclasses.asdict(setup)
-        changes = ", ".join(f"{name} {before[name]} to {now[name]}" for name in now if before[name] != now[name])
-        log.warning(
-            "Changed since the last search: %s. The results for %d stored shape(s) are now stale, and will not be "
-            "exported: search each again to verify it.", changes, len(outdated),
-        )  # fmt: skip
+    def run(self, fleet: Fleet) -> list[Crew]:
+        request, threads = self._plan.request, []
+        try:
+            with fleet.seats(request.kernel, request.timeout_s, len(self._plan.shapes), self._budget.trials) as groups:
+                for seat in (seat for group in groups for seat in group):
+                    threads.append(threading.Thread(target=self._sit, args=(seat,), daemon=True))
+                    threads[-1].start()
+                # A seat that is still waiting for its device is not needed once its model's shapes are done.
+                while not self._finished(groups):
+                    if error := self._ended.get():
+                        raise error
+        finally:
+            for thread in threads:
+                thread.join()
+        return [self._crews[model] for model in sorted(self._crews)]
+
+    def _finished(self, groups: Sequence[Sequence[Seat]]) -> bool:
+        with self._lock:
+            return all(map(self._joined.intersection, groups)) and all(crew.done for crew in self._crews.values())
+
+    def _sit(self, seat: Seat) -> None:
+        try:
+            with seat:
+                crew = self._crew_for(seat)
+                if crew.setup == seat.setup:
+                    crew.work(seat, self._watch)
+                else:
+                    # Their results would make each other's stale.
+                    log.warning(
+                        "Left out %s, which differs from its like: %s.", seat.label, changes(crew.setup, seat.setup)
+                    )
+        except BaseException as error:
+            self._ended.put(error)
+        else:
+            self._ended.put(None)
+
+    def _crew_for(self, seat: Seat) -> Crew:
+        with self._lock:
+            if (model := seat.setup.device) not in self._crews:
+                # A later kernel's bad input must not wait for this one's search.
+                for plan in self._later:
+                    spaces_of(plan, seat.info)
+                self._crews[model] = Crew(self._plan, self._store, seat, self._budget, self._shares)
+            self._joined.add(seat)
+            return self._crews[model]

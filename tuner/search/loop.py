@@ -18,8 +18,11 @@ from tuner_kernels.template import Config
 
 
 class Track(final.Racetrack, Protocol):
-    width: int  # how many trials to keep in flight
     best_us: float
+
+    @property
+    def width(self) -> int:
+        """How many trials to keep in flight."""
 
     def built(self) -> Sequence[Config]:
         """The configs that were compiled before this search asked for them."""

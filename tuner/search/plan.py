@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tuner import shapes, templates
-from tuner.devices.base import Device, DeviceInfo
+from tuner.devices.base import DeviceInfo
 from tuner.errors import BadInput
 from tuner.search import limits, space
 from tuner.search.budget import EFFORTS, Budget
@@ -63,7 +63,7 @@ def requests_for(entries: Sequence[Entry], **options: Any) -> list[Request]:
     ]
 
 
-def planned(request: Request, device: Device) -> Plan:
+def planned(request: Request, timing: str) -> Plan:
     template = templates.load(request.kernel)
     wanted: dict[str, Shape] = {}
     counts: Counter[str] = Counter()
@@ -71,7 +71,7 @@ def planned(request: Request, device: Device) -> Plan:
         shape = shapes.parse(template, given) if isinstance(given, str) else given
         wanted[canonical(shape)] = shape
         counts[canonical(shape)] += count
-    if device.timing == "interpreter":
+    if timing == "interpreter":
         for shape in wanted.values():
             limits.check_interpretable(template, shape)
     weights = [counts[key] * (_cost(template, shape) if request.time_s else 1) for key, shape in wanted.items()]
@@ -98,19 +98,19 @@ def shares_of(weights: Sequence[float]) -> list[float]:
     return [_EVEN_SHARE / len(weights) + (1 - _EVEN_SHARE) * weight / total for weight in weights]
 
 
-def turn_ends(deadline: float, shares: Sequence[float]) -> float:
+def turn_ends(deadline: float, shares: Sequence[float], devices: int = 1) -> float:
     """When the first of these must end. What earlier turns left over, or overran, is spread over the rest."""
     now = time.monotonic()
-    return now + (deadline - now) * shares[0] / sum(shares)
+    return now + (deadline - now) * min(devices * shares[0] / sum(shares), 1)
 
 
-def budget_of(request: Request, device: Device) -> Budget:
+def budget_of(request: Request, timing: str) -> Budget:
     """With no limit given, a search runs at normal effort."""
     if request.effort and request.exhaustive:
         raise BadInput("--effort stops a search early, and --exhaustive tries everything: drop one")
     trials, effort = request.trials or math.inf, request.effort
     if not (request.trials or request.time_s or request.exhaustive or effort):
-        trials, effort = (trials, "normal") if device.timing == "device" else (_INTERPRETER_TRIALS, None)
+        trials, effort = (trials, "normal") if timing == "device" else (_INTERPRETER_TRIALS, None)
     deadline = time.monotonic() + (request.time_s or math.inf)
     return Budget(
         trials, deadline, request.timeout_s, request.retry, request.seed,
