@@ -1,12 +1,12 @@
-"""Reads and writes results. Every method is one transaction."""
+"""Reads and writes results. Every method is one transaction, which is safe to repeat if its connection drops."""
 
 import dataclasses
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, Self
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.sqlite import insert
 
 from tuner_db.engine import Database
 from tuner_db.models import CompileFactRow, FinalRow, SetupRow, StudyRow, TrialRow
@@ -26,55 +26,66 @@ class Store:
 
     def begin_study(self, setup: Setup, key_rules: dict[str, Any], shape: dict[str, Any]) -> int:
         """Finds or adds the study, and makes its setup the current one for that kernel and device."""
-        identity = dataclasses.asdict(setup)
-        with self._database.transaction(write=True) as connection:
+        identity = _names(setup)
+
+        def begin(connection: sa.Connection) -> int:
             # Later than every other search, even if the clock was set back.
             latest = connection.scalar(sa.select(sa.func.max(SetupRow.searched_at))) or 0.0
             news = {"key_rules": key_rules, "searched_at": max(time.time(), latest + 1e-3)}
-            connection.execute(_upsert(SetupRow, identity, news))
+            connection.execute(self._upsert(SetupRow, identity, news))
             setup_id = connection.scalar(sa.select(SetupRow.id).filter_by(**identity))
-            studies = sa.select(StudyRow.id, StudyRow.shape).filter_by(setup_id=setup_id)
+            studies = sa.select(StudyRow.id, StudyRow.shape).filter_by(setup_id=setup_id).order_by(StudyRow.id)
             # A study from before a key was added means that key's default.
             for study_id, stored in connection.execute(studies).all():
                 if key_rules["defaults"] | stored == key_rules["defaults"] | shape:
                     return study_id
-            added = sa.insert(StudyRow).values(setup_id=setup_id, key=canonical(shape), shape=shape)
+            added = sa.insert(StudyRow).values(setup_id=setup_id, key=self._key(shape), shape=shape)
             return connection.execute(added.returning(StudyRow.id)).scalar_one()
+
+        return self._database.run(begin, write=True)
 
     def record(self, study_id: int, config: Config, outcome: Outcome, *, retried: bool = False) -> None:
         """Stores a trial. Unless it is a retry, it replaces only an `ok`, so no other search can hide a failure."""
         values = dataclasses.asdict(outcome) | {"config": config, "message": _storable(outcome.message)}
-        with self._database.transaction(write=True) as connection:
-            identity = {"study_id": study_id, "key": canonical(config)}
-            only_if = None if retried else TrialRow.status == "ok"
-            connection.execute(_upsert(TrialRow, identity, values | {"finished_at": time.time()}, only_if))
+        identity = {"study_id": study_id, "key": self._key(config)}
+        only_if = None if retried else TrialRow.status == "ok"
+
+        def write(connection: sa.Connection) -> None:
+            connection.execute(self._upsert(TrialRow, identity, values | {"finished_at": time.time()}, only_if))
+
+        self._database.run(write, write=True)
 
     def add_facts(self, study_id: int, config: Config, facts: dict[str, Any]) -> None:
         """What has been learnt of a trial since it ended."""
-        trial = (TrialRow.study_id == study_id) & (TrialRow.key == canonical(config))
-        with self._database.transaction(write=True) as connection:
+        trial = (TrialRow.study_id == study_id) & (TrialRow.key == self._key(config))
+
+        def add(connection: sa.Connection) -> None:
             known = connection.execute(sa.select(TrialRow.facts).where(trial)).scalar_one()
             connection.execute(sa.update(TrialRow).where(trial).values(facts=known | facts))
+
+        self._database.run(add, write=True)
 
     def record_final(self, study_id: int, final: Final) -> None:
         values = dataclasses.asdict(final)
         values["default_config"] = values.pop("default")
-        self._write(_upsert(FinalRow, {"study_id": study_id}, values))
+        self._write(self._upsert(FinalRow, {"study_id": study_id}, values))
 
     def record_work(self, study_id: int, work: dict[str, float]) -> None:
         self._write(sa.update(StudyRow).filter_by(id=study_id).values(work=work))
 
     def record_race(self, study_id: int, race: Race) -> None:
-        self._write(sa.update(StudyRow).filter_by(id=study_id).values(race=dataclasses.asdict(race)))
+        # A merge keeps the later of two races.
+        stored = dataclasses.asdict(race) | {"finished_at": time.time()}
+        self._write(sa.update(StudyRow).filter_by(id=study_id).values(race=stored))
 
     def record_ceilings(self, setup: Setup, ceilings: dict[str, float]) -> None:
-        self._write(sa.update(SetupRow).filter_by(**dataclasses.asdict(setup)).values(ceilings=ceilings))
+        self._write(sa.update(SetupRow).filter_by(**_names(setup)).values(ceilings=ceilings))
 
     def record_screened(self, screening: Screening, screened: Screened) -> None:
-        identity = dataclasses.asdict(screening)
-        identity |= {"shape_key": canonical(identity.pop("shape")), "config_key": canonical(screened.config)}
+        identity = _names(screening)
+        identity |= {"shape_key": self._key(screening.shape), "config_key": self._key(screened.config)}
         values = dataclasses.asdict(screened) | {"shape": screening.shape, "error": _storable(screened.error)}
-        self._write(_upsert(CompileFactRow, identity, values))
+        self._write(self._upsert(CompileFactRow, identity, values))
 
     def screenings(
         self, kernel: str | None = None, target: str | None = None
@@ -82,8 +93,7 @@ class Store:
         """Oldest first."""
         wanted = {name: value for name, value in (("kernel", kernel), ("target", target)) if value is not None}
         query = sa.select(CompileFactRow).filter_by(**wanted).order_by(CompileFactRow.id)
-        with self._database.transaction(write=False) as connection:
-            rows = connection.execute(query).all()
+        (rows,) = self._select(query)
         groups = defaultdict(list)
         for row in rows:
             groups[row.kernel, row.target, row.template, row.compiler, row.shape_key].append(row)
@@ -98,22 +108,39 @@ class Store:
         return sorted(found, key=_order)
 
     def kernels(self) -> list[str]:
-        with self._database.transaction(write=False) as connection:
-            return sorted(connection.scalars(sa.select(SetupRow.kernel).distinct()))
+        (rows,) = self._select(sa.select(SetupRow.kernel).distinct())
+        return sorted(row.kernel for row in rows)
+
+    def _key(self, values: dict[str, Any]) -> str:
+        return self._database.backend.key(canonical(values))
+
+    def _upsert(
+        self,
+        table: type,
+        identity: dict[str, Any],
+        values: dict[str, Any],
+        only_if: sa.ColumnElement[bool] | None = None,
+    ) -> sa.Insert:
+        insert = self._database.backend.insert(table).values(identity | values)
+        return insert.on_conflict_do_update(index_elements=list(identity), set_=values, where=only_if)
 
     def _write(self, statement: sa.Executable) -> None:
-        with self._database.transaction(write=True) as connection:
-            connection.execute(statement)
+        self._database.run(lambda connection: connection.execute(statement), write=True)
+
+    def _select(self, *queries: sa.Executable) -> list[Sequence[Any]]:
+        """From one snapshot. Rows are turned into records afterwards, because a reader of a file holds up writers."""
+        return self._database.run(lambda connection: [connection.execute(each).all() for each in queries], write=False)
 
     def _read(self, wanted: sa.ColumnElement[bool]) -> list[Study]:
         ids = sa.select(StudyRow.id).join(SetupRow).where(wanted)
-        # Rows are turned into records after the transaction, because a reader holds up writers.
-        with self._database.transaction(write=False) as connection:
-            setups = connection.execute(sa.select(SetupRow).order_by(SetupRow.searched_at)).all()
-            studies = connection.execute(sa.select(StudyRow).where(StudyRow.id.in_(ids)).order_by(StudyRow.id)).all()
-            trial_rows = connection.execute(sa.select(TrialRow).where(TrialRow.study_id.in_(ids))).all()
-            final_rows = connection.execute(sa.select(FinalRow).where(FinalRow.study_id.in_(ids))).all()
-
+        setups, studies, trial_rows, final_rows = self._select(
+            sa.select(SetupRow),
+            sa.select(StudyRow).where(StudyRow.id.in_(ids)).order_by(StudyRow.id),
+            sa.select(TrialRow).where(TrialRow.study_id.in_(ids)),
+            sa.select(FinalRow).where(FinalRow.study_id.in_(ids)),
+        )
+        # Merged setups can tie, and ids depend on the order of the merges.
+        setups = sorted(setups, key=lambda row: (row.searched_at, dataclasses.astuple(_record(Setup, row))))
         by_id = {setup.id: setup for setup in setups}
         current = set({(setup.kernel, setup.device): setup.id for setup in setups}.values())
         trials = defaultdict(list)
@@ -138,18 +165,12 @@ class Store:
                 ceilings=by_id[row.setup_id].ceilings,
                 race=row.race and _race(row.race),
             )
-            for row in studies
+            for row in sorted(studies, key=lambda row: by_id[row.setup_id].searched_at)
         ]
 
 
-def _upsert(
-    table: type, identity: dict[str, Any], values: dict[str, Any], only_if: sa.ColumnElement[bool] | None = None
-) -> sa.Insert:
-    return (
-        insert(table)
-        .values(identity | values)
-        .on_conflict_do_update(index_elements=list(identity), set_=values, where=only_if)
-    )
+def _names(record: Setup | Screening) -> dict[str, Any]:
+    return {name: _storable(value) for name, value in vars(record).items() if isinstance(value, str)}
 
 
 def _record(kind: Any, row: sa.Row[Any]) -> Any:
