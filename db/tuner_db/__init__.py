@@ -1,6 +1,8 @@
 """The results store. It is internal to the tuner: the database's format is kept, these names are not."""
 
-from tuner_db.engine import StoreError
+from tuner_db.errors import StoreError
+from tuner_db.locations import shown
+from tuner_db.merging import merge
 from tuner_db.records import (
     STATUSES,
     Final,
@@ -34,6 +36,8 @@ __all__ = [
     "canonical",
     "gist",
     "literal",
+    "merge",
+    "shown",
     "spelled",
     "triton_config",
 ]

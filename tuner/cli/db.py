@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+import tuner_db
 from tuner import results
 from tuner.cli import display, options
 from tuner.files import write_atomically
@@ -25,6 +26,15 @@ def dump(out: Path, kernel: str | None, device: str | None, db: str) -> None:
     click.echo(f"Wrote {sum(len(study.trials) for study in studies)} trial(s) of {len(studies)} shape(s) to {out}")
     if studies[0].setup.interpreted:
         click.echo(results.INTERPRETER_NOTE)
+
+
+@command.command("merge")
+@click.argument("others", nargs=-1, required=True, metavar="OTHER.db [MORE...]")
+@options.db
+def merge(others: tuple[str, ...], db: str) -> None:
+    """Join other databases' results into this one. They may be files or URLs, and are only read."""
+    merged = tuner_db.merge(db, others)
+    click.echo(f"Merged {len(others)} database(s) into {tuner_db.shown(db)}: {merged.summary}")
 
 
 @command.command("examine", hidden=True)
