@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from tuner.errors import BadInput, unknown
-from tuner_db import Store, Study
+from tuner_db import Store, Study, shown
 from tuner_reports import Comparison, render, tabulate
 
 
 def text(db: str, form: str, before: str | None = None, after: str | None = None) -> str:
     """`form` is "html", "csv" or "md". `before` and `after` each name a device, a Triton version or a database."""
     # Two databases can be compared with no third.
-    with Store(after if after and Path(after).is_file() and not Path(db).exists() else db) as store:
+    with Store(after if after and _is_database(after) and not _is_database(db) else db) as store:
         studies, screenings = store.studies(), store.screenings()
     comparison = _comparison(db, studies, before, after) if before else None
     return render(studies, screenings, comparison) if form == "html" else tabulate(studies, form, comparison)
@@ -19,13 +19,19 @@ def text(db: str, form: str, before: str | None = None, after: str | None = None
 def _comparison(db: str, studies: list[Study], before: str, after: str | None) -> Comparison:
     old = _side(studies, before)
     if after:
-        return Comparison(before, old, after, _side(studies, after))
+        return Comparison(shown(before), old, shown(after), _side(studies, after))
     taken = set(map(id, old))
     if not (rest := [study for study in studies if not study.stale and id(study) not in taken]):
-        raise BadInput(f"{db} has no other current results to compare {before} with: name a second thing after it")
+        raise BadInput(
+            f"{shown(db)} has no other current results to compare {shown(before)} with: name a second thing after it"
+        )
     return Comparison(
-        before, old, "the other current results" if taken & set(map(id, studies)) else "this database", rest
+        shown(before), old, "the other current results" if taken & set(map(id, studies)) else "this database", rest
     )
+
+
+def _is_database(name: str) -> bool:
+    return "://" in name or Path(name).expanduser().is_file()
 
 
 def _side(studies: list[Study], name: str) -> list[Study]:
@@ -34,8 +40,8 @@ def _side(studies: list[Study], name: str) -> list[Study]:
         return found
     if found := [study for study in studies if f"{study.setup.triton.lower()}.".startswith(f"{wanted}.")]:
         return found
-    if "://" not in name and not Path(name).expanduser().is_file():
+    if not _is_database(name):
         known = [study.setup.device for study in studies] + [study.setup.triton for study in studies]
-        raise unknown("device, Triton version or database", name, known)
+        raise unknown("device, Triton version or database", shown(name), known)
     with Store(name) as store:
         return [study for study in store.studies() if not study.stale]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tuner.errors import BadInput, TunerError, unknown
-from tuner_db import Store, Study, gist, spelled
+from tuner_db import Store, Study, gist, shown, spelled
 
 INTERPRETER_NOTE = "Interpreter times say nothing about a GPU: they only show that these configs are correct."
 
@@ -15,7 +15,7 @@ def read(db: str, kernel: str | None) -> list[Study]:
             # `search` takes file.py:name, and a built-in's name in any case.
             name = kernel.rpartition(":")[2]
             if not (found := [each for each in known if each.lower() == name.lower()]):
-                raise unknown(f"kernel in {db}", kernel, known)
+                raise unknown(f"kernel in {shown(db)}", kernel, known)
             kernel = found[0]
         return store.studies(kernel)
 

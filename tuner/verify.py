@@ -14,7 +14,7 @@ from tuner.export import nearby
 from tuner.measure.bench import Bench, alone
 from tuner.search import crew, final, job, space
 from tuner.search.loop import Progress
-from tuner_db import Final, Outcome, Store, gist, spelled
+from tuner_db import Final, Outcome, Store, gist, shown, spelled
 from tuner_kernels import Template, table_file, tables
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.table_file import Row
@@ -68,7 +68,7 @@ def run(request: Request, device: Device, watch: Callable[[str], Progress]) -> l
         raise BadInput(f"no row can be verified: {verdicts[0].reason if verdicts else 'the table is empty'}")
     if request.retune and (skipped := sum(verdict.status == "skipped" for verdict in verdicts)):
         log.warning(
-            "%d skipped row(s) were not stored: an export has them only if %s did already.", skipped, request.db
+            "%d skipped row(s) were not stored: an export has them only if %s did already.", skipped, shown(request.db)
         )
     return verdicts
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -62,16 +63,10 @@ def _examined(request: Request, chosen: list[Pick]) -> bool:
     due = [pick for pick in mine if request.max_configs or "near" not in pick.trial.outcome.facts]
     for name in sorted({pick.study.setup.kernel for pick in due}):
         spec = request.kernel if request.kernel and ":" in request.kernel else name
-        options = [
-            "--kernel",
-            spec,
-            "--device",
-            device,
-            "--db",
-            request.db,
-            f"--max-configs={request.max_configs or 0}",
-        ]
-        done = subprocess.run([sys.executable, "-P", "-m", "tuner", "db", "examine", *options], stdout=subprocess.PIPE)
+        options = ["--kernel", spec, "--device", device, f"--max-configs={request.max_configs or 0}"]
+        command = [sys.executable, "-P", "-m", "tuner", "db", "examine", *options]
+        # A URL may hold a password, and every user of the host can read a command line.
+        done = subprocess.run(command, env=os.environ | {"TUNER_DB": request.db}, stdout=subprocess.PIPE)
         if done.returncode and device != "auto":
             failure = BadInput if done.returncode == BadInput.exit_status else TunerError
             raise failure(f"the rows of {name} could not be checked: mend that, or pass --device none")
