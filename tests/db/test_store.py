@@ -1,27 +1,29 @@
+"""The store's contract. A test that takes `db` runs on every backend."""
+
+import dataclasses
+import math
 import multiprocessing
-import sqlite3
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from tests.db.raw import connect, contents, sql, to_first_schema
 from tests.support import NO_RULES, SETUP, store_winner
-from tuner_db import Outcome, Store, StoreError
-from tuner_db.engine import VERSION_TABLE
+from tuner_db import Outcome, Screened, Screening, Store, StoreError
+from tuner_db.engine import VERSION_TABLE, Database
 from tuner_db.models import Base
 from tuner_reports import render
 
 OK, WRONG = Outcome("ok", "run", us=5.0, facts={"regs": 32}), Outcome("wrong", "run", "off by one")
 
 
-@pytest.fixture
-def db(tmp_path):
-    return str(tmp_path / "a 100% odd?name.db")
-
-
 def test_migrations_build_the_models_schema(db):
-    with Store(db, create=True), sa.create_engine(sa.URL.create("sqlite", database=db)).connect() as connection:
+    with Store(db, create=True), connect(db) as connection:
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
         assert compare_metadata(context, Base.metadata) == []
 
@@ -35,6 +37,40 @@ def test_trials_come_back_as_they_went_in(db):
         (found,) = store.studies()
     assert (found.setup, found.shape) == (SETUP, {"m": 1})
     assert [(t.config, t.outcome) for t in found.trials] == [({"B": 1, "A": "x"}, OK), ({"B": 2, "A": None}, WRONG)]
+
+
+def test_awkward_values_are_kept(db):
+    long = ",".join(map(str, random.Random(0).choices(range(9999), k=5000)))
+    odd = {"zz": math.inf, "a": -math.inf, "text": 'NaN "Infinity" \\\0\ud800é', "big": 2**70, "whole": 1.0}
+    shapes, configs = ([odd | {"long": long + end} for end in ends] for ends in ("ab", "cd"))
+    with Store(db, create=True) as store:
+        for shape, config in 2 * list(zip(shapes, configs, strict=True)):
+            study = store.begin_study(dataclasses.replace(SETUP, driver="1\0"), NO_RULES, shape)
+            store.record(study, config, Outcome("wrong", "run", "a\0b\ud800é", timeout_s=math.inf))
+            store.add_facts(study, config, {"error": math.nan})
+            store.record_screened(Screening("gemm", "abc", "xpu:pvc", "3.6", shape), Screened(config, odd, "\0"))
+        studies, screenings = store.studies(), store.screenings()
+    # repr shows the order of keys, and tells 1.0 from 1.
+    assert repr([study.shape for study in studies]) == repr([each.shape for each, _ in screenings]) == repr(shapes)
+    assert repr([trial.config for study in studies for trial in study.trials]) == repr(configs)
+    outcome = studies[0].trials[0].outcome
+    assert (outcome.message, outcome.timeout_s, repr(outcome.facts)) == ("ab?é", math.inf, "{'error': nan}")
+
+
+def test_a_writer_excludes_others_and_a_reader_sees_one_snapshot(db):
+    store_winner(db, {}, {"B": 1}, us=0.0)
+    read = sa.text("SELECT us FROM trials")
+
+    def work(number):
+        with database.transaction(write=bool(number % 2)) as connection:
+            before = connection.scalar(read)
+            assert [connection.scalar(read) for _ in range(5)] == [before] * 5
+            if number % 2:
+                connection.execute(sa.text("UPDATE trials SET us = :us"), {"us": before + 1})
+
+    with closing(Database(db, create=False)) as database, ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(40)))
+        assert database.run(lambda connection: connection.scalar(read), write=False) == 20
 
 
 def test_only_a_retry_replaces_a_failure(db):
@@ -82,12 +118,6 @@ def test_the_last_searched_setup_is_current(db, field):
     assert stale() == {4}
 
 
-def sql(path, statement):
-    with sqlite3.connect(path) as connection:
-        connection.execute(statement)
-    connection.close()
-
-
 def newer(path):
     store_winner(path, {}, {"B": 1})
     sql(path, f"UPDATE {VERSION_TABLE} SET version_num = '9999'")
@@ -95,9 +125,19 @@ def newer(path):
 
 @pytest.mark.parametrize(
     ("make", "words"),
+    [(newer, "newer release"), (lambda db: sql(db, "CREATE TABLE studies (id int)"), "not a tuner database")],
+)
+def test_other_databases_are_refused_and_left_untouched(db, make, words):
+    make(db)
+    before = contents(db)
+    with pytest.raises(StoreError, match=words):
+        Store(db, create=True)
+    assert contents(db) == before
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
     [
-        (newer, "newer release"),
-        (lambda path: sql(path, "CREATE TABLE studies (id)"), "not a tuner database"),
         (lambda path: path.write_text("notes\n" * 1000), "not a database"),
         (lambda path: path.write_text("x"), "not a tuner database"),
     ],
@@ -132,7 +172,7 @@ def write(db, writer, start):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_32_writers_start_on_a_new_file_while_reports_are_made(db):
+def test_32_writers_start_on_a_new_database_while_reports_are_made(db):
     context = multiprocessing.get_context("fork")
     start = context.Barrier(33)
     writers = [context.Process(target=write, args=(db, writer, start)) for writer in range(32)]
@@ -154,9 +194,6 @@ def test_a_database_of_the_first_schema_opens_whole(db):
     store_winner(db, {"m": 1}, {"B": 1})
     with Store(db) as store:
         before = store.studies()
-    sql(db, "DROP TABLE compile_facts")
-    for table, column in (("finals", "reach"), ("setups", "ceilings"), ("studies", "work"), ("studies", "race")):
-        sql(db, f"ALTER TABLE {table} DROP COLUMN {column}")
-    sql(db, f"UPDATE {VERSION_TABLE} SET version_num = '0001'")
+    to_first_schema(db)
     with Store(db) as store:
         assert (store.studies(), store.screenings("gemm", "xpu:pvc")) == (before, [])

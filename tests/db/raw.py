@@ -1,0 +1,42 @@
+"""A database as another program sees it."""
+
+import contextlib
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from tuner_db.engine import VERSION_TABLE
+from tuner_db.models import Base
+
+
+@contextlib.contextmanager
+def connect(db):
+    url = db.replace("://", "+psycopg://") if "://" in str(db) else sa.URL.create("sqlite", database=str(db))
+    with sa.create_engine(url, poolclass=sa.NullPool).begin() as connection:
+        yield connection
+
+
+def sql(db, *statements):
+    with connect(db) as connection:
+        for statement in statements:
+            connection.exec_driver_sql(statement)
+
+
+def contents(db):
+    """Differs after any write, even one of the same values."""
+    if "://" not in db:
+        return Path(db).read_bytes()
+    with connect(db) as connection:
+        tables = sorted(sa.inspect(connection).get_table_names())
+        return {name: connection.exec_driver_sql(f"SELECT xmin::text, t::text FROM {name} t").all() for name in tables}
+
+
+def to_first_schema(db):
+    later = Base.metadata.tables.keys() - {"setups", "studies", "trials", "finals"}
+    added = (("finals", "reach"), ("setups", "ceilings"), ("studies", "work"), ("studies", "race"))
+    sql(
+        db,
+        *(f"DROP TABLE IF EXISTS {table}" for table in later),
+        *(f"ALTER TABLE {table} DROP COLUMN {column}" for table, column in added),
+        f"UPDATE {VERSION_TABLE} SET version_num = '0001'",
+    )
