@@ -3,7 +3,7 @@ VENV ?= .venv
 # Which Triton to install where torch brings none.
 TRITON ?= triton
 
-.PHONY: search test lint
+.PHONY: search test test-service lint
 
 search: $(VENV)/.installed
 	scripts/first-search $(VENV)/bin/tuner
@@ -11,11 +11,18 @@ search: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2
 
-lint: $(VENV)/.installed
+test-service: $(VENV)/.service
+	$(VENV)/bin/pytest -q -m service
+
+lint: $(VENV)/.service
 	$(VENV)/bin/pip install -q ruff mypy
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+$(VENV)/.service: $(VENV)/.installed
+	$(VENV)/bin/pip install -q -e '.[postgres,ray,serve]' httpx
+	touch $@
 
 $(VENV)/.installed: pyproject.toml
 	scripts/make-venv $(PYTHON) $(VENV) '$(TRITON)'

@@ -1,5 +1,6 @@
 """The search loop, against a scripted track."""
 
+import dataclasses
 import math
 import random
 import statistics
@@ -163,6 +164,14 @@ def test_a_trial_that_another_search_stores_during_the_final_competes_next_time(
             return super().race(entrants)
 
     search(SMALL, Overtaken(), trials=1)
+    assert search(SMALL, Track(), trials=1).best.config == {"A": 3, "B": 2}
+
+
+def test_a_faster_trial_that_a_merge_brings_competes_next_time(search, tmp_path):
+    held = search(SMALL, Track(), trials=1).final
+    with Store(str(tmp_path / "t.db")) as store:
+        store.record(1, {"A": 3, "B": 2}, Outcome("ok", "run", us=10))
+        store.record_final(1, dataclasses.replace(held, seen_until=time.time() + 1))
     assert search(SMALL, Track(), trials=1).best.config == {"A": 3, "B": 2}
 
 

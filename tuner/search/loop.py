@@ -95,4 +95,8 @@ def _settled(study: Study, space: SearchSpace) -> bool:
     held, best = study.final, study.best
     if not (held and best and held.default == space.default and space.allows(best.config)):
         return False
-    return all(trial.finished_at <= held.seen_until for trial in study.trials if trial.outcome.status == "ok")
+    correct = [trial for trial in study.trials if trial.outcome.us]
+    # A merge brings in trials that ended before this final, and that it never saw.
+    fastest = min((t for t in correct if space.allows(t.config)), key=lambda trial: trial.outcome.us or math.inf)
+    raced = any(finalist.config == fastest.config for finalist in held.finalists)
+    return raced and all(trial.finished_at <= held.seen_until for trial in correct)
