@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, Double, ForeignKey, Text, UniqueConstraint
+from sqlalchemy import JSON, Double, ForeignKey, Index, Text, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 
@@ -92,3 +92,30 @@ class CompileFactRow(Base):
     config: Mapped[dict[str, Any]]
     facts: Mapped[dict[str, Any]]
     error: Mapped[str]
+
+
+class JobRow(Base):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        UniqueConstraint("open_key", name="open_job"),
+        Index("jobs_by_key", "key"),
+        Index("jobs_by_state", "state"),
+    )
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    key: Mapped[str]
+    # The key until the job ends, so that the database itself refuses to queue the same work twice.
+    open_key: Mapped[str | None]
+    device: Mapped[str]
+    kernels: Mapped[list[str]] = mapped_column(JSON)
+    request: Mapped[dict[str, Any]]
+    state: Mapped[str]
+    # Rises each time a server takes the job. Only the holder of the last turn may write to it.
+    turn: Mapped[int]
+    beats: Mapped[int]
+    spent_s: Mapped[float]
+    submitted_at: Mapped[float]
+    started_at: Mapped[float | None]
+    ended_at: Mapped[float | None]
+    news: Mapped[dict[str, Any]]
+    ending: Mapped[dict[str, Any]]
