@@ -7,7 +7,22 @@ from typing import Any
 
 import click
 
-from tuner.cli import bench, best, db, devices, export, kernels, replay, report, run, screen, search, shapes, verify
+from tuner.cli import (
+    bench,
+    best,
+    db,
+    devices,
+    export,
+    kernels,
+    replay,
+    report,
+    run,
+    screen,
+    search,
+    serve,
+    shapes,
+    verify,
+)
 from tuner.errors import TunerError, described
 from tuner_db import StoreError
 
@@ -66,5 +81,5 @@ def main() -> None:
     """Search Triton kernel configs, check every one, and export the winners as pinned tables."""
 
 
-for module in (search, shapes, best, export, verify, report, run, bench, screen, replay, db, kernels, devices):
+for module in (search, shapes, best, export, verify, report, run, bench, screen, replay, serve, db, kernels, devices):
     main.add_command(module.command)

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import math
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -23,14 +25,30 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def print_studies(studies: list[Study]) -> None:
+def summary(studies: list[Study]) -> str:
+    lines = []
     for study in studies:
-        heading = f"{study.title} on {study.setup.device}"
-        click.echo(click.style(heading, bold=True) + "".join(f" [{mark}]" for mark in study.marks))
-        for label, text in _lines(study):
-            click.echo(f"  {label:<8} {text}")
+        lines.append(f"{study.title} on {study.setup.device}" + "".join(f" [{mark}]" for mark in study.marks))
+        lines += [f"  {label:<8} {text}" for label, text in _lines(study)]
     if any(study.setup.interpreted for study in studies):
-        click.echo(results.INTERPRETER_NOTE)
+        lines.append(results.INTERPRETER_NOTE)
+    return "".join(f"{line}\n" for line in lines)
+
+
+def print_summary(text: str) -> None:
+    """Styled from the plain text, which is what a server sends."""
+    for line in text.splitlines():
+        heading = line != results.INTERPRETER_NOTE and re.fullmatch(r"(\S.*?)((?: \[\w+\])*)", line)
+        click.echo(click.style(heading[1], bold=True) + heading[2] if heading else line)
+
+
+def print_studies(studies: list[Study]) -> None:
+    print_summary(summary(studies))
+
+
+def print_export(out: Path, answer: dict[str, Any]) -> None:
+    unchecked = f", {answer['unchecked']} unchecked on other shapes" if answer["unchecked"] else ""
+    click.echo("\n".join([f"Wrote {answer['rows']} row(s) to {out}{unchecked}", *answer["remarks"]]))
 
 
 def print_suite(found: dict[str, Any]) -> None:

@@ -2,8 +2,8 @@ from typing import Any
 
 import click
 
-from tuner import results
-from tuner.cli import options
+from tuner.cli import display, options
+from tuner.serve import answers, remote
 
 
 @click.command("export")
@@ -14,18 +14,14 @@ from tuner.cli import options
     "--device", default="auto", metavar="auto|none|xpu[:N]|cuda[:N]|cpu", help="Checks rows on odd shapes near them."
 )
 @options.db
+@options.server
 @click.option("--allow-interpreter", is_flag=True, help="Also export rows that were timed in Triton's interpreter.")
-def command(**request: Any) -> None:
+def command(server: str | None, **request: Any) -> None:
     """Write the winners as a table of pinned configs."""
     from tuner.export import job
 
-    built, cuts = job.run(job.Request(**request))
-    rows = built["rows"]
-    unchecked = sum(row["near"] is None for row in rows)
-    click.echo(
-        f"Wrote {len(rows)} row(s) to {request['out']}" + f", {unchecked} unchecked on other shapes" * bool(unchecked)
-    )
-    for cut in cuts:
-        click.echo(cut)
-    if any(row["timing"] == "interpreter" for row in rows):
-        click.echo(results.INTERPRETER_NOTE)
+    if server is None:
+        answer = answers.of_export(*job.run(job.Request(**request)))
+    else:
+        answer = remote.export(server, **options.for_server(request))
+    display.print_export(request["out"], answer)

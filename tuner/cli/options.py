@@ -28,6 +28,9 @@ sampler = click.option(
     "--sampler", type=click.Choice(["guided", "tpe", "random"]), default="guided", help="tpe and random are to compare."
 )
 only_kernel = click.option("--kernel", metavar="NAME", help="Only this kernel.")
+server = click.option("--server", metavar="URL", help="Have this `tuner serve` do it, with the token in $TUNER_TOKEN.")
+# What `sources` gives a command.
+SOURCES = ("kernel", "texts", "files", "model", "tp", "tokens", "context")
 
 _SECONDS = {"ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
 _LONGEST_S = 20 * 24 * 3600
@@ -42,6 +45,12 @@ def out(*suffixes: str) -> Any:
     metavar = "|".join(f"FILE{suffix}" for suffix in suffixes)
     kind = click.Path(dir_okay=False, path_type=Path)
     return click.option("--out", required=True, type=kind, metavar=metavar, callback=check, help="The file to write.")
+
+
+def for_server(request: dict[str, Any]) -> dict[str, Any]:
+    if click.get_current_context().get_parameter_source("db") is click.core.ParameterSource.COMMANDLINE:
+        raise click.UsageError("a server uses its own database: drop --db or --server")
+    return {name: value for name, value in request.items() if name != "db"}
 
 
 def seconds(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:

@@ -1,11 +1,10 @@
-import dataclasses
 from typing import Any
 
 import click
 
-from tuner import results
 from tuner.cli import display, options
-from tuner.errors import TunerError
+from tuner.errors import BadInput, TunerError
+from tuner.serve import answers, remote
 
 
 @click.command("search")
@@ -24,21 +23,29 @@ from tuner.errors import TunerError
 @options.sampler
 @options.seed
 @options.db
+@options.server
 @options.as_json
-def command(device: str, as_json: bool, **request: Any) -> None:
+def command(device: str, server: str | None, as_json: bool, **request: Any) -> None:
     """Find each shape's fastest correct config. Running it again resumes it."""
+    sources = {name: request.pop(name) for name in options.SOURCES}
+    with display.progress() as watch:
+        if server is None:
+            answer = _here(device, sources, request, watch)
+        else:
+            answer = remote.search(server, sources, options.for_server(request) | {"device": device}, watch)
+    if answer["results"] and as_json:
+        display.print_json({"results": answer["results"]})
+    elif answer["results"]:
+        display.print_summary(answer["text"])
+    if answer["error"]:
+        raise (BadInput if answer["exit_status"] == BadInput.exit_status else TunerError)(answer["error"])
+
+
+def _here(device: str, sources: dict[str, Any], request: dict[str, Any], watch: remote.Watch) -> dict[str, Any]:
     from tuner import devices
     from tuner.search import job, plan
     from tuner.shapefiles import workload
 
-    sources = workload.Sources(**{each.name: request.pop(each.name) for each in dataclasses.fields(workload.Sources)})
-    with display.progress() as watch:
-        chosen = devices.choose(device)
-        found = job.run_all(plan.requests_for(workload.gather(sources), **request), chosen, watch)
-    if as_json:
-        display.print_json({"results": [results.as_json(r.study, r.default) | {"measured": r.measured} for r in found]})
-    else:
-        display.print_studies([result.study for result in found])
-    if failed := [result.study for result in found if result.study.best is None]:
-        causes = "; ".join(results.failures(failed[0])[:3])
-        raise TunerError(f"no correct config for {', '.join(study.title for study in failed)}: {causes}")
+    chosen = devices.choose(device)
+    found = job.run_all(plan.requests_for(workload.gather(workload.Sources(**sources)), **request), chosen, watch)
+    return answers.of_search([(result.study, result.default, result.measured) for result in found])

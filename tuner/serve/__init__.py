@@ -1,0 +1,1 @@
+"""`tuner serve` and its client."""

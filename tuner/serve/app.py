@@ -1,0 +1,131 @@
+"""The routes."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Collection
+from typing import Annotated, Any
+
+from fastapi import Depends, FastAPI, Path, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+
+from tuner.errors import BadInput, TunerError
+from tuner.serve import schemas
+from tuner.serve.gate import Gate
+from tuner.serve.limits import Refused
+from tuner.serve.service import Service
+from tuner_db import StoreError
+from tuner_db.jobs import Job, State
+
+log = logging.getLogger(__name__)
+
+JobId = Annotated[int, Path(ge=0, lt=2**31)]
+
+
+def build(service: Service, token: str | None, hosts: Collection[str] = ()) -> FastAPI:
+    @contextlib.asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        service.runner.start()
+        yield
+        service.close()
+
+    app = FastAPI(
+        title="Triton tuner", version="1", lifespan=lifespan, redoc_url=None, redirect_slashes=False,
+        responses={"4XX": {"model": schemas.Error}},
+        # This only describes the token. The gate checks it, for the docs too.
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if token else [],
+    )  # fmt: skip
+    app.add_middleware(Gate, token=token, hosts=hosts)
+
+    def explain(request: Request, error: Exception) -> Response:
+        status, message = _explained(error)
+        return JSONResponse({"error": service.discreet(message).encode(errors="replace").decode()}, status)
+
+    for kind in (TunerError, StoreError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, explain)
+
+    def shown(job: Job) -> schemas.Job:
+        fields = vars(job) | job.news | job.ending
+        error = job.ending.get("error")
+        return schemas.Job.model_validate(fields | {"error": error and service.discreet(error)})
+
+    def unexported(answer: dict[str, Any]) -> Response:
+        body = {"error": service.discreet(answer["error"]), "notes": answer["notes"]}
+        return JSONResponse(body, 400 if answer["exit_status"] == BadInput.exit_status else 409)
+
+    @app.post("/v1/jobs", status_code=201, responses={200: {"model": schemas.Job, "description": "An earlier job"}})
+    def submit(search: schemas.Search, response: Response) -> schemas.Job:
+        """Queues a search, unless the same work is queued, running or done."""
+        job, new = service.submit(search.model_dump())
+        response.status_code = 201 if new else 200
+        return shown(job)
+
+    @app.get("/v1/jobs")
+    def jobs(
+        state: State | None = None,
+        before: Annotated[int | None, Query(ge=1, lt=2**31, description="Only jobs with a lower id")] = None,
+        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    ) -> schemas.Jobs:
+        """Newest first."""
+        return schemas.Jobs(jobs=[schemas.Heading(**vars(each)) for each in service.jobs.newest(limit, state, before)])
+
+    @app.get("/v1/jobs/{id}")
+    def job(id: JobId) -> schemas.Job:
+        """Poll this to watch a job."""
+        return shown(service.job(id))
+
+    @app.post("/v1/jobs/{id}/cancel")
+    def cancel(id: JobId) -> schemas.Job:
+        """Finished trials stay stored. A job that has ended is left as it is."""
+        return shown(service.cancel(id))
+
+    @app.get("/v1/best")
+    def best(kernel: schemas.Name, shape: str, device: schemas.Name | None = None) -> schemas.Best:
+        """The current winner for exactly this shape. `device` is a model's name."""
+        return schemas.Best(results=service.best(kernel, shape, device))
+
+    @app.get("/v1/table", response_class=PlainTextResponse)
+    def table(
+        format: schemas.Format = "py",
+        kernel: schemas.Name | None = None,
+        max_configs: Annotated[int | None, Query(ge=1)] = None,
+        allow_interpreter: bool = False,
+    ) -> Response:
+        """The table as a file, from stored results alone."""
+        asked = {"format": format, "kernel": kernel, "max_configs": max_configs, "allow_interpreter": allow_interpreter}
+        if "error" in (answer := service.export(asked | {"device": "none"})):
+            return unexported(answer)
+        kind = "application/json" if format == "json" else "text/x-python"
+        return Response(answer["table"], 200, {"Content-Disposition": f'attachment; filename="table.{format}"'}, kind)
+
+    @app.post("/v1/table", response_model=schemas.Table)
+    def export(export: schemas.Export) -> Any:
+        """As `tuner export`: checks rows on the server's device first, and says what was left out."""
+        answer = service.export(export.model_dump())
+        return unexported(answer) if "error" in answer else answer
+
+    @app.get("/", response_class=HTMLResponse)
+    def dashboard() -> Response:
+        """The page of `tuner report`, with every trial so far."""
+        return HTMLResponse(service.dashboard(), headers={"Cache-Control": "no-store", "X-Frame-Options": "DENY"})
+
+    return app
+
+
+def _explained(error: Exception) -> tuple[int, str]:
+    match error:
+        case Refused():
+            return error.status, str(error)
+        case BadInput():
+            return 400, str(error)
+        case RequestValidationError():
+            first = error.errors()[0]
+            return 422, f"{'.'.join(map(str, first['loc']))}: {first['msg']} (/docs describes the fields)"
+        case HTTPException():
+            return error.status_code, f"{error.detail}: /docs lists the routes"
+        case StoreError():
+            log.warning("%s", error)
+            return 503, "the server cannot use its database: try again, or tell its operator"
+    return 500, str(error)

@@ -1,0 +1,73 @@
+"""The kernels that a server offers. They stay in a child, since a huge shape can exhaust the code that completes it."""
+
+import functools
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tuner.errors import BadInput, TunerError
+from tuner.measure.worker import START_TIMEOUT_S, Worker, WorkerLost
+from tuner.serve.machine import Machine
+
+_READ_TIMEOUT_S = 30
+
+
+class Catalogue:
+    def __init__(self, registered: Sequence[str], device: str) -> None:
+        self._make = functools.partial(_reader, registered)
+        self._lock = threading.RLock()
+        self._worker = Worker(self._make, {})
+        try:
+            self.machine: Machine = self._worker.call("probe", device, timeout_s=START_TIMEOUT_S, phase="start-up")
+            self.specs: dict[str, str] = self._ask("open")
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def key(self, kernel: str, text: str) -> tuple[str, dict[str, Any]]:
+        """The kernel's own name, and the part of the shape that a table knows."""
+        return self._ask("key", kernel, text)
+
+    def entries(
+        self, given: Sequence[Mapping[str, Any]], settings: Mapping[str, Sequence[str]]
+    ) -> list[dict[str, Any]]:
+        with self._lock:
+            self._refresh()
+            return self._ask("entries", given, settings, self.machine.hardware)
+
+    def versions(self, kernels: Iterable[str]) -> list[str]:
+        """All that a search of these would depend on, were it run now."""
+        with self._lock:
+            self._refresh()
+            return [*self.machine.versions, *(self._ask("version", name) for name in kernels)]
+
+    def _refresh(self) -> None:
+        if self._ask("edited"):
+            self._worker.close()
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        with self._lock:
+            if self._worker.closed:
+                self._worker = Worker(self._make, {})
+                try:
+                    self.specs = self._worker.call("open", timeout_s=START_TIMEOUT_S, phase="start-up")
+                except (TunerError, WorkerLost) as error:
+                    self._worker.close()
+                    raise TunerError(f"the server cannot load its templates: {error}") from error
+            try:
+                return self._worker.call(method, *args, timeout_s=_READ_TIMEOUT_S, phase="reading")
+            except WorkerLost as error:
+                if error.timed_out:
+                    raise BadInput(
+                        f"the shapes took over {_READ_TIMEOUT_S} s to read: give fewer or smaller"
+                    ) from error
+                raise TunerError(f"the request could not be read, so send it again: {error}") from error
+
+
+def _reader(registered: Sequence[str], report: object) -> Any:
+    from tuner.serve.reader import Reader
+
+    return Reader(registered)
