@@ -77,7 +77,7 @@ class Jobs:
         taken = same.values(state="running", turn=seen.turn + 1, started_at=seen.started_at or time.time())
         with self._database.transaction(write=True) as connection:
             row = connection.execute(taken.returning(*_columns(Job))).first()
-        return Job(*row) if row else None
+        return Job(**row._asdict()) if row else None
 
     def beat(self, job: Job, spent_s: float, news: dict[str, Any] | None = None) -> bool:
         """Says that the holder lives. False if its turn is over: the job was cancelled, or taken by another."""
@@ -97,7 +97,7 @@ class Jobs:
     def _add(self, values: dict[str, Any], most: int) -> tuple[Job, bool]:
         with self._database.transaction(write=True) as connection:
             if row := connection.execute(_select(Job).where(JobRow.open_key == values["key"])).first():
-                return Job(*row), False
+                return Job(**row._asdict()), False
             if connection.execute(sa.select(sa.func.count()).where(JobRow.state.in_(OPEN))).scalar_one() >= most:
                 raise QueueFull
             fresh = {"state": "queued", "turn": 0, "beats": 0, "spent_s": 0.0, "news": {}, "ending": {}}

@@ -1,8 +1,7 @@
 """The routes."""
 
-import contextlib
 import logging
-from collections.abc import AsyncIterator, Collection
+from collections.abc import Collection
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Path, Query, Request, Response
@@ -25,14 +24,8 @@ JobId = Annotated[int, Path(ge=0, lt=2**31)]
 
 
 def build(service: Service, token: str | None, hosts: Collection[str] = ()) -> FastAPI:
-    @contextlib.asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        service.runner.start()
-        yield
-        service.close()
-
     app = FastAPI(
-        title="Triton tuner", version="1", lifespan=lifespan, redoc_url=None, redirect_slashes=False,
+        title="Triton tuner", version="1", redoc_url=None, redirect_slashes=False,
         responses={"4XX": {"model": schemas.Error}},
         # This only describes the token. The gate checks it, for the docs too.
         dependencies=[Depends(HTTPBearer(auto_error=False))] if token else [],

@@ -21,8 +21,6 @@ class Gate:
         self._hosts = {name.lower().strip("[]") for name in (*_LOOPBACK, *hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         try:
             self._check_host(headers, scope)

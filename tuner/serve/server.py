@@ -5,7 +5,9 @@ import importlib.util
 import ipaddress
 import logging
 import os
+import signal
 import socket
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,10 +37,17 @@ def run(db: str, device: str, kernels: Sequence[str], host: str, port: int, allo
     with _listener(family, address) as listener, contextlib.closing(Service(db, device, kernels)) as service:
         names = [host, *allowed_hosts, *([] if local else [socket.gethostname()])]
         settings = uvicorn.Config(
-            app.build(service, token, names), log_level="warning", ws="none", timeout_graceful_shutdown=_GRACE_S
+            app.build(service, token, names),
+            log_level="warning",
+            ws="none",
+            lifespan="off",
+            timeout_graceful_shutdown=_GRACE_S,
         )
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         log.warning("Serving %s on %s at %s", ", ".join(service.catalogue.specs), service.catalogue.machine.model, url)
+        # uvicorn raises the signal again when it has stopped, which would leave the running job to lapse.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        service.runner.start()
         uvicorn.Server(settings).run([listener])
 
 
