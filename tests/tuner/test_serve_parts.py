@@ -1,0 +1,183 @@
+"""The service's parts that need no worker."""
+
+import contextlib
+import dataclasses
+import http.server
+import json
+import sys
+import threading
+
+import pytest
+
+from tests.support import store_winner, tuner
+from tests.tuner import faulty
+from tuner import shapes
+from tuner.errors import BadInput
+from tuner.screen.job import typical_card
+from tuner.serve import client, limits, vetting
+from tuner_db import finding
+from tuner_db.engine import Database
+from tuner_db.jobs import Jobs, QueueFull
+from tuner_kernels.registry import TEMPLATES
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    with contextlib.closing(Database(str(tmp_path / "t.db"), create=True)) as database:
+        yield Jobs(database)
+
+
+def test_open_work_is_queued_once_and_the_queue_has_a_limit(jobs):
+    first, new = jobs.add("a", "Card", ["gemm"], {}, 1)
+    assert new
+    assert jobs.add("a", "Card", ["gemm"], {}, 1) == (first, False)
+    with pytest.raises(QueueFull):
+        jobs.add("b", "Card", ["gemm"], {}, 1)
+    assert jobs.cancel(first.id) and not jobs.cancel(first.id)
+    second, new = jobs.add("a", "Card", ["gemm"], {}, 1)
+    assert new and jobs.latest("a") == second
+    assert [each.id for each in jobs.newest(9)] == [second.id, first.id]
+    assert [each.id for each in jobs.newest(9, "cancelled")] == [each.id for each in jobs.newest(9, before=second.id)]
+
+
+def test_a_job_has_one_holder(jobs):
+    seen, _ = jobs.add("a", "Card", ["gemm"], {}, 1)
+    mine = jobs.take(seen)
+    assert jobs.take(seen) is None
+    (silent,) = jobs.open()
+    assert jobs.beat(mine, 1.5)
+    assert jobs.take(silent) is None
+    theirs = jobs.take(*jobs.open())
+    assert (theirs.spent_s, theirs.started_at) == (1.5, mine.started_at)
+    assert not (jobs.beat(mine, 2) or jobs.end(mine, "done", {}) or jobs.release(mine))
+    assert jobs.cancel(seen.id)
+    assert not jobs.end(theirs, "done", {})
+
+
+def test_a_shape_is_found_among_current_studies_and_those_from_before_a_key(tmp_path):
+    db, rules = tmp_path / "t.db", {"defaults": {"bias": 0}, "same_as": {}}
+    store_winner(db, {"m": 6}, {"B": 1}, rules=rules, triton="3.5.0")
+    wanted = store_winner(db, {"m": 6}, {"B": 1}, rules=rules)
+    store_winner(db, {"m": 64}, {"B": 1}, rules=rules)
+    biased = store_winner(db, {"m": 6, "bias": 1}, {"B": 1}, rules=rules)
+    with contextlib.closing(Database(str(db), create=False)) as database:
+        assert finding.current_studies(database, "gemm", {"m": 6, "bias": 0}) == [wanted]
+        assert finding.current_studies(database, "gemm", {"m": 6, "bias": 1}) == [biased]
+
+
+@pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
+def test_a_full_shape_from_a_client_is_taken_as_it_is(template):
+    full = shapes.complete(template, template.example)
+    assert vetting.shape(template, json.loads(json.dumps(full))) == full
+
+
+def test_no_shape_names_a_file_or_holds_free_text(tmp_path):
+    (file := tmp_path / "lengths.json").write_text("[3, 4]")
+    for given in (f"h=2,d=32,lengths={file}", f"h=2 d=32 LENGTHS = {file}", {"h": 2, "d": 32, "Lengths": str(file)}):
+        with pytest.raises(BadInput, match="no file or free text for lengths"):
+            vetting.shape(TEMPLATES["attn-varlen"], given)
+    with pytest.raises(BadInput, match="choices"):
+        vetting.shape(faulty.sound, "n=16,k=16,type=float32")
+    shown = dataclasses.replace(faulty.sound, example={"type": "float32"})
+    assert vetting.shape(shown, "n=16,k=16,type=float32")["type"] == "float32"
+
+
+def test_a_knob_takes_new_numbers_but_no_new_text():
+    card = typical_card("cuda:90")
+    vetting.check_settings(faulty.sound, {}, card, {"splits": ["2"], "FAULT": ["None"]})
+    with pytest.raises(BadInput, match="no new text for knob FAULT"):
+        vetting.check_settings(faulty.sound, {}, card, {"fault": ["raises"]})
+
+
+@pytest.fixture
+def gated():
+    pytest.importorskip("fastapi")
+    from starlette.responses import Response
+    from starlette.testclient import TestClient
+
+    from tuner.serve.gate import Gate
+
+    return TestClient(Gate(Response("in"), "secret", ["Tuner.test"]), base_url="http://localhost:8765")
+
+
+RIGHT = {"Authorization": "Bearer secret"}
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        (RIGHT, 200),
+        ({"Authorization": "Basic YW55OnNlY3JldA=="}, 200),
+        (RIGHT | {"Host": "tuner.test", "Origin": "https://tuner.test", "Sec-Fetch-Site": "same-origin"}, 200),
+        (RIGHT | {"Host": "[::1]:8765"}, 200),
+        ({}, 401),
+        ({"Authorization": "Bearer secre"}, 401),
+        ({"Authorization": "Basic ="}, 401),
+        (RIGHT | {"Host": "other.test"}, 403),
+        (RIGHT | {"Origin": "http://localhost:9"}, 403),
+        (RIGHT | {"Origin": "null"}, 403),
+        (RIGHT | {"Sec-Fetch-Site": "cross-site"}, 403),
+    ],
+)
+def test_the_gate(gated, headers, status):
+    assert gated.get("/", headers=headers).status_code == status
+
+
+def test_a_body_is_json_of_a_limited_size(gated):
+    assert gated.post("/", content="{}", headers=RIGHT | {"Content-Type": "text/plain"}).status_code == 415
+    assert gated.post("/", json="x" * limits.MOST_BODY_BYTES, headers=RIGHT).status_code == 413
+
+
+def test_only_loopback_is_served_without_a_token(monkeypatch, tmp_path):
+    monkeypatch.delenv("TUNER_TOKEN", raising=False)
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    result = tuner("serve", "--host", "0.0.0.0", "--db", tmp_path / "t.db")
+    assert result.exit_code == 2 and "needs a token" in result.stderr
+    result = tuner("serve", "--db", tmp_path / "t.db")
+    assert result.exit_code == 2 and "triton-tuner[serve]" in result.stderr
+
+
+@contextlib.contextmanager
+def scripted(*answers):
+    """A server that gives these statuses and bodies in turn, and what it was asked."""
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, answer = answers[len(asked)]
+            asked.append((self.headers["Authorization"], json.loads(body or "null")))
+            self.send_response(status)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+        do_GET = do_POST
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", asked
+        server.shutdown()
+
+
+def test_the_client_waits_for_a_server_but_follows_no_redirect(monkeypatch):
+    monkeypatch.setenv("TUNER_TOKEN", "secret")
+    monkeypatch.setattr(client, "_RETRY_S", 0)
+    with scripted((503, {}), (307, {})) as (url, asked):
+        result = tuner("search", "--server", url, "--kernel", "gemm", "--shape", "8x8x8")
+    assert result.exit_code == 2 and "redirects" in result.stderr
+    assert [token for token, _ in asked] == ["Bearer secret"] * 2
+
+
+def test_the_client_reads_files_itself(tmp_path):
+    (file := tmp_path / "lengths.json").write_text("[3, 4]")
+    (table := tmp_path / "shapes.csv").write_text("m,n,k,count\n8,16,32,5\n")
+    with scripted(*[(429, {"error": "full"})] * 2) as (url, asked):
+        tuner("search", "--server", url, "--kernel", "attn-varlen", "--shape", f"h=2,d=32,lengths={file}")
+        result = tuner("search", "--server", url, "--kernel", "gemm", "--shapes", table)
+    assert (result.exit_code, result.stderr) == (1, "error: full\n")
+    varlen, gemm = (body["shapes"][0] for _, body in asked)
+    assert (varlen["shape"]["lengths"], gemm["shape"]["k"], gemm["count"]) == ("3/4", 32, 5)
