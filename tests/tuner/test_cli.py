@@ -66,3 +66,8 @@ def test_best_shows_the_winner_and_suggests_a_kernel(tmp_path):
     store_winner(tmp_path / "t.db", {"m": 64}, {"B": 1}, default={"B": 2})
     assert "10.00 us  B=1  (2.00x the default)" in tuner("best", "--db", tmp_path / "t.db").stdout
     assert "did you mean gemm" in tuner("best", "--db", tmp_path / "t.db", "--kernel", "gem").stderr
+
+
+def test_a_stray_url_is_quoted_without_its_password():
+    result = tuner("best", "postgresql://me:secret@127.0.0.1/db")
+    assert (result.exit_code, "me@127.0.0.1" in result.stderr, "secret" in result.stderr) == (2, True, False)

@@ -1,13 +1,29 @@
 """The `tuner` command. Each subcommand's module is light; what needs torch is imported when it runs."""
 
 import logging
+import re
 import sys
 import traceback
 from typing import Any
 
 import click
 
-from tuner.cli import bench, best, db, devices, export, kernels, replay, report, run, screen, search, shapes, verify
+from tuner.cli import (
+    bench,
+    best,
+    db,
+    devices,
+    export,
+    kernels,
+    replay,
+    report,
+    run,
+    screen,
+    search,
+    serve,
+    shapes,
+    verify,
+)
 from tuner.errors import TunerError, described
 from tuner_db import StoreError
 
@@ -51,7 +67,8 @@ def _explained(error: Exception) -> tuple[str, int]:
         case TunerError():
             return str(error), error.exit_status
         case click.ClickException():
-            return error.format_message(), error.exit_code
+            # It may quote a stray database URL.
+            return re.sub(r"(://[^:/\s]*):\S*@", r"\1@", error.format_message()), error.exit_code
         case StoreError():
             return str(error), 2
         case ModuleNotFoundError(name="triton"):
@@ -66,5 +83,5 @@ def main() -> None:
     """Search Triton kernel configs, check every one, and export the winners as pinned tables."""
 
 
-for module in (search, shapes, best, export, verify, report, run, bench, screen, replay, db, kernels, devices):
+for module in (search, shapes, best, export, verify, report, run, bench, screen, replay, serve, db, kernels, devices):
     main.add_command(module.command)

@@ -36,7 +36,7 @@ def run(request: Request) -> tuple[dict[str, Any], list[fewer.Cut]]:
     studies = results.read(request.db, request.kernel)
     chosen = picks.winners(studies, request.allow_interpreter)
     picks.warn_of_gaps(studies, chosen, request.allow_interpreter)
-    if _examined(request, chosen):
+    if examined(request, chosen):
         chosen = picks.winners(results.read(request.db, request.kernel), request.allow_interpreter)
     cuts = list(fewer.cuts(chosen, request.max_configs)) if request.max_configs else []
     if cuts:
@@ -55,7 +55,7 @@ def run(request: Request) -> tuple[dict[str, Any], list[fewer.Cut]]:
     return built, cuts
 
 
-def _examined(request: Request, chosen: list[Pick]) -> bool:
+def examined(request: Request, chosen: list[Pick]) -> bool:
     device = request.device.lower()
     if device == "none" or (device == "auto" and not any(any(Path("/dev").glob(node)) for node in _GPU_NODES)):
         return False
