@@ -14,7 +14,10 @@ import uuid
 import pytest
 
 from tests.support import DOUBLE, ROOT, processes_with, store_winner, tuner, tuner_json, wait_until
+from tuner.errors import BadInput
 from tuner.serve import limits
+from tuner.serve.catalogue import Catalogue
+from tuner.serve.machine import Site
 from tuner_db import Store
 
 pytest.importorskip("fastapi")
@@ -202,3 +205,17 @@ def test_a_job_outlives_its_server_and_is_run_by_one_at_a_time(tmp_path):
         with Store(str(second.db)) as store:
             assert store.studies()[0].trials[:3] == before
         assert [job["state"] for job in second.call("/v1/jobs")[1]["jobs"]] == ["done"]
+
+
+def test_a_template_that_an_edit_breaks_stops_only_itself(tmp_path):
+    source, file = (ROOT / "examples" / "double.py").read_text(), tmp_path / "own.py"
+    file.write_text(source)
+    with contextlib.closing(Catalogue([f"{file}:double"], Site("cpu,cpu", None))) as catalogue:
+        assert [catalogue.machine.has(text) for text in ("cpu", "CPU,cpu", "cuda")] == [True, True, False]
+        before = catalogue.versions(["double", "gemm"])
+        file.write_text("def (")
+        assert catalogue.versions(["gemm"])[-1] == before[-1]
+        with pytest.raises(BadInput, match=r"cannot load double.*SyntaxError"):
+            catalogue.key("double", "n=8")
+        file.write_text(source)
+        assert catalogue.versions(["double", "gemm"]) == before

@@ -5,6 +5,7 @@ import logging
 import math
 import socket
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,7 +27,9 @@ log = logging.getLogger(__name__)
 _MODEL = "accelerator_type:"
 # More than a bench's trials in flight, with those that it has abandoned.
 _CALLS_AT_ONCE = 128
-_CONNECT_S, _CLOSE_S, _QUIET_S, _POLL_S = 10, 5, 30, 0.5
+_CONNECT_S, _CLOSE_S, _POLL_S = 10, 5, 0.5
+# Longer than a worker takes to start on a free device.
+_QUIET_S = 10
 
 
 class Cluster:
@@ -63,7 +66,7 @@ class Cluster:
                 max_concurrency=_CALLS_AT_ONCE, max_restarts=-1, max_task_retries=-1,
             )  # fmt: skip
             handle = actor.remote(packed, self._kind, timeout_s, shapes * trials, 1 / self._densest[model])
-            return RemoteBench(handle, f"a Ray worker's {model.removeprefix(_MODEL) or self._kind}")
+            return RemoteBench(handle, f"a device ({model.removeprefix(_MODEL) or self._kind})")
 
         with contextlib.ExitStack() as stack:
             yield [
@@ -82,7 +85,10 @@ class RemoteBench:
         self._ready, self._closing, self._closed = False, threading.Lock(), False
 
     def __enter__(self) -> Self:
-        self.setup, self.info, self.check, self.width = self.wait(self.actor.describe.remote(), "Ray to place")
+        start = time.monotonic()
+        self.wait(self.actor.__ray_ready__.remote(), "Ray to find")
+        self._queued_s = time.monotonic() - start
+        self.setup, self.info, self.check, self.width = self.wait(self.actor.describe.remote())
         self._ready = True
         return self
 
@@ -97,7 +103,8 @@ class RemoteBench:
                 self.threads.shutdown(wait=False)
 
     def claim(self) -> float:
-        return self.wait(self.actor.on_bench.remote(self.setup, "claim"), "another search to be done with")
+        call = self.actor.on_bench.remote(self.setup, "claim")
+        return self._queued_s + self.wait(call, "another search to be done with")
 
     def track(self, shape: Shape, seed: int) -> "RemoteTrack":
         return RemoteTrack(self, shape, seed)

@@ -2,23 +2,23 @@
 
 import functools
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tuner.errors import BadInput, TunerError
 from tuner.measure.worker import START_TIMEOUT_S, Worker, WorkerLost
-from tuner.serve.machine import Machine, Site
+from tuner.serve.machine import Site, probe
 
 _READ_TIMEOUT_S = 30
 
 
 class Catalogue:
     def __init__(self, registered: Sequence[str], site: Site) -> None:
-        self._make = functools.partial(_reader, registered)
+        self._registered = registered
         self._lock = threading.RLock()
-        self._worker = Worker(self._make, {})
+        self._worker = Worker(functools.partial(_reader, registered, {}), {})
         try:
-            self.machine: Machine = self._worker.call("probe", site, timeout_s=START_TIMEOUT_S, phase="start-up")
+            self.machine = probe(site)
             self.specs: dict[str, str] = self._ask("open")
         except BaseException:
             self.close()
@@ -35,23 +35,23 @@ class Catalogue:
         self, given: Sequence[Mapping[str, Any]], settings: Mapping[str, Sequence[str]]
     ) -> list[dict[str, Any]]:
         with self._lock:
-            self._refresh()
+            self._refresh([entry["kernel"] for entry in given])
             return self._ask("entries", given, settings, self.machine.hardware)
 
-    def versions(self, kernels: Iterable[str]) -> list[str]:
+    def versions(self, kernels: Sequence[str]) -> list[str]:
         """All that a search of these would depend on, were it run now."""
         with self._lock:
-            self._refresh()
+            self._refresh(kernels)
             return [*self.machine.versions, *(self._ask("version", name) for name in kernels)]
 
-    def _refresh(self) -> None:
-        if self._ask("edited"):
+    def _refresh(self, kernels: Sequence[str]) -> None:
+        if self._ask("edited") or self._ask("lacks", kernels):
             self._worker.close()
 
     def _ask(self, method: str, *args: Any) -> Any:
         with self._lock:
             if self._worker.closed:
-                self._worker = Worker(self._make, {})
+                self._worker = Worker(functools.partial(_reader, self._registered, self.specs), {})
                 try:
                     self.specs = self._worker.call("open", timeout_s=START_TIMEOUT_S, phase="start-up")
                 except (TunerError, WorkerLost) as error:
@@ -67,7 +67,7 @@ class Catalogue:
                 raise TunerError(f"the request could not be read, so send it again: {error}") from error
 
 
-def _reader(registered: Sequence[str], report: object) -> Any:
+def _reader(registered: Sequence[str], offered: Mapping[str, str], report: object) -> Any:
     from tuner.serve.reader import Reader
 
-    return Reader(registered)
+    return Reader(registered, offered)

@@ -1,10 +1,11 @@
 """What the server's devices are, which decides whose jobs it takes and whether old results still hold."""
 
+import contextlib
 import pickle
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tuner.measure.worker import START_TIMEOUT_S
+from tuner.measure.worker import START_TIMEOUT_S, Worker
 
 
 class Site(NamedTuple):
@@ -16,23 +17,42 @@ class Site(NamedTuple):
 
 @dataclass(frozen=True)
 class Machine:
-    """The first of the devices."""
-
-    label: str  # as --device takes it, unless it is remote
-    remote: bool
+    kind: str
+    labels: tuple[str, ...]  # of the devices on this host, as --device takes them
+    # The rest is the first device's.
     model: str
     interpreted: bool
     versions: tuple[str, ...]
     hardware: bytes  # pickled, since reading it would bring torch into the server
 
+    def has(self, devices: str) -> bool:
+        known = {"auto", self.kind, f"{self.kind}:all", *self.labels}
+        return all(device.strip() in known for device in devices.lower().split(","))
+
 
 def probe(site: Site) -> Machine:
-    from tuner import fleet
-    from tuner_kernels.registry import TEMPLATES
+    # In a child that ends at once, since Ray kills a process that has lost its cluster.
+    with contextlib.closing(Worker(_Probe, {})) as worker:
+        return worker.call("describe", site, timeout_s=START_TIMEOUT_S, phase="start-up")
 
-    # A bench needs a template to start, and any will do.
-    kernel = next(iter(TEMPLATES))
-    with fleet.choose(*site).seats(kernel, START_TIMEOUT_S, shapes=1, trials=0) as groups, groups[0][0] as seat:
-        setup, hardware = seat.setup, pickle.dumps(seat.info.hardware)
-        versions = setup.variant, setup.driver, setup.timer, setup.triton
-        return Machine(seat.label, bool(site.ray), setup.device, setup.interpreted, versions, hardware)
+
+class _Probe:
+    def __init__(self, report: object) -> None:
+        pass
+
+    def describe(self, site: Site) -> Machine:
+        from tuner import fleet
+        from tuner_kernels.registry import TEMPLATES
+
+        # A bench needs a template to start, and any will do.
+        kernel = next(iter(TEMPLATES))
+        with fleet.choose(*site).seats(kernel, START_TIMEOUT_S, shapes=1, trials=0) as groups, groups[0][0] as seat:
+            setup, hardware = seat.setup, seat.info.hardware
+        return Machine(
+            kind={"hip": "cuda"}.get(hardware.backend, hardware.backend),
+            labels=() if site.ray else tuple(group[0].label for group in groups),
+            model=setup.device,
+            interpreted=setup.interpreted,
+            versions=(setup.variant, setup.driver, setup.timer, setup.triton),
+            hardware=pickle.dumps(hardware),
+        )

@@ -11,7 +11,7 @@ from typing import Any
 
 from tuner import templates
 from tuner.errors import BadInput, unknown
-from tuner.serve import machine, vetting
+from tuner.serve import vetting
 from tuner_db import canonical
 from tuner_kernels import Template
 from tuner_kernels.fingerprint import fingerprint
@@ -21,21 +21,25 @@ _SPARE_BYTES = 2**30
 
 
 class Reader:
-    def __init__(self, registered: Sequence[str]) -> None:
+    def __init__(self, registered: Sequence[str], offered: Mapping[str, str]) -> None:
+        """`offered` is what `open` gave before an edit. One of those that no longer loads stops only itself."""
         before = set(sys.modules)
         self._templates = dict(TEMPLATES)
         self._specs = {name: name for name in TEMPLATES}
         self._files: dict[str, Path] = {}
-        for spec in registered:
-            self._register(spec)
+        self._broken: dict[str, str] = {}
+        for name, spec in offered.items() or (("", spec) for spec in registered):
+            try:
+                self._register(spec)
+            except BadInput as error:
+                if not offered:
+                    raise
+                self._broken[name], self._specs[name] = f"the server cannot load {name}: {error}", spec
         folders = {path.parent for path in self._files.values()}
         imported = (getattr(sys.modules[name], "__file__", None) for name in set(sys.modules) - before)
         helpers = (Path(file) for file in imported if file and folders & set(Path(file).parents))
         self._digests = {path: _digest(path) for path in (*self._files.values(), *helpers)}
         self._versions: dict[str, str] = {}
-
-    def probe(self, site: machine.Site) -> machine.Machine:
-        return machine.probe(site)
 
     def open(self) -> dict[str, str]:
         """Each kernel's name, with what `--kernel` takes for it. From here on, memory is limited."""
@@ -47,11 +51,15 @@ class Reader:
     def edited(self) -> bool:
         return any(_digest(path) != digest for path, digest in self._digests.items())
 
+    def lacks(self, names: Sequence[str]) -> bool:
+        """Whether one of these failed to load, and so may have been mended in a file that is not watched."""
+        return any(name.lower() == broken.lower() for name in names for broken in self._broken)
+
     def version(self, name: str) -> str:
         """With the file's own text, since a wider space leaves the fingerprint as it was."""
         if name not in self._versions:
             file = self._files.get(name)
-            self._versions[name] = fingerprint(self._templates[name]) + (self._digests[file] if file else "")
+            self._versions[name] = fingerprint(self._template(name)) + (self._digests[file] if file else "")
         return self._versions[name]
 
     def key(self, kernel: str, text: str) -> tuple[str, dict[str, Any]]:
@@ -73,6 +81,9 @@ class Reader:
         return list(found.values())
 
     def _template(self, name: str) -> Template:
+        for broken, error in self._broken.items():
+            if broken.lower() == name.lower():
+                raise BadInput(error)
         for template in self._templates.values():
             if template.name.lower() == name.lower():
                 return template

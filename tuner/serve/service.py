@@ -92,7 +92,7 @@ class Service:
         if device != "none":
             self._check_device(device)
             # As in a local export, only a GPU checks rows unasked.
-            device = "none" if machine.remote or (device == "auto" and machine.interpreted) else machine.label
+            device = "none" if not machine.labels or (device == "auto" and machine.interpreted) else machine.labels[0]
         return self._chore("export", asked, device, self.catalogue.specs)
 
     def dashboard(self) -> str:
@@ -114,9 +114,9 @@ class Service:
         return dataclasses.replace(job, news={}, ending=answer)
 
     def _check_device(self, wanted: str) -> None:
-        label = self.catalogue.machine.label
-        if wanted.lower() not in ("auto", label, label.partition(":")[0]):
-            raise BadInput(f"this server runs on {label}, not {wanted}: drop --device, or use another server")
+        if not (machine := self.catalogue.machine).has(wanted):
+            own = ",".join(machine.labels) or machine.kind
+            raise BadInput(f"this server runs on {own}, not {wanted}: drop --device, or use another server")
 
     def _chore(self, method: str, *args: Any) -> Any:
         # Waiting here would use up the threads that the other routes need.
