@@ -23,7 +23,7 @@ def imports(folder):
     [
         ("kernels", ("tuner_kernels", "torch", "triton", "transformers")),
         ("kernels/tuner_kernels/jit", ("tuner_kernels.jit", "triton")),
-        ("db", ("tuner_db", "sqlalchemy", "alembic")),
+        ("db", ("tuner_db", "sqlalchemy", "alembic", "psycopg")),
         ("reports", ("tuner_reports", "tuner_db", "plotly")),
     ],
 )

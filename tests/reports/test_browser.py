@@ -11,7 +11,7 @@ from tuner_db import Outcome, Store
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
-pytestmark = pytest.mark.skipif(not (CHROMIUM or os.environ.get("CI")), reason="needs Chromium on the PATH")
+pytestmark = [pytest.mark.service, pytest.mark.skipif(not (CHROMIUM or os.environ.get("CI")), reason="needs Chromium")]
 
 
 @pytest.fixture(scope="module")
