@@ -18,7 +18,9 @@ def current_studies(database: Database, kernel: str, key: dict[str, Any]) -> lis
             defaults = setup.key_rules["defaults"]
             # The text only narrows the rows down. One from before a key was added lacks it, and means its default.
             spelt = [canonical({name: value})[1:-1] for name, value in key.items() if defaults.get(name) != value]
-            likely = [StudyRow.key.contains(text, autoescape=True) for text in spelt]
+            # A backend may keep a digest in place of a long text, and that rules nothing out.
+            digest = ~StudyRow.key.startswith("{")
+            likely = [StudyRow.key.contains(text, autoescape=True) | digest for text in spelt]
             rows = connection.execute(
                 sa.select(StudyRow.id, StudyRow.shape).where(StudyRow.setup_id == setup.id, *likely)
             )
