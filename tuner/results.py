@@ -42,7 +42,7 @@ def as_json(study: Study, default: dict[str, Any] | None = None) -> dict[str, An
     return {
         "kernel": setup.kernel,
         "shape": study.key,
-        "sample": {name: value for name, value in study.shape.items() if name not in study.key},
+        "sample": study.sample,
         "device": setup.device,
         "timing": setup.timing,
         "stale": study.stale,

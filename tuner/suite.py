@@ -31,8 +31,8 @@ def run(name: str, device: Device, watch: Callable[[str], loop.Progress], **opti
 def row(study: Study) -> dict[str, Any]:
     assert study.work and study.ceilings and study.race
     us = study.race.ours.us
-    tflops, gb_per_s = study.work["flops"] / us / 1e6, study.work["bytes"] / us / 1e3
-    shares = {"compute": tflops / study.ceilings["tflops"], "memory": gb_per_s / study.ceilings["gb_per_s"]}
+    rates, ceilings = study.rates(us), study.ceilings
+    shares = {"compute": rates["tflops"] / ceilings["tflops"], "memory": rates["gb_per_s"] / ceilings["gb_per_s"]}
     bound = max(shares, key=lambda limit: shares[limit])
     return {
         "kernel": study.setup.kernel,
@@ -40,8 +40,7 @@ def row(study: Study) -> dict[str, Any]:
         "label": spelled(study.short_shape),
         "config": study.race.ours.config,
         "us": us,
-        "tflops": tflops,
-        "gb_per_s": gb_per_s,
+        **rates,
         "bound": bound,
         "share_of_ceiling": shares[bound],
         "peers": {name: {"us": peer.us, "ratio": peer.us / us} for name, peer in study.race.peers.items()},

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,8 +78,8 @@ def _kernel(
     template, verdicts = templates.load(spec), []
     with alone(spec, device, _TIMEOUT_S) as bench:
         model = bench.setup.device
-        here = [row for row in rows if row.device in (model, tables.alias_of(model))]
-        judges = [_Judge(bench, template, row) for row in here]
+        here = (model, tables.alias_of(model))
+        judges = [_Judge(bench, template, row) for row in rows if row.device in here]
         progress = watch(template.name)
         for done, judge in enumerate(judges, 1):
             verdicts.append(verdict := judge.verdict(request.slack))
@@ -91,7 +90,7 @@ def _kernel(
         job.run(job.Request(spec, list(map(spelled, failed)), request.db, retry="all"), device, watch)
     for judge in judges if request.retune else ():
         judge.store_near(request.db, spec)
-    elsewhere = (row for row in rows if row not in here)
+    elsewhere = (row for row in rows if row.device not in here)
     return verdicts + [Verdict(row, "skipped", f"it is for {row.device}, and this is {model}") for row in elsewhere]
 
 
@@ -130,8 +129,8 @@ class _Judge:
         if isinstance(times := self._track.race(racing), Outcome):
             return Verdict(row, "wrong", f"{times.status}: {gist(times.message)}")
         self._finalists = [final.summary(config, each) for config, each in zip(racing, times, strict=True)]
-        us = statistics.median(times[0])
-        default_us = statistics.median(times[-1]) if racing[-1] == self._default else None
+        us = self._finalists[0].us
+        default_us = self._finalists[-1].us if racing[-1] == self._default else None
         slower = []
         # A row may have been exported slower than the default, to share a config.
         if default_us and us > (1 + slack) * default_us / min(row.gain or 1, 1):

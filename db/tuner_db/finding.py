@@ -6,15 +6,16 @@ import sqlalchemy as sa
 
 from tuner_db.engine import Database
 from tuner_db.models import SetupRow, StudyRow
+from tuner_db.store import current_setups
 from tuner_db.texts import canonical
 
 
 def current_studies(database: Database, kernel: str, key: dict[str, Any]) -> list[int]:
     """The ids of the studies of that key that are not stale, on every device and with any sample."""
-    setups = sa.select(SetupRow.id, SetupRow.device, SetupRow.key_rules).filter_by(kernel=kernel)
+    setups = sa.select(SetupRow).filter_by(kernel=kernel)
     found = []
     with database.transaction(write=False) as connection:
-        for setup in {row.device: row for row in connection.execute(setups.order_by(SetupRow.searched_at))}.values():
+        for setup in current_setups(connection.execute(setups)):
             defaults = setup.key_rules["defaults"]
             # The text only narrows the rows down. One from before a key was added lacks it, and means its default.
             spelt = [canonical({name: value})[1:-1] for name, value in key.items() if defaults.get(name) != value]

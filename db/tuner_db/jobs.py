@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
-from tuner_db.engine import Database, StoreError
+from tuner_db.engine import Database
 from tuner_db.models import JobRow
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
@@ -47,13 +47,14 @@ class Jobs:
     def add(self, key: str, device: str, kernels: list[str], request: dict[str, Any], most: int) -> tuple[Job, bool]:
         """The open job with this key, and whether it is new. At most `most` jobs are open."""
         values = {"key": key, "open_key": key, "device": device, "kernels": kernels, "request": request}
-        try:
-            return self._add(values, most)
-        except StoreError as error:
-            # Where writers run side by side, another server may have added it since we looked.
-            if not isinstance(error.__cause__, sa.exc.IntegrityError):
-                raise
-            return self._add(values, most)
+        with self._database.transaction(write=True) as connection:
+            if row := connection.execute(_select(Job).where(JobRow.open_key == key)).first():
+                return Job(**row._asdict()), False
+            if connection.execute(sa.select(sa.func.count()).where(JobRow.state.in_(OPEN))).scalar_one() >= most:
+                raise QueueFull
+            fresh = {"state": "queued", "turn": 0, "beats": 0, "spent_s": 0.0, "news": {}, "ending": {}}
+            added = sa.insert(JobRow).values(values | fresh | {"submitted_at": time.time()})
+            return Job(**connection.execute(added.returning(*_columns(Job))).one()._asdict()), True
 
     def get(self, job_id: int) -> Job | None:
         return next(iter(self._read(Job, _select(Job).where(JobRow.id == job_id))), None)
@@ -93,16 +94,6 @@ class Jobs:
     def cancel(self, job_id: int) -> bool:
         still_open = sa.update(JobRow).where(JobRow.id == job_id, JobRow.state.in_(OPEN))
         return self._changed(still_open.values(state="cancelled", open_key=None, ended_at=time.time()))
-
-    def _add(self, values: dict[str, Any], most: int) -> tuple[Job, bool]:
-        with self._database.transaction(write=True) as connection:
-            if row := connection.execute(_select(Job).where(JobRow.open_key == values["key"])).first():
-                return Job(**row._asdict()), False
-            if connection.execute(sa.select(sa.func.count()).where(JobRow.state.in_(OPEN))).scalar_one() >= most:
-                raise QueueFull
-            fresh = {"state": "queued", "turn": 0, "beats": 0, "spent_s": 0.0, "news": {}, "ending": {}}
-            added = sa.insert(JobRow).values(values | fresh | {"submitted_at": time.time()})
-            return Job(**connection.execute(added.returning(*_columns(Job))).one()._asdict()), True
 
     def _read(self, kind: type, query: sa.Select[Any]) -> list[Any]:
         with self._database.transaction(write=False) as connection:

@@ -121,6 +121,11 @@ class Study:
     def trial(self, config: Config) -> Trial | None:
         return next((trial for trial in self.trials if trial.config == config), None)
 
+    def rates(self, us: float) -> dict[str, float]:
+        """Of its work done in that time, under the names that `ceilings` has."""
+        assert self.work
+        return {"tflops": self.work["flops"] / us / 1e6, "gb_per_s": self.work["bytes"] / us / 1e3}
+
     @property
     def best(self) -> Finalist | None:
         """The final's winner, unless it has failed since."""
@@ -166,6 +171,12 @@ class Study:
     def key(self) -> dict[str, Any]:
         """The part of the shape that the runtime can know."""
         return {name: value for name, value in self.shape.items() if name not in self.key_rules.get("sample", ())}
+
+    @property
+    def sample(self) -> dict[str, Any]:
+        """The rest of the shape, which only inputs need."""
+        key = self.key
+        return {name: value for name, value in self.shape.items() if name not in key}
 
     @property
     def short_shape(self) -> dict[str, Any]:

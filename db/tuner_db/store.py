@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import sqlalchemy as sa
@@ -139,10 +139,8 @@ class Store:
             sa.select(TrialRow).where(TrialRow.study_id.in_(ids)),
             sa.select(FinalRow).where(FinalRow.study_id.in_(ids)),
         )
-        # Merged setups can tie, and ids depend on the order of the merges.
-        setups = sorted(setups, key=lambda row: (row.searched_at, dataclasses.astuple(_record(Setup, row))))
         by_id = {setup.id: setup for setup in setups}
-        current = set({(setup.kernel, setup.device): setup.id for setup in setups}.values())
+        current = {setup.id for setup in current_setups(setups)}
         trials = defaultdict(list)
         for row in sorted(trial_rows, key=lambda row: (row.finished_at, row.id)):
             trials[row.study_id].append(Trial(row.config, _record(Outcome, row), row.finished_at))
@@ -167,6 +165,13 @@ class Store:
             )
             for row in sorted(studies, key=lambda row: by_id[row.setup_id].searched_at)
         ]
+
+
+def current_setups(rows: Iterable[sa.Row[Any]]) -> list[sa.Row[Any]]:
+    """The setup last searched, for each kernel and device. The studies of all others are stale."""
+    # Merged setups can tie, and ids depend on the order of the merges.
+    ordered = sorted(rows, key=lambda row: (row.searched_at, dataclasses.astuple(_record(Setup, row))))
+    return list({(row.kernel, row.device): row for row in ordered}.values())
 
 
 def _names(record: Setup | Screening) -> dict[str, Any]:

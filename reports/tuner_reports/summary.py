@@ -45,7 +45,6 @@ def _peers(study: Study) -> list[dict[str, Any]]:
 def _rates(study: Study) -> dict[str, Any] | None:
     if not (study.best and study.work and min(study.work.values()) > 0):
         return None
-    flops, moved, us = study.work["flops"], study.work["bytes"], study.best.us
-    rates = {"tflops": flops / us / 1e6, "gb_per_s": moved / us / 1e3}
+    flops, moved, rates = study.work["flops"], study.work["bytes"], study.rates(study.best.us)
     share = max(rates[name] / study.ceilings[name] for name in rates) if study.ceilings else None
     return rates | {"flops": flops, "intensity": flops / moved, "share": share, "ceilings": study.ceilings}

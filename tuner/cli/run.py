@@ -1,4 +1,3 @@
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from tuner_db import gist, spelled
 
 
 @click.command("run")
-@click.option("--kernel", required=True, metavar="NAME|FILE.py:NAME", help="A built-in template, or your own.")
+@options.kernel
 @click.option("--shape", required=True, help="name=value pairs, or sizes as 64x64x64.")
 @click.option("--config", default="", metavar="KNOB=a,...", help="Knobs that are left out take the default's values.")
 @click.option("--dump-ir", type=click.Path(path_type=Path), metavar="DIR", help="Write each stage of the compile here.")
@@ -28,7 +27,7 @@ def command(device: str, as_json: bool, **request: Any) -> None:
     with display.progress():
         config, outcome = reproduce.run(reproduce.Request(**request), chosen)
     if as_json:
-        fields = {name: dataclasses.asdict(outcome)[name] for name in ("status", "phase", "message", "us")}
+        fields = {name: getattr(outcome, name) for name in ("status", "phase", "message", "us")}
         display.print_json({"config": config, "timing": chosen.timing, **fields})
     else:
         click.echo(f"{spelled(config)}\n" + (f"ok: {outcome.us:,.2f} us" if outcome.us else outcome.message))

@@ -36,5 +36,5 @@ def _row(pick: Pick) -> dict[str, Any]:
         "gain": pick.gain and round(pick.gain, 3),
         "timing": study.setup.timing,
         "near": pick.trial.outcome.facts.get("near"),
-        "sample": {name: value for name, value in study.shape.items() if name not in study.key},
+        "sample": study.sample,
     }

@@ -42,7 +42,6 @@ class Agenda:
         self._first = sorted(self.retries + fresh[: self._room], key=lambda config: config != space.default)
         self._room -= len(fresh[: self._room])
 
-        self._candidates, self._effort = candidates, budget.effort
         self._spill_free, self._last = candidates.mask(leads.spill_free), candidates.mask(leads.last)
         # Trials of other values say little of today's.
         widened = study.final and study.final.reach and not _covers(study.final.reach, space)
@@ -56,7 +55,8 @@ class Agenda:
     @property
     def left(self) -> int:
         """How many more trials there will be, as far as can be told."""
-        compiles = max(self._effort.most - self._compiles - len(self._first), 0) if self._effort else self._room
+        effort = self._budget.effort
+        compiles = max(effort.most - self._compiles - len(self._first), 0) if effort else self._room
         return len(self._first) + min(self._room, compiles)
 
     @property
@@ -87,12 +87,13 @@ class Agenda:
             self._built_flying.remove(config)
 
     def _propose(self, built: Sequence[Config]) -> Config | None:
-        effort, untried = self._effort, self._proposer.untried
+        effort, untried = self._budget.effort, self._proposer.untried
         if built:
             if len(self._built_flying) >= _BUILT_IN_FLIGHT:
                 return None
             least_gain = (effort or EFFORTS["normal"]).least_gain
-            if (config := self._proposer.ask(self._candidates.mask(built), least_gain * _BUILT_PRICE)) is not None:
+            config = self._proposer.ask(self._space.candidates.mask(built), least_gain * _BUILT_PRICE)
+            if config is not None:
                 return config
             if self._built_flying:
                 return None
@@ -108,10 +109,12 @@ class Agenda:
         """Other shapes' binaries stand in for most of the fewest trials, and for all if they include the likeliest."""
         if self._trials >= effort.fewest and not built:
             return True
-        if built and self._owed is None:
+        if built and not self._space.candidates.modelled:
+            self._owed = effort.fewest / 2
+        elif built and self._owed is None:
             likely = opening(self._space, self._budget)
             prepared = sum(config in built for config in likely) > len(likely) / 2
-            self._owed = effort.fewest / 2 if not self._candidates.modelled else 0 if prepared else effort.fewest / 4
+            self._owed = 0 if prepared else effort.fewest / 4
         return self._owed is not None and self._compiles >= self._owed
 
 
