@@ -6,11 +6,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from tuner_kernels.dtypes import ALL_NAMES
 from tuner_kernels.gemm.fusion import Fusion, widening
 from tuner_kernels.jit.gemm import gemm_kernel, join_kernel
 from tuner_kernels.operands import Operand, cdiv, load_style, start
 from tuner_kernels.template import Config
-from tuner_kernels.vendors import hardware_of
+from tuner_kernels.vendors import hardware_of, ptx
 
 # Past this size an index could overflow 32 bits, which is all that descriptors take.
 LONGEST_NARROW = 2**30
@@ -41,9 +42,10 @@ def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     sums = Operand(parts, (0, 1, 2, 3))
     _multiply(knobs, a, b, sums, Fusion(parts.dtype, "raw", fusion.pre, fusion.tf32), splits)
     residual = (None, None) if fusion.residual is None else _stored(fusion.residual).pointers()
+    sm = ptx.capability()
     join_kernel[(len(parts) * cdiv(m, _JOIN_ROWS) * cdiv(n, _JOIN_COLS),)](
         *sums.pointers(), *_stored(out).pointers(), *_vectors(fusion), *residual, splits, m, n,
-        _act(fusion), _sum_type(a), max(m, width) > LONGEST_NARROW, _JOIN_ROWS, _JOIN_COLS,
+        _act(fusion), _sum_type(a), _index_type(m, width), sm, _JOIN_ROWS, _JOIN_COLS, **ptx.early_start(sm),
     )  # fmt: skip
     return out
 
@@ -53,8 +55,8 @@ def _check(config: Config) -> None:
     for name, least in (("SPLIT_K", 1), ("GROUP_M", 1), ("PERSISTENT", 0)):
         if config[name] < least:
             raise ValueError(f"config's {name} is {config[name]}: use {least} or more")
-    if config["SUBTILE"] not in (1, 2):
-        raise ValueError(f"config's SUBTILE is {config['SUBTILE']}: use 1 or 2")
+    if config["SUBTILE"] not in (1, 2, 4):
+        raise ValueError(f"config's SUBTILE is {config['SUBTILE']}: use 1, 2 or 4")
 
 
 def _multiply(knobs: Config, a: Tensor, b: Tensor, y: Operand, fusion: Fusion, splits: int | None) -> None:
@@ -62,25 +64,32 @@ def _multiply(knobs: Config, a: Tensor, b: Tensor, y: Operand, fusion: Fusion, s
     a_t, b_t = transposed(a), transposed(b)
     x, w = _stored(a, a_t), _gate_and_up(b, b_t) if fusion.act == "swiglu" else _stored(b, b_t)
     added = [] if fusion.residual is None else [_stored(fusion.residual)]
-    wide = max(m, k, b.shape[-1]) > LONGEST_NARROW
+    index, sm = _index_type(m, k, b.shape[-1]), ptx.capability()
 
-    knobs["LOADS"] = loads = "pointers" if wide else load_style(knobs["LOADS"], x, w, y, *added)
+    knobs["LOADS"] = loads = "pointers" if index is tl.int64 else load_style(knobs["LOADS"], x, w, y, *added)
     bm, bn, bk = knobs["BLOCK_M"], knobs["BLOCK_N"], knobs["BLOCK_K"]
     programs = batch * (splits or 1) * cdiv(m, bm) * cdiv(n, bn)
     if per_core := knobs.pop("PERSISTENT"):
         programs = min(programs, per_core * hardware_of(device).cores)
     knobs.setdefault("APPROX", 0)
-    part = bm, bn // knobs["SUBTILE"]
+    knobs["GROUP_M"] = min(knobs["GROUP_M"], cdiv(m, bm))
     stacked = fusion.act == "swiglu" and loads == "tma" and b_t
+    # The kernel has one spare sum, and a swiglu that is not stacked needs it.
+    bands = ptx.bands(knobs, sm) if ALL_NAMES[a.dtype] == "fp8" and (stacked or fusion.act != "swiglu") else 1
+    rows = bm // bands
+    part = rows, bn // knobs["SUBTILE"]
     start(gemm_kernel, programs, device, loads)(
-        *x.tiled(loads, *((bk, bm) if a_t else (bm, bk))),
+        *x.tiled(loads, *((bk, rows) if a_t else (rows, bk))),
         *w.tiled(loads, *((bn, bk) if b_t else (bk, bn)), heads=1 + stacked),
         *y.tiled(loads, *part),
         *_vectors(fusion),
         *(added[0].tiled(loads, *part) if added else (None, None)),
-        batch, splits, m, n, k,
+        batch if batch > 1 else None, splits, m, n, k,
         A_T=a_t, B_T=b_t, PRE=fusion.pre, ACT=_act(fusion), SUM=_sum_type(a),
-        PRECISION="tf32" if fusion.tf32 else "ieee", WIDE=wide, FLATTEN=bool(per_core), STACKED=stacked, **knobs,
+        PRECISION="tf32" if fusion.tf32 else "ieee", INDEX=index, SM=sm,
+        # Only loads along m gain by its alignment, so otherwise one binary serves every token count.
+        M_STEP=16 if a_t and m % 16 == 0 else 1,
+        FLATTEN=bool(per_core), STACKED=stacked, BANDS=bands, **knobs,
     )  # fmt: skip
 
 
@@ -108,6 +117,10 @@ def _scales(x: Tensor | None, along: int) -> tuple[Any, Any]:
 
 def _act(fusion: Fusion) -> str:
     return "raw" if fusion.out_dtype == torch.int32 else fusion.act
+
+
+def _index_type(*sizes: int) -> Any:
+    return tl.int64 if max(sizes) > LONGEST_NARROW else tl.int32
 
 
 def _whole(a: Tensor) -> bool:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tuner_kernels.jit.math import LOG2_E
+from tuner_kernels.jit.ptx import prefetch
 from tuner_kernels.jit.tiles import load, matrix
 
 # gelu_tanh(x) = x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3))
@@ -30,9 +31,39 @@ def finish(
 
 
 @triton.jit
+def fetch_vectors(
+    b, row, col, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias,
+    R: tl.constexpr, C: tl.constexpr, ACT: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    """Starts a tile's scales and bias on their way to the cache, so that `finish` need not wait for memory."""
+    if ScaleA is not None:
+        prefetch(_scales(ScaleA, sa_strides, b, tl.minimum(row + tl.arange(0, R), M - 1)), SM)
+    for head in tl.static_range(2 if ACT == "swiglu" else 1):
+        n = head * N + tl.minimum(col + tl.arange(0, C), N - 1)
+        if ScaleB is not None:
+            prefetch(_scales(ScaleB, sb_strides, b, n), SM)
+        if Bias is not None:
+            prefetch(Bias + n, SM)
+
+
+@triton.jit
 def halves(acc):
-    """The left and right halves of a tile. Finishing them in turn halves the shared memory that a store needs."""
+    """The left and right halves of a tile."""
     return acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def strips(acc, COUNT: tl.constexpr):
+    """A tile in 1, 2 or 4 strips. Finishing them in turn divides the shared memory that a store needs."""
+    if COUNT == 1:
+        parts = (acc,)
+    elif COUNT == 2:
+        parts = halves(acc)
+    else:
+        left, right = halves(acc)
+        left, right = halves(left), halves(right)
+        parts = left[0], left[1], right[0], right[1]
+    return parts
 
 
 @triton.jit
@@ -40,17 +71,17 @@ def _affine(acc, b, m, n, first, M, N, ScaleA, sa_strides, ScaleB, sb_strides, B
     """`first` is where these N columns start among B's."""
     acc = acc.to(tl.float32)
     if ScaleA is not None:
-        acc *= _scales(ScaleA, sa_strides, b, m, m < M)[:, None]
+        acc *= tl.load(_scales(ScaleA, sa_strides, b, m), m < M, 0.0)[:, None]
     if ScaleB is not None:
-        acc *= _scales(ScaleB, sb_strides, b, first + n, n < N)[None, :]
+        acc *= tl.load(_scales(ScaleB, sb_strides, b, first + n), n < N, 0.0)[None, :]
     if Bias is not None:
         acc += tl.load(Bias + first + n, n < N, 0.0).to(tl.float32)[None, :]
     return acc
 
 
 @triton.jit
-def _scales(Scale, strides, b, index, mask):
-    return tl.load(Scale + tl.cast(b, tl.int64) * strides[0] + index.to(tl.int64) * strides[1], mask, 0.0)
+def _scales(Scale, strides, b, index):
+    return Scale + tl.cast(b, tl.int64) * strides[0] + index.to(tl.int64) * strides[1]
 
 
 @triton.jit
