@@ -11,6 +11,8 @@ from tuner_kernels.template import Shape
 # A row is lent to shapes with each size within this factor of its own, and within this many doublings in all.
 MOST_FACTOR = 4
 _MOST_DISTANCE = 3.0
+# A row's tiles fill the device at its own size. On a larger shape they spill into another wave, which loses more.
+_SMALLER_ROW = 4
 
 _Place = tuple[float, ...]
 
@@ -34,12 +36,12 @@ class Index:
         return next(self._kin(shape), None) is not None
 
     def near(self, shape: Shape) -> Iterator[Row]:
-        """Nearest first, and of two as near the larger."""
+        """Nearest first, where a smaller row counts as further. Of two as near, the larger."""
         found = [
-            (distance, -sum(there), there, here, row)
+            (_distance(here, there), -sum(there), there, here, row)
             for here, rows in self._kin(shape)
             for there, row in rows
-            if (distance := round(math.dist(here, there), 9)) <= _MOST_DISTANCE
+            if round(math.dist(here, there), 9) <= _MOST_DISTANCE
         ]
         for *_, there, here, row in sorted(found, key=lambda entry: entry[:3]):
             if all(abs(a - b) <= math.log2(MOST_FACTOR) + 1e-9 for a, b in zip(here, there, strict=True)):
@@ -49,6 +51,10 @@ class Index:
         for sizes, groups in self._groups.items():
             if (rows := groups.get(_others(shape, sizes))) and (here := _place(shape, sizes)):
                 yield here, rows
+
+
+def _distance(here: _Place, there: _Place) -> float:
+    return round(math.hypot(*(max(b - a, _SMALLER_ROW * (a - b)) for a, b in zip(here, there, strict=True))), 9)
 
 
 def _others(shape: Shape, sizes: Sequence[str]) -> frozenset[Any]:

@@ -11,7 +11,8 @@ from tuner_kernels.attention.keys import MAX_HEAD_SIZE
 from tuner_kernels.operands import cdiv
 from tuner_kernels.template import Shape
 
-TOKENS = (1, 16, 256, 4096)
+# Up to 16 rows are one tile. Above that, rows any further apart than a doubling serve the counts between them badly.
+TOKENS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 _CONTEXT = 4096
 _LARGEST_DECODE_BATCH = 256

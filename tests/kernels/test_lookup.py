@@ -66,8 +66,8 @@ def logged(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-@pytest.mark.parametrize(("m", "row"), [(16, 16), (20, 16), (32, 64), (63, 64), (256, 64), (4, 16)])
-def test_the_nearest_row_serves_and_of_two_the_larger(table, m, row):
+@pytest.mark.parametrize(("m", "row"), [(16, 16), (20, 16), (24, 64), (32, 64), (63, 64), (256, 64), (4, 16)])
+def test_the_nearest_row_serves_and_a_smaller_one_counts_as_further(table, m, row):
     use_table(table(marked(16, 64)))
     assert served(f"{m}x4096x4096") == 100 + row
     assert stats() == {"exact": int(m == row), "near": int(m != row), "default": 0}

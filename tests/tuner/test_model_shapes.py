@@ -28,11 +28,13 @@ def test_llama():
     found = tuner_json("shapes", "--model", LLAMA)
     layer = (6144, 4096, "none"), (4096, 4096, "none"), (14336, 4096, "swiglu"), (4096, 14336, "none")
     each = dict.fromkeys(layer, 32) | {(128256, 4096, "none"): 1}
+    tokens = 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
     assert counts(found, "gemm", "m", "n", "k", "act") == {
-        (m, *shape): count for m in (1, 16, 256, 4096) for shape, count in each.items()
+        (m, *shape): count for m in (1, *tokens) for shape, count in each.items()
     }
-    assert counts(found, "attn", "sq", "h", "hkv", "d", "causal") == {(s, 32, 8, 128, 1): 32 for s in (16, 256, 4096)}
-    assert counts(found, "attn-decode", "b", "sk") == {(1, 4096): 32, (16, 4096): 32, (256, 1024): 32}
+    assert counts(found, "attn", "sq", "h", "hkv", "d", "causal") == {(s, 32, 8, 128, 1): 32 for s in tokens}
+    caches = (1, 4096), (16, 4096), (32, 4096), (64, 4096), (128, 2048), (256, 1024)
+    assert counts(found, "attn-decode", "b", "sk") == dict.fromkeys(caches, 32)
 
 
 @pytest.mark.parametrize(("tp", "h", "hkv"), [(4, 8, 2), (16, 2, 1)])
