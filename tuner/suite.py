@@ -24,14 +24,14 @@ def run(name: str, device: Device, watch: Callable[[str], loop.Progress], **opti
     rows = list(map(row, studies))
     setup = studies[0].setup
     versions = {"triton": setup.triton, "driver": setup.driver}
-    head = {"suite": name, "device": setup.device, "versions": versions, "ceilings": studies[0].ceilings}
+    head = {"suite": name, "device": setup.device, "versions": versions, "ceilings": studies[0].limits}
     return head | {"results": rows, "geomean": geomeans(rows)}
 
 
 def row(study: Study) -> dict[str, Any]:
-    assert study.work and study.ceilings and study.race
+    assert study.work and study.limits and study.race
     us = study.race.ours.us
-    rates, ceilings = study.rates(us), study.ceilings
+    rates, ceilings = study.rates(us), study.limits
     shares = {"compute": rates["tflops"] / ceilings["tflops"], "memory": rates["gb_per_s"] / ceilings["gb_per_s"]}
     bound = max(shares, key=lambda limit: shares[limit])
     return {

@@ -115,16 +115,28 @@ class Study:
     trials: list[Trial]  # in the order in which they ended
     final: Final | None
     work: dict[str, float] | None = None  # "flops" and "bytes", where the template gives them
-    ceilings: dict[str, float] | None = None  # the device's "tflops" and "gb_per_s"
+    ceilings: dict[str, float] | None = None  # the device's "tflops", "tflops_8bit" and "gb_per_s"
     race: Race | None = None
 
     def trial(self, config: Config) -> Trial | None:
         return next((trial for trial in self.trials if trial.config == config), None)
 
     def rates(self, us: float) -> dict[str, float]:
-        """Of its work done in that time, under the names that `ceilings` has."""
+        """Of its work done in that time, under the names that `limits` has."""
         assert self.work
         return {"tflops": self.work["flops"] / us / 1e6, "gb_per_s": self.work["bytes"] / us / 1e3}
+
+    @property
+    def limits(self) -> dict[str, float] | None:
+        """The ceilings that hold for its dtype."""
+        if not self.ceilings:
+            return None
+        compute = "tflops_8bit" if self.has_8bit_ceiling else "tflops"
+        return {"tflops": self.ceilings[compute], "gb_per_s": self.ceilings["gb_per_s"]}
+
+    @property
+    def has_8bit_ceiling(self) -> bool:
+        return self.shape.get("dtype") in ("fp8", "int8") and bool((self.ceilings or {}).get("tflops_8bit"))
 
     @property
     def best(self) -> Finalist | None:

@@ -46,5 +46,6 @@ def _rates(study: Study) -> dict[str, Any] | None:
     if not (study.best and study.work and min(study.work.values()) > 0):
         return None
     flops, moved, rates = study.work["flops"], study.work["bytes"], study.rates(study.best.us)
-    share = max(rates[name] / study.ceilings[name] for name in rates) if study.ceilings else None
-    return rates | {"flops": flops, "intensity": flops / moved, "share": share, "ceilings": study.ceilings}
+    share = max(rates[name] / limits[name] for name in rates) if (limits := study.limits) else None
+    roof = {"ceilings": limits, "ceilings_8bit": study.has_8bit_ceiling}
+    return rates | roof | {"flops": flops, "intensity": flops / moved, "share": share}

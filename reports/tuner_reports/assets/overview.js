@@ -98,7 +98,7 @@ function showLimit(rows) {
     `${plain(marked(nameOf(row), row))}<br>${fixed(row.rates.tflops, 1)} TFLOP/s, ${fixed(row.rates.gb_per_s, 0)} GB/s`, row.id,
   ]), { symbol: SYMBOLS[index % SYMBOLS.length] + (members[0].marks.length ? "-open" : ""), size: 8 }));
   const limited = rated.filter((row) => row.rates.ceilings), intensities = rated.map((row) => row.rates.intensity);
-  const roofs = [...Map.groupBy(limited, (row) => row.device)].map(([device, members], index) => {
+  const roofs = [...Map.groupBy(limited, (row) => row.device + (row.rates.ceilings_8bit ? ", 8-bit" : ""))].map(([device, members], index) => {
     const { tflops, gb_per_s } = (members.find((row) => !row.marks.length) ?? members[0]).rates.ceilings;
     const ridge = (1e3 * tflops) / gb_per_s, x = [Math.min(ridge, ...intensities) / 2, ridge, 2 * Math.max(ridge, ...intensities)];
     return {
@@ -109,7 +109,7 @@ function showLimit(rows) {
   });
   const shares = limited.map((row) => row.rates.share);
   fill("limit-answer", shares.length
-    ? `The winners reach ${fixed(100 * geomean(shares), 0)}% (geomean) of the nearer ceiling: a large bf16 product, or a large copy.`
+    ? `The winners reach ${fixed(100 * geomean(shares), 0)}% (geomean) of the nearer ceiling: a large product, or a large copy.`
     : ["The device's ceilings are not measured. Search again with ", code("--peers"), " to add them."]);
   const chart = (id, title, traces, x) => draw(id, title, traces, {
     height: 380, showlegend: true, margin: { l: 10, r: 14, t: 40, b: 10 }, legend: { orientation: "h", yref: "container", y: 0, x: 0 },
