@@ -1,6 +1,6 @@
 """The `gemm` suite on a Hopper GPU, from empty Triton caches: our search, @triton.autotune, and a longer search.
 
-python benchmarks/search_speed.py [TIMES_AS_LONG]
+python benchmarks/search_speed.py [FOLDER]
 """
 
 import functools
@@ -28,6 +28,7 @@ from tuner_kernels.suites import suites
 from tuner_kernels.vendors import hardware_of
 
 GEMM, TEXTS = TEMPLATES["gemm"], suites()["gemm"][1]
+TIMES_AS_LONG = 10
 KNOBS = "BLOCK_M", "BLOCK_N", "BLOCK_K", "num_stages", "num_warps"
 # Each of these, with and without a persistent grid, makes the 32 configs.
 TILES = [
@@ -86,7 +87,7 @@ def in_a_new_process(cache: str, *args: str) -> dict[str, Any]:
     return json.loads(printed.stdout.splitlines()[-1]) | {"start": start, "seconds": time.time() - start}
 
 
-def main(folder: str, times_as_long: float) -> None:
+def main(folder: str) -> None:
     runs = {"ours": in_a_new_process(f"{folder}/ours", "ours", f"{folder}/short.db")}
     runs["autotune"] = in_a_new_process(f"{folder}/theirs", "autotuned")
     seconds, first = runs["ours"]["seconds"], runs["ours"]["first_ended"] - runs["ours"]["start"]
@@ -94,7 +95,7 @@ def main(folder: str, times_as_long: float) -> None:
         f"ours: {seconds:.1f} s; first shape {first:.1f} s, each further {(seconds - first) / (len(TEXTS) - 1):.1f} s"
     )
     print(f"@triton.autotune: {runs['autotune']['seconds']:.1f} s", flush=True)
-    runs["longer"] = in_a_new_process(f"{folder}/ours", "ours", f"{folder}/long.db", str(times_as_long * seconds))
+    runs["longer"] = in_a_new_process(f"{folder}/ours", "ours", f"{folder}/long.db", str(TIMES_AS_LONG * seconds))
 
     os.environ["TRITON_CACHE_DIR"] = f"{folder}/ours"
     device, ratios = devices.choose("auto"), []
@@ -117,4 +118,4 @@ if __name__ == "__main__":
             print(json.dumps(autotuned()))
         case rest:
             with tempfile.TemporaryDirectory() as scratch:
-                main(scratch, float(rest[0]) if rest else 10)
+                main(rest[0] if rest else scratch)

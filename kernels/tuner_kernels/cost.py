@@ -12,8 +12,8 @@ from tuner_kernels.vendors.footprint import Footprint
 
 # Round figures that hold for any current GPU, in clocks or for each clock of one core.
 LAUNCH = 5000
-_LATENCY = 800  # of a load that misses the caches
-_BARRIER = 50  # a step's fixed part
+_LATENCY = 1400  # of a load that misses the caches
+_BARRIER = 100  # a step's fixed part
 _CACHE_BYTES = 64  # from the last-level cache
 _LOCAL_BYTES = 128  # from shared memory or the first-level cache
 _LANES = 128  # of the vector units
@@ -28,9 +28,10 @@ class Loop(NamedTuple):
     tiles: Footprint
     dtype: str
     flops: int  # of a step's products
-    vector_ops: int  # of the rest of a step
+    vector_ops: float  # of the rest of a step
     closing_ops: int  # once in each program, stores included
     traffic: float  # the bytes that must cross the memory bus
+    resident: int = 0  # programs on each core, where they loop over all the work
 
 
 def clocks(loop: Loop, config: Config, hardware: Hardware) -> float:
@@ -44,7 +45,8 @@ def clocks(loop: Loop, config: Config, hardware: Hardware) -> float:
         return math.inf
     held = min(max(needed, core.fewest_registers), core.most_registers)
     each = cdiv(loop.programs, hardware.cores)
-    together = max(min(each, core.registers // (threads * held), hardware.shared_bytes // max(shared, 1)), 1)
+    most = min(each, loop.resident or each)
+    together = max(min(most, core.registers // (threads * held), hardware.shared_bytes // max(shared, 1)), 1)
 
     rate = 2 * _LANES if loop.dtype == "fp32" else core.flops * 2 / itemsize(loop.dtype)
     # Teams of warps tile the product, and each reads its own strip of both operands.
@@ -54,10 +56,12 @@ def clocks(loop: Loop, config: Config, hardware: Hardware) -> float:
     vector = loop.vector_ops / _LANES
     loads = tiles.stage_bytes / _CACHE_BYTES
     busy = products + vector + _BARRIER
-    alone = math.hypot(busy, (_LATENCY + loads) / ahead) if ahead > 0 else busy + _LATENCY + loads
+    alone = max(busy, (_LATENCY + loads) / ahead) if ahead > 0 else busy + _LATENCY + loads
     closing = loop.closing_ops / _LANES
-    bottleneck = loop.steps * math.hypot(products, vector, loads) + closing
-    waiting = max(loop.steps * alone + closing + 2 * _LATENCY - bottleneck, 0)
+    # A little over the longest: units that work side by side still get in each other's way.
+    bottleneck = loop.steps * math.cbrt(products**3 + vector**3 + loads**3) + closing
+    # A resident program loads its next tile while it finishes the last.
+    waiting = max(loop.steps * alone + closing + _LATENCY * (not loop.resident) - bottleneck, 0)
     # Programs that share a core fill each other's waits.
     working = each * bottleneck + cdiv(each, int(together)) * waiting / together
     return LAUNCH + math.hypot(working, loop.traffic / (core.memory_bytes * hardware.cores))

@@ -17,7 +17,7 @@ from tuner_kernels.dtypes import OPERANDS
 from tuner_kernels.gemm.reference import ACTIVATIONS
 from tuner_kernels.gemm.template import gemm
 from tuner_kernels.operands import Operand, load_style
-from tuner_kernels.vendors import hardware_of
+from tuner_kernels.vendors import hardware_of, ptx
 
 
 def exact(a, b, bias=None, act="none", residual=None, pre="none", scale_a=None, scale_b=None, out_dtype=None):
@@ -263,10 +263,35 @@ def test_a_traced_config_may_change(device):
     assert [traced({"SPLIT_K": splits})[0, 0] for splits in (1, 2)] == [128, 128]
 
 
-@pytest.mark.parametrize("subtile", [1, 2])
+@pytest.mark.parametrize("subtile", [1, 2, 4])
 def test_gate_and_up_in_one_tile(device, subtile):
     a, b, options = sample({"b": 2, "m": 70, "n": 72, "k": 136, "act": "swiglu", "bias": 1}, device)
-    assert_matches(fused_gemm(a, b, **options, config={"LOADS": "tma", "SUBTILE": subtile}), exact(a, b, **options))
+    assert_matches(
+        fused_gemm(a, b, **options, config={"LOADS": "tma", "BLOCK_N": 64, "BLOCK_K": 32, "SUBTILE": subtile}),
+        exact(a, b, **options),
+    )
+
+
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+@pytest.mark.parametrize("knobs", [{"PERSISTENT": 2}, {"SPLIT_K": 2}])
+def test_tiles_that_overlap_at_the_edges(device, layout, knobs):
+    given = {"m": 88, "n": 72, "k": 64, "layout": layout, "bias": 1, "residual": 1, "scales": "row"}
+    a, b, options = sample(given, device)
+    config = {"LOADS": "tma", "BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "num_warps": 4} | knobs
+    with poisoned():
+        assert_matches(fused_gemm(a, b, **options, config=config), exact(a, b, **options))
+
+
+@pytest.mark.parametrize(("act", "loads"), [("none", "pointers"), ("silu", "tma"), ("swiglu", "tma")])
+@pytest.mark.parametrize("m", [40, 200])
+def test_an_fp8_tile_in_two_bands(device, act, loads, m, monkeypatch):
+    monkeypatch.setattr(ptx, "bands", lambda *_: 2)
+    given = {"m": m, "n": 80, "k": 160, "dtype": "fp8", "scales": "row", "act": act, "bias": 1, "residual": 1}
+    a, b, options = sample(given, device)
+    tiles = {"BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 128, "num_warps": 4, "num_stages": 3}
+    with poisoned():
+        out = fused_gemm(a, b, **options, config=tiles | {"LOADS": loads, "SUBTILE": 2})
+    assert_matches(out, exact(a, b, **options))
 
 
 def test_batches_may_share_their_column_scales(device):

@@ -107,10 +107,10 @@ from tuner_kernels.registry import TEMPLATES
 
 compiler, gemm, keys = Compiler("gemm", print), TEMPLATES["gemm"], []
 config = gemm.default_for(shapes.parse(gemm, "256x256x256"), typical_card("cuda:90"))
-for text in ("256x256x256", "4096x512x64", "1x256x256", "256x256x256,act=relu", "256x256x256,dtype=fp16"):
+for text in ("256x256x256", "4096x512x64", "1x256x256", "256x1x256", "256x256x256,act=relu", "256x256x256,dtype=fp16"):
     compiler.prepare(GPUTarget("cuda", 90, 32), shapes.parse(gemm, text))
     keys.append(compiler.specialisation(config))
 print(*(keys.index(key) for key in keys))
 """
-    assert python(code, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)).split() == list("00234")
+    assert python(code, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)).split() == list("000345")
     assert not list(tmp_path.glob("*/*.cubin"))

@@ -175,7 +175,7 @@ def test_effort_and_exhaustive_exclude_each_other():
 def test_built_in_cost_models_prefer_the_default_to_the_smallest_tiles(kernel, text, hardware):
     template = TEMPLATES[kernel]
     shape = shapes.parse(template, text)
-    default, *_, smallest = template.picks(shape, hardware) * 2
+    default, smallest = template.default_for(shape, hardware), template.picks(shape, hardware)[-1]
     assert 0 < template.cost(default, shape, hardware) <= template.cost(smallest, shape, hardware) < math.inf
 
 

@@ -143,20 +143,21 @@ def _recordings(request: Request) -> dict[str, Recording]:
 
 
 def _lent_cost(template: Template, hardware: Hardware) -> Callable[[Config, Shape], float]:
-    """Knobs that the landscape lacks take the values of the template's plainest config."""
-    plainest: dict[str, Config] = {}
+    """Knobs that the landscape lacks take the values of whichever of the template's picks suits the config best."""
+    picks: dict[str, list[Config]] = {}
     told: set[str] = set()
 
     def cost(config: Config, shape: Shape) -> float:
-        if (key := canonical(shape)) not in plainest:
+        if (key := canonical(shape)) not in picks:
             own = space.build(template, shape, hardware, {})
-            plainest[key] = own.picks[-1] if own.picks else own.default
+            picks[key] = own.picks or [own.default]
         given = {name.lower(): value for name, value in config.items()}
-        known = {name: given.get(name.lower(), value) for name, value in plainest[key].items()}
-        if strange := given.keys() - map(str.lower, known) - told:
+        filled = [{name: given.get(name.lower(), value) for name, value in pick.items()} for pick in picks[key]]
+        if strange := given.keys() - map(str.lower, filled[0]) - told:
             told.update(strange)
             log.warning("The cost model of %s knows no knob %s.", template.name, ", ".join(sorted(strange)))
-        return space.cost_of(template, hardware, known, shape)
+        distinct = {tuple(each.values()): each for each in filled}.values()
+        return min(space.cost_of(template, hardware, each, shape) for each in distinct)
 
     return cost
 

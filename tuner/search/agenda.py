@@ -14,8 +14,8 @@ from tuner.search.space import SearchSpace, within
 from tuner_db import Outcome, Study, canonical
 from tuner_kernels.template import Config
 
-# Timing a binary that exists takes the device a small part of the time that a compile takes a core.
-_BUILT_PRICE = 0.05
+# Timing a binary that exists takes a small part of the time in which a busy pool delivers one more.
+_BUILT_PRICE = 0.1
 # One is timed while the next waits. More would be chosen blind, and gain nothing.
 _BUILT_IN_FLIGHT = 2
 _OPENING_PROPOSALS = 12

@@ -45,7 +45,7 @@ def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     sm = ptx.capability()
     join_kernel[(len(parts) * cdiv(m, _JOIN_ROWS) * cdiv(n, _JOIN_COLS),)](
         *sums.pointers(), *_stored(out).pointers(), *_vectors(fusion), *residual, splits, m, n,
-        _act(fusion), _sum_type(a), _index_type(m, width), sm, _JOIN_ROWS, _JOIN_COLS, **ptx.early_start(sm),
+        _act(fusion), _sum_type(a), max(m, width) > LONGEST_NARROW, sm, _JOIN_ROWS, _JOIN_COLS, **ptx.early_start(sm),
     )  # fmt: skip
     return out
 
@@ -64,18 +64,17 @@ def _multiply(knobs: Config, a: Tensor, b: Tensor, y: Operand, fusion: Fusion, s
     a_t, b_t = transposed(a), transposed(b)
     x, w = _stored(a, a_t), _gate_and_up(b, b_t) if fusion.act == "swiglu" else _stored(b, b_t)
     added = [] if fusion.residual is None else [_stored(fusion.residual)]
-    index, sm = _index_type(m, k, b.shape[-1]), ptx.capability()
+    wide, sm = max(m, k, b.shape[-1]) > LONGEST_NARROW, ptx.capability()
 
-    knobs["LOADS"] = loads = "pointers" if index is tl.int64 else load_style(knobs["LOADS"], x, w, y, *added)
+    knobs["LOADS"] = loads = "pointers" if wide else load_style(knobs["LOADS"], x, w, y, *added)
     bm, bn, bk = knobs["BLOCK_M"], knobs["BLOCK_N"], knobs["BLOCK_K"]
     programs = batch * (splits or 1) * cdiv(m, bm) * cdiv(n, bn)
     if per_core := knobs.pop("PERSISTENT"):
         programs = min(programs, per_core * hardware_of(device).cores)
     knobs.setdefault("APPROX", 0)
-    knobs["GROUP_M"] = min(knobs["GROUP_M"], cdiv(m, bm))
     stacked = fusion.act == "swiglu" and loads == "tma" and b_t
     # The kernel has one spare sum, and a swiglu that is not stacked needs it.
-    bands = ptx.bands(knobs, sm) if ALL_NAMES[a.dtype] == "fp8" and (stacked or fusion.act != "swiglu") else 1
+    bands = ptx.bands(knobs, ALL_NAMES[a.dtype], str(sm)) if stacked or fusion.act != "swiglu" else 1
     rows = bm // bands
     part = rows, bn // knobs["SUBTILE"]
     start(gemm_kernel, programs, device, loads)(
@@ -86,7 +85,7 @@ def _multiply(knobs: Config, a: Tensor, b: Tensor, y: Operand, fusion: Fusion, s
         *(added[0].tiled(loads, *part) if added else (None, None)),
         batch if batch > 1 else None, splits, m, n, k,
         A_T=a_t, B_T=b_t, PRE=fusion.pre, ACT=_act(fusion), SUM=_sum_type(a),
-        PRECISION="tf32" if fusion.tf32 else "ieee", INDEX=index, SM=sm,
+        PRECISION="tf32" if fusion.tf32 else "ieee", WIDE=wide, SM=sm,
         # Only loads along m gain by its alignment, so otherwise one binary serves every token count.
         M_STEP=16 if a_t and m % 16 == 0 else 1,
         FLATTEN=bool(per_core), STACKED=stacked, BANDS=bands, **knobs,
@@ -117,10 +116,6 @@ def _scales(x: Tensor | None, along: int) -> tuple[Any, Any]:
 
 def _act(fusion: Fusion) -> str:
     return "raw" if fusion.out_dtype == torch.int32 else fusion.act
-
-
-def _index_type(*sizes: int) -> Any:
-    return tl.int64 if max(sizes) > LONGEST_NARROW else tl.int32
 
 
 def _whole(a: Tensor) -> bool:

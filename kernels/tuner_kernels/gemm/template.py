@@ -10,13 +10,12 @@ from tuner_kernels.gemm.reference import ACTIVATIONS, reference
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.operands import NARROWEST_ROW, cdiv
 from tuner_kernels.template import Config, Key, Shape, Space, Template
-from tuner_kernels.vendors import Planner
+from tuner_kernels.vendors import Planner, footprint
 
 _SPLITS = (2, 3, 4, 8, 16, 32)
 _FEWEST_TERMS = 64  # in one part of a split sum
 _LARGEST_TILE = 128 * 256
 _WAVES = 4
-_GATED = ("gelu_tanh", "silu", "swiglu")
 
 
 def _derive(given: Shape) -> Shape:
@@ -51,8 +50,8 @@ def _legal(config: Config, shape: Shape, hardware: Hardware) -> bool:
         config["BLOCK_K"] * size >= 32
         and (config["LOADS"] == "pointers" or _describable(config, shape, size))
         and (config["SPLIT_K"] == 1 or _splittable(config, shape, hardware))
-        # The hardware's tanh has 11 good bits, which only bf16 hides.
-        and not (config.get("APPROX") and (shape["out"] != "bf16" or shape["act"] not in _GATED))
+        and config["BLOCK_N"] >= 16 * config["SUBTILE"]
+        and (not config.get("APPROX") or footprint.approximable(shape))
     )
 
 
@@ -97,8 +96,7 @@ gemm = Template(
     example={"m": 96, "n": 128, "k": 128, "bias": 1, "act": "gelu_tanh"},
     derive=_derive,
     check_shape=_check_shape,
-    **Planner("gemm", _legal, _splits).fields(),
-    cost=cost.clocks,
+    **Planner("gemm", _legal, cost.clocks, _splits).fields(),
     host_knobs=("PERSISTENT", "SPLIT_K"),
     inputs=samples.inputs,
     launch=launch,

@@ -31,7 +31,7 @@ def _tile(view, row, col, R: tl.constexpr, C: tl.constexpr, T: tl.constexpr, LOA
 @triton.jit
 def _place(
     index, batch, splits, M, N, GROUP_M,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, INDEX: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
     """The batch, part of the sum, first row and first column of an output tile."""
     # The first load waits for these divisions, and unsigned ones are the quicker.
@@ -41,7 +41,8 @@ def _place(
         b, index = (index // (rows * cols)).to(tl.int32), index % (rows * cols)
     if splits is not None:
         b, split = b // splits, b % splits
-    i, j = grouped(index, rows, cols, tl.cast(GROUP_M, tl.uint32))
+    i, j = grouped(index, rows, cols, tl.minimum(tl.cast(GROUP_M, tl.uint32), rows))
+    INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
     row, col = i.to(INDEX) * BLOCK_M, j.to(INDEX) * BLOCK_N
     if LOADS == "tma":
         # Rows past the edge are slow to load, so the last tile overlaps its neighbour. Both store the same bits.
@@ -54,7 +55,7 @@ def gemm_kernel(
     A, a_strides, B, b_strides, C, c_strides, ScaleA, sa_strides, ScaleB, sb_strides, Bias, Residual, r_strides,
     batch, splits, M, N, K, GROUP_M,
     A_T: tl.constexpr, B_T: tl.constexpr, PRE: tl.constexpr, ACT: tl.constexpr, APPROX: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr, M_STEP: tl.constexpr, SM: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr, M_STEP: tl.constexpr, SM: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     LOADS: tl.constexpr, SUBTILE: tl.constexpr, FLATTEN: tl.constexpr, STACKED: tl.constexpr, BANDS: tl.constexpr,
 ):  # fmt: skip
@@ -65,8 +66,8 @@ def gemm_kernel(
     """
     PAIRED: tl.constexpr = ACT == "swiglu" and not STACKED
     ROWS: tl.constexpr = BLOCK_M // BANDS
-    if INDEX == tl.int64:
-        M, N, K = tl.cast(M, INDEX), tl.cast(N, INDEX), tl.cast(K, INDEX)
+    if WIDE:
+        M, N, K = tl.cast(M, tl.int64), tl.cast(N, tl.int64), tl.cast(K, tl.int64)
     M = M // M_STEP * M_STEP
     tiles, steps = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N), tl.cdiv(K, BLOCK_K)
     if batch is not None:
@@ -83,7 +84,7 @@ def gemm_kernel(
         # Constant bounds dissolve the loop, and the output can then be staged in the loads' shared memory.
         own, first, end, stride = tl.program_id(0), 0, 1, 1
     for index in tl.range(first, end, stride, flatten=FLATTEN):
-        b, split, row, col = _place(own + index, batch, splits, M, N, GROUP_M, BLOCK_M, BLOCK_N, LOADS, INDEX)
+        b, split, row, col = _place(own + index, batch, splits, M, N, GROUP_M, BLOCK_M, BLOCK_N, LOADS, WIDE)
         fetch_vectors(b, row, col, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias, BLOCK_M, BLOCK_N, ACT, SM)
         a_view = _operand(A, a_strides, b, 0, M, K, ROWS, BLOCK_K, A_T, LOADS)
         b_view = _operand(B, b_strides, b, 0, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
@@ -130,11 +131,11 @@ def gemm_kernel(
 @triton.jit(do_not_specialize=["splits", "M"])
 def join_kernel(
     Parts, p_strides, C, c_strides, ScaleA, sa_strides, ScaleB, sb_strides, Bias, Residual, r_strides, splits, M, N,
-    ACT: tl.constexpr, SUM: tl.constexpr, INDEX: tl.constexpr, SM: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    ACT: tl.constexpr, SUM: tl.constexpr, WIDE: tl.constexpr, SM: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """Adds up a split sum, always in the same order, and finishes it. For swiglu the parts are 2N wide."""
-    if INDEX == tl.int64:
-        M, N = tl.cast(M, INDEX), tl.cast(N, INDEX)
+    if WIDE:
+        M, N = tl.cast(M, tl.int64), tl.cast(N, tl.int64)
     rows, cols = tl.cdiv(M, ROWS), tl.cdiv(N, COLS)
     b, cell = tl.program_id(0) // (rows * cols), tl.program_id(0) % (rows * cols)
     row, col = cell // cols * ROWS, cell % cols * COLS

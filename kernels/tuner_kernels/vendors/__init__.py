@@ -36,14 +36,16 @@ class Planner:
 
     family: str
     rule: Callable[[Config, Shape, Hardware], bool]
+    cost: Callable[[Config, Shape, Hardware], float]
     # Knobs that are the same for every vendor. The first value of each is its default.
     more_knobs: Callable[[Shape, Hardware], Space] = lambda shape, hardware: {}
 
     def fields(self) -> dict[str, Any]:
-        return {"space": self.space, "default": self.default, "legal": self.legal, "picks": self.picks}
+        return {name: getattr(self, name) for name in ("space", "default", "legal", "picks", "cost")}
 
     def space(self, shape: Shape, hardware: Hardware) -> Space:
-        return {**self._plan(hardware).space, **self.more_knobs(shape, hardware)}
+        plan = self._plan(hardware)
+        return {**plan.space, **plan.narrowed(shape, hardware), **self.more_knobs(shape, hardware)}
 
     def legal(self, config: Config, shape: Shape, hardware: Hardware) -> bool:
         loadable = hardware.descriptors or config["LOADS"] == "pointers"
@@ -53,7 +55,8 @@ class Planner:
         return list(self._picks(shape, hardware))
 
     def default(self, shape: Shape, hardware: Hardware) -> Config:
-        return next(self._picks(shape, hardware))
+        picks, rivals = self._picks(shape, hardware), self._plan(hardware).rivals
+        return min(filter(rivals, picks), key=lambda pick: self.cost(pick, shape, hardware)) if rivals else next(picks)
 
     def _picks(self, shape: Shape, hardware: Hardware) -> Iterator[Config]:
         more = {name: values[0] for name, values in self.more_knobs(shape, hardware).items()}

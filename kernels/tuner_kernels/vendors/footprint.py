@@ -19,16 +19,21 @@ def attention(config: Config, shape: Shape) -> Footprint:
     return Footprint(n * (d + dv) * size, m * d * size, m * (n + dv))
 
 
-def gemm(config: Config, shape: Shape) -> Footprint:
+def gemm(config: Config, shape: Shape, bands: int = 1) -> Footprint:
     m, n, k = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"]
     split = config["SPLIT_K"] > 1
     # A split sum is stored in 32 bits, and its epilogue is another kernel's.
     sums = 2 if shape["act"] == "swiglu" and not split else 1
-    tile_bytes = m * n // config["SUBTILE"] * (4 if split else itemsize(shape["out"]))
+    tile_bytes = m // bands * n // config["SUBTILE"] * (4 if split else itemsize(shape["out"]))
     # A persistent program stages its output, and its residual, while the next tile's loads are in flight.
     tiles = 1 + (shape["residual"] and not split)
     staged = tiles * tile_bytes if config["PERSISTENT"] and config["LOADS"] != "pointers" else 0
     return Footprint((m + sums * n) * k * itemsize(shape["dtype"]), staged, sums * m * n)
+
+
+def approximable(shape: Shape) -> bool:
+    """Whether a GEMM may use the hardware's tanh. It has 11 good bits, which only bf16 hides."""
+    return shape["out"] == "bf16" and shape["act"] in ("gelu_tanh", "silu", "swiglu")
 
 
 def indirect(shape: Shape) -> bool:

@@ -24,7 +24,7 @@ _GEMM: Space = {
     "LOADS": _STYLES,
     "GROUP_M": [1, 4],
     "PERSISTENT": [0, 1],
-    "SUBTILE": [1, 2],
+    "SUBTILE": [1, 2, 4],
 }
 _ATTENTION_PICKS = configs(_ATTENTION, *((side, side, 2, 4, "pointers", 1) for side in (64, 32, 16)))
 _PLANS = {

@@ -6,8 +6,8 @@ import torch
 
 from tuner_kernels.dtypes import itemsize
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.template import Config, Shape, Space
-from tuner_kernels.vendors import footprint
+from tuner_kernels.template import Config, Shape, Space, Value
+from tuner_kernels.vendors import footprint, ptx
 from tuner_kernels.vendors.plan import Core, Plan, configs
 
 _ATTENTION: Space = {
@@ -28,16 +28,16 @@ _DECODE: Space = {
     "LOADS": ["pointers", "tma"],
     "PEEL": [0, 1],
 }
-_GEMM: Space = {
+_GEMM: dict[str, list[Any]] = {
     "BLOCK_M": [16, 32, 64, 128, 256],
-    "BLOCK_N": [32, 64, 128, 256],
+    "BLOCK_N": [16, 32, 64, 128, 256],
     "BLOCK_K": [32, 64, 128, 256],
-    "num_stages": [2, 3, 4, 5, 6],
-    "num_warps": [4, 8],
+    "num_stages": [2, 3, 4, 5, 6, 7, 8, 9],
+    "num_warps": [2, 4, 8],
     "LOADS": ["pointers", "tma"],
     "GROUP_M": [8, 16],
-    "PERSISTENT": [0, 1],
-    "SUBTILE": [1, 2],
+    "PERSISTENT": [0, 1, 2],
+    "SUBTILE": [1, 2, 4],
     "APPROX": [0, 1],
 }
 
@@ -144,24 +144,50 @@ def _decode_picks(shape: Shape, hardware: Hardware) -> list[Config]:
     return _deepened(picks, shape)
 
 
+def _gemm_narrowed(shape: Shape, hardware: Hardware) -> Space:
+    """Leaves out tiles that the output cannot fill or that are too small to feed, and knobs that would do nothing."""
+    m, n = shape["m"], shape["n"]
+    share = shape["b"] * m * n / hardware.cores  # of the output, for each core
+    large = share >= 64 * 64 and min(m, n) > 64 and shape["dtype"] != "fp32"
+    space: dict[str, list[Value]] = {
+        name: [side for side in _GEMM[name] if side >= 64 * large and (side <= 64 or side < 2 * size)]
+        for name, size in (("BLOCK_M", m), ("BLOCK_N", n))
+    }
+    if large:
+        space["num_warps"] = [4, 8]
+    if m <= 1024:
+        space["GROUP_M"] = [8]
+    if m <= 32 or share <= 64 * 128:
+        space |= {"PERSISTENT": [0], "SUBTILE": [1]}
+    return space if footprint.approximable(shape) else space | {"APPROX": [0]}
+
+
 def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
-    large = [
-        (128, 256, 64, 3, 8, "tma", 8, 1, 1),
+    """Winners on an H100, the usual tiles of other cards, one that fits anywhere, then the same with the approximate tanh."""
+    rows = [
         (128, 256, 64, 4, 8, "tma", 8, 1, 2),
+        (128, 128, 64, 3, 4, "tma", 8, 2, 4),
+        (128, 128, 64, 6, 4, "tma", 8, 1, 1),
+        (128, 128, 64, 7, 4, "tma", 8, 0, 1),
         (128, 128, 64, 3, 4, "tma", 8, 0, 1),
+        (64, 256, 64, 5, 4, "tma", 8, 0, 1),
+        (64, 128, 64, 9, 4, "tma", 8, 0, 1),
+        (64, 128, 64, 4, 4, "tma", 8, 0, 1),
+        (64, 64, 128, 6, 4, "tma", 8, 0, 1),
+        (64, 64, 128, 3, 4, "pointers", 8, 0, 1),
+        (64, 32, 128, 8, 4, "pointers", 8, 0, 1),
+        (16, 16, 128, 8, 2, "pointers", 8, 0, 1),
+        (16, 32, 256, 4, 4, "pointers", 8, 0, 1),
         (128, 128, 64, 3, 8, "pointers", 8, 0, 1),
+        (64, 64, 64, 4, 4, "pointers", 8, 0, 1),
     ]
-    medium = [(64, 128, 128, 4, 4, "tma", 8, 0, 1), (64, 64, 64, 4, 4, "pointers", 8, 0, 1)]
-    thin = [(16, 32, 128, 5, 4, "pointers", 8, 0, 1)]
-    if shape["m"] <= 32:
-        rows = thin + medium
-    elif shape["b"] * shape["m"] * shape["n"] < hardware.cores * 128 * 192:
-        rows = medium + large
-    else:
-        rows = large + medium
-    # The approximate tanh is never the default, so it runs only where a search has checked it.
-    picks = [_adapted(pick, shape) for pick in configs(_GEMM, *((*row, 0) for row in rows), (*rows[0], 1))]
-    return picks + configs(_GEMM, (32, 32, 32, 2, 4, "pointers", 8, 0, 1, 0))
+    if hardware.arch != "90":
+        rows += [(128, 256, 64, 3, 8, "pointers", 8, 0, 1), (128, 128, 32, 4, 4, "pointers", 8, 0, 1)]
+    exact = [_adapted(pick, shape) for pick in configs(_GEMM, *((*row, 0) for row in rows))]
+    exact += configs(_GEMM, (64, 64, 32, 2, 4, "pointers", 8, 0, 1, 0))
+    space = _gemm_narrowed(shape, hardware)
+    picks = exact + [pick | {"APPROX": 1} for pick in exact[:-1]]
+    return [pick for pick in picks if all(pick[name] in values for name, values in space.items())]
 
 
 def _adapted(pick: Config, shape: Shape) -> Config:
@@ -170,9 +196,10 @@ def _adapted(pick: Config, shape: Shape) -> Config:
     depth = pick["BLOCK_K"] * 2 // itemsize(shape["dtype"])
     crowded = pick["PERSISTENT"] and (shape["residual"] or itemsize(shape["out"]) > 2)
     return pick | {
-        "BLOCK_N": max(pick["BLOCK_N"] // narrower, 32),
-        "BLOCK_K": depth,
-        "SUBTILE": 2 if crowded else pick["SUBTILE"],
+        "BLOCK_N": max(pick["BLOCK_N"] // narrower, 16),
+        "BLOCK_K": min(depth, 256),
+        # Hopper's fp8 tiles are finished in two bands already.
+        "SUBTILE": 4 if crowded else 1 if shape["dtype"] == "fp8" else pick["SUBTILE"],
     }
 
 
@@ -181,7 +208,7 @@ def _attention_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
 
 
 def _gemm_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
-    tiles = footprint.gemm(config, shape)
+    tiles = footprint.gemm(config, shape, ptx.bands(config, shape["dtype"], hardware.arch))
     if shape["dtype"] == "fp8" and hardware.arch == "90":
         # Each step's products gather in an accumulator of their own before they join the sum.
         gathered = min(config["BLOCK_M"], 16 * config["num_warps"]) * min(config["BLOCK_N"], 128)
@@ -196,5 +223,6 @@ def _gemm_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
 _PLANS = {
     "attention": Plan(_ATTENTION, _attention_picks, _attention_fits),
     "decode": Plan(_DECODE, _decode_picks, _attention_fits),
-    "gemm": Plan(_GEMM, _gemm_picks, _gemm_fits),
+    # The approximate tanh is never the default, so it runs only where a search has checked it.
+    "gemm": Plan(_GEMM, _gemm_picks, _gemm_fits, _gemm_narrowed, rivals=lambda pick: not pick["APPROX"]),
 }

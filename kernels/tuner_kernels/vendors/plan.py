@@ -11,9 +11,13 @@ from tuner_kernels.template import Config, Shape, Space, Value
 @dataclass(frozen=True)
 class Plan:
     space: Space
-    # Hand-picked configs, best first. The first legal one is the default, so the last must fit anywhere.
+    # Configs known to be good, best first. The first legal one is the default, so the last must fit anywhere.
     picks: Callable[[Shape, Hardware], Sequence[Config]]
     fits: Callable[[Config, Shape, Hardware], bool]
+    # The knobs that have fewer values worth a trial on this shape.
+    narrowed: Callable[[Shape, Hardware], Space] = lambda shape, hardware: {}
+    # Where the cost model has been checked on the vendor's cards, the default is the cheapest pick that passes this.
+    rivals: Callable[[Config], bool] | None = None
 
 
 class Core(NamedTuple):

@@ -18,9 +18,9 @@ def early_start(sm: int) -> dict[str, bool]:
     return {"launch_pdl": True} if sm >= 90 else {}
 
 
-def bands(config: Config, sm: int) -> int:
-    """Of an fp8 tile. ptxas serialises Hopper's fp8 products where one covers over 16 rows for each warp."""
-    return 2 if sm == 90 and config["num_warps"] >= 4 and config["BLOCK_M"] >= 32 * config["num_warps"] else 1
+def bands(config: Config, dtype: str, arch: str) -> int:
+    """Of a GEMM's tile. ptxas serialises Hopper's fp8 products where one covers over 16 rows for each warp."""
+    return 2 if (dtype, arch) == ("fp8", "90") and 4 <= config["num_warps"] <= config["BLOCK_M"] // 32 else 1
 
 
 @functools.cache
