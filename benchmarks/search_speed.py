@@ -3,6 +3,7 @@
 python benchmarks/search_speed.py [FOLDER]
 """
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -20,7 +21,7 @@ import triton
 from tuner import devices, shapes
 from tuner.measure import turns
 from tuner.measure.launches import intercepted
-from tuner.search import job
+from tuner.search import job, plan
 from tuner_kernels.jit.gemm import gemm_kernel
 from tuner_kernels.operands import cdiv
 from tuner_kernels.registry import TEMPLATES
@@ -37,7 +38,7 @@ TILES = [
     (64, 128, 128, 4, 4), (128, 64, 64, 4, 4), (64, 64, 64, 4, 4), (64, 64, 128, 5, 4),
     (64, 32, 128, 5, 4), (32, 64, 128, 4, 4), (16, 64, 128, 5, 4), (16, 32, 256, 4, 4),
 ]  # fmt: skip
-FIXED = {"LOADS": "tma", "GROUP_M": 8, "SUBTILE": 1, "SPLIT_K": 1, "APPROX": 0}
+FIXED = {"LOADS": "tma", "GROUP_M": 8, "SUBTILE": 1, "SPLIT_K": 1, "APPROX": 1}
 
 
 def ours(db: str, seconds: str = "") -> dict[str, Any]:
@@ -47,8 +48,13 @@ def ours(db: str, seconds: str = "") -> dict[str, Any]:
         starts.append(time.time())
         return lambda *_: None
 
-    found = job.run(job.Request("gemm", TEXTS, db, time_s=float(seconds or 0)), devices.choose("auto"), watch)
-    return {"winners": [each.study.best.config for each in found], "first_ended": starts[1]}
+    request = job.Request("gemm", TEXTS, db, time_s=float(seconds or 0))
+    # Time is shared by count times cost, and these counts share it evenly.
+    costs = plan.planned(request, "device").weights
+    request = dataclasses.replace(request, counts=[round(100 * max(costs) / cost) for cost in costs])
+    found = job.run(request, devices.choose("auto"), watch)
+    trials = sum(each.measured for each in found)
+    return {"winners": [each.study.best.config for each in found], "first_ended": starts[1], "trials": trials}
 
 
 def autotuned() -> dict[str, Any]:
@@ -96,6 +102,8 @@ def main(folder: str) -> None:
     )
     print(f"@triton.autotune: {runs['autotune']['seconds']:.1f} s", flush=True)
     runs["longer"] = in_a_new_process(f"{folder}/ours", "ours", f"{folder}/long.db", str(TIMES_AS_LONG * seconds))
+
+    print(f"trials: {runs['ours']['trials']}, and {runs['longer']['trials']} in {runs['longer']['seconds']:.0f} s")
 
     os.environ["TRITON_CACHE_DIR"] = f"{folder}/ours"
     device, ratios = devices.choose("auto"), []

@@ -163,7 +163,7 @@ def _gemm_narrowed(shape: Shape, hardware: Hardware) -> Space:
 
 
 def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
-    """Winners on an H100, the usual tiles of other cards, one that fits anywhere, then the same with the approximate tanh."""
+    """Winners on an H100, other cards' usual tiles, one that fits anywhere, then each with the approximate tanh."""
     rows = [
         (128, 256, 64, 4, 8, "tma", 8, 1, 2),
         (128, 128, 64, 3, 4, "tma", 8, 2, 4),
