@@ -1,6 +1,6 @@
 """On a GPU: the time to tune Llama-3-8B from an empty Triton cache, and what lookup loses on untuned token counts.
 
-python benchmarks/model.py [FOLDER]
+python benchmarks/model.py [NEW_FOLDER]
 """
 
 import functools
@@ -60,4 +60,5 @@ def main(folder: Path) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TRITON_CACHE_DIR"] = f"{scratch}/cache"
-        main(Path(sys.argv[1] if len(sys.argv) > 1 else scratch))
+        os.makedirs(folder := sys.argv[1] if len(sys.argv) > 1 else f"{scratch}/runs")
+        main(Path(folder))

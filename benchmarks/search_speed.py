@@ -1,6 +1,6 @@
 """The `gemm` suite on a Hopper GPU, from empty Triton caches: our search, @triton.autotune, and a longer search.
 
-python benchmarks/search_speed.py [FOLDER]
+python benchmarks/search_speed.py [NEW_FOLDER]
 """
 
 import dataclasses
@@ -126,4 +126,5 @@ if __name__ == "__main__":
             print(json.dumps(autotuned()))
         case rest:
             with tempfile.TemporaryDirectory() as scratch:
-                main(rest[0] if rest else scratch)
+                os.makedirs(folder := rest[0] if rest else f"{scratch}/runs")
+                main(folder)

@@ -167,6 +167,13 @@ def test_any_strides(device):
         assert_matches(fused_gemm(a, b, residual=residual, **options), exact(a, b, residual=residual, **options))
 
 
+def test_a_strided_bias_reaches_a_split_sum(device):
+    a, b, _ = sample({"m": 5, "n": 48, "k": 256, "dtype": "fp32"}, device)
+    for _ in range(3):
+        bias = torch.randn(96, device=device)[::2]
+        assert_matches(fused_gemm(a, b, bias=bias, config={"SPLIT_K": 2, "BLOCK_K": 32}), exact(a, b, bias=bias))
+
+
 def test_empty_sum_leaves_the_bias(device):
     a, b, bias = (torch.randn(size, device=device) for size in ((3, 0), (0, 4), (4,)))
     assert torch.equal(fused_gemm(a, b, bias=bias, act="relu"), bias.relu().expand(3, 4))
@@ -245,7 +252,7 @@ def test_a_row_that_is_illegal_for_its_shape_is_not_launched(device, knobs, tmp_
 
 @pytest.mark.parametrize("hardware", CARDS, ids=lambda card: card.name)
 def test_every_card_has_a_default_in_its_space_for_every_kind_of_product(hardware):
-    for m, dtype, act, out in itertools.product((1, 100, 4096), OPERANDS, ("none", "swiglu"), ("bf16", "fp32")):
+    for m, dtype, act, out in itertools.product((1, 100, 1000, 4096), OPERANDS, ("none", "swiglu"), ("bf16", "fp32")):
         shape = shapes.parse(gemm, f"{m}x4096x4096,dtype={dtype},act={act},out={out},residual=1")
         space = gemm.space_for(shape, hardware)
         assert all(value in space[name] for name, value in gemm.default_for(shape, hardware).items())

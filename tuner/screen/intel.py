@@ -60,7 +60,8 @@ class Intel:
     def open(self) -> None:
         if self._installed:
             os.environ |= {"TRITON_INTEL_DEVICE_ARCH": self.hardware.arch, "TRITON_XPU_GEN_NATIVE_CODE": "0"}
-            compile_for(GPUTarget("xpu", self._description(), 32))
+        # Offline too, because a launch may ask which target it is for.
+        compile_for(GPUTarget("xpu", self._description(), 32))
 
     def build(self, kernel: Any, launch: functools.partial[Any]) -> Usage:
         if self._installed:

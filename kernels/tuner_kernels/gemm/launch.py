@@ -40,11 +40,12 @@ def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
 
     parts = a.new_empty((*(outer or [1]), splits, m, width), dtype=torch.int32 if _whole(a) else torch.float32)
     sums = Operand(parts, (0, 1, 2, 3))
-    _multiply(knobs, a, b, sums, Fusion(parts.dtype, "raw", fusion.pre, fusion.tf32), splits)
+    # Any copies come first: the join fetches the vectors before the kernel ahead of it has ended.
+    vectors, sm = _vectors(fusion), ptx.capability()
     residual = (None, None) if fusion.residual is None else _stored(fusion.residual).pointers()
-    sm = ptx.capability()
+    _multiply(knobs, a, b, sums, Fusion(parts.dtype, "raw", fusion.pre, fusion.tf32), splits)
     join_kernel[(len(parts) * cdiv(m, _JOIN_ROWS) * cdiv(n, _JOIN_COLS),)](
-        *sums.pointers(), *_stored(out).pointers(), *_vectors(fusion), *residual, splits, m, n,
+        *sums.pointers(), *_stored(out).pointers(), *vectors, *residual, splits, m, n,
         _act(fusion), _sum_type(a), max(m, width) > LONGEST_NARROW, sm, _JOIN_ROWS, _JOIN_COLS, **ptx.early_start(sm),
     )  # fmt: skip
     return out

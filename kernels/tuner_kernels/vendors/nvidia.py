@@ -197,7 +197,7 @@ def _adapted(pick: Config, shape: Shape) -> Config:
     crowded = pick["PERSISTENT"] and (shape["residual"] or itemsize(shape["out"]) > 2)
     return pick | {
         "BLOCK_N": max(pick["BLOCK_N"] // narrower, 16),
-        "BLOCK_K": min(depth, 256),
+        "BLOCK_K": min(max(depth, 32), 256),
         # Hopper's fp8 tiles are finished in two bands already.
         "SUBTILE": 4 if crowded else 1 if shape["dtype"] == "fp8" else pick["SUBTILE"],
     }
@@ -213,10 +213,11 @@ def _gemm_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
         # Each step's products gather in an accumulator of their own before they join the sum.
         gathered = min(config["BLOCK_M"], 16 * config["num_warps"]) * min(config["BLOCK_N"], 128)
         tiles = tiles._replace(accumulators=tiles.accumulators + gathered)
-    # An operand that passes through registers, for an exp or for TF32's transposition, is staged again.
+    # An operand that an exp or TF32's transposition takes through registers is staged again: twice on Blackwell.
     a_order, b_order = shape["layout"] if shape["dtype"] == "tf32" else "nt"
     a_bytes = config["BLOCK_M"] * config["BLOCK_K"] * itemsize(shape["dtype"])
     again = a_bytes * (a_order == "t" or shape["pre"] != "none") + (tiles.stage_bytes - a_bytes) * (b_order == "n")
+    again *= 2 if int(hardware.arch) >= 100 else 1
     return _fits(config, shape, hardware, tiles._replace(resident_bytes=tiles.resident_bytes + again))
 
 
