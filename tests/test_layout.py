@@ -33,6 +33,10 @@ def test_imports_go_one_way(folder, allowed):
     assert {name for name in found if not f"{name}.".startswith(tuple(f"{each}." for each in allowed))} == set()
 
 
+def test_the_service_does_not_import_the_commands():
+    assert not any(name.startswith("tuner.cli") for name in imports("tuner/serve"))
+
+
 def test_reading_commands_do_not_import_torch(tmp_path):
     store_winner(tmp_path / "t.db", {"m": 1}, {"B": 1})
     commands = [

@@ -1,11 +1,14 @@
 """Stored studies as the commands show them."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tuner.errors import BadInput, TunerError, unknown
 from tuner_db import Store, Study, gist, shown, spelled
 
 INTERPRETER_NOTE = "Interpreter times say nothing about a GPU: they only show that these configs are correct."
+
+_CAUSES_SHOWN = 5
 
 
 def read(db: str, kernel: str | None) -> list[Study]:
@@ -53,6 +56,17 @@ def as_json(study: Study, default: dict[str, Any] | None = None) -> dict[str, An
     }
 
 
+def summary(studies: list[Study], heading: Callable[[str], str] = str) -> str:
+    """`heading` styles the name of each study."""
+    lines = []
+    for study in studies:
+        lines.append(heading(f"{study.title} on {study.setup.device}") + "".join(f" [{mark}]" for mark in study.marks))
+        lines += [f"  {label:<8} {text}" for label, text in _lines(study)]
+    if any(study.setup.interpreted for study in studies):
+        lines.append(INTERPRETER_NOTE)
+    return "".join(f"{line}\n" for line in lines)
+
+
 def failures(study: Study) -> list[str]:
     """One line for each cause, commonest first."""
     firsts = ((len(trials), trials[0].outcome, trials[0].config) for trials in study.failures)
@@ -60,3 +74,18 @@ def failures(study: Study) -> list[str]:
         f"{count} {outcome.status} at {outcome.phase}: {gist(outcome.message)} (such as {spelled(config)})"
         for count, outcome, config in firsts
     ]
+
+
+def _lines(study: Study) -> Iterator[tuple[str, str]]:
+    best, default = study.best, study.default
+    if best is None:
+        yield "best", "none yet: run the search again to finish it" if study.counts["ok"] else "no correct config"
+    elif best == default:
+        yield "best", f"{best.us:,.2f} us  {spelled(best.config)}  (the default: nothing beat it beyond the noise)"
+    else:
+        gain = f"  ({study.gain:.2f}x the default)" if default else ""
+        yield "best", f"{best.us:,.2f} us  {spelled(best.config)}{gain}"
+        yield "default", f"{default.us:,.2f} us  {spelled(default.config)}" if default else "failed"
+    yield "trials", study.tally
+    for cause in failures(study)[:_CAUSES_SHOWN]:
+        yield "", cause

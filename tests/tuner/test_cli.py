@@ -1,9 +1,12 @@
 import os
 
+import click
 import pytest
+from click.testing import CliRunner
 
 from tests.support import ROOT, store_winner, tuner
 from tuner import shapes, templates
+from tuner.cli import main
 from tuner.errors import BadInput
 from tuner.search import limits
 
@@ -66,6 +69,13 @@ def test_best_shows_the_winner_and_suggests_a_kernel(tmp_path):
     store_winner(tmp_path / "t.db", {"m": 64}, {"B": 1}, default={"B": 2})
     assert "10.00 us  B=1  (2.00x the default)" in tuner("best", "--db", tmp_path / "t.db").stdout
     assert "did you mean gemm" in tuner("best", "--db", tmp_path / "t.db", "--kernel", "gem").stderr
+
+
+def test_a_heading_is_bold_up_to_its_marks_whatever_the_device_is_called(tmp_path):
+    store_winner(db := tmp_path / "t.db", {"m": 64}, {"B": 1}, device="Card [A]", timing="interpreter")
+    heading, *rest = CliRunner().invoke(main, ["best", "--db", str(db)], color=True).stdout.splitlines()
+    assert heading == click.style("gemm m=64 on Card [A]", bold=True) + " [interpreter]"
+    assert rest == tuner("best", "--db", db).stdout.splitlines()[1:]
 
 
 def test_a_stray_url_is_quoted_without_its_password():

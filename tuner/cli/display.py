@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -18,32 +17,18 @@ from tuner import results
 from tuner_db import Study, gist, spelled
 
 _LOG_EVERY_S = 5
-_CAUSES_SHOWN = 5
 
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def summary(studies: list[Study]) -> str:
-    lines = []
-    for study in studies:
-        lines.append(f"{study.title} on {study.setup.device}" + "".join(f" [{mark}]" for mark in study.marks))
-        lines += [f"  {label:<8} {text}" for label, text in _lines(study)]
-    if any(study.setup.interpreted for study in studies):
-        lines.append(results.INTERPRETER_NOTE)
-    return "".join(f"{line}\n" for line in lines)
-
-
-def print_summary(text: str) -> None:
-    """Styled from the plain text, which is what a server sends."""
-    for line in text.splitlines():
-        heading = line != results.INTERPRETER_NOTE and re.fullmatch(r"(\S.*?)((?: \[\w+\])*)", line)
-        click.echo(click.style(heading[1], bold=True) + heading[2] if heading else line)
+def bold(text: str) -> str:
+    return click.style(text, bold=True)
 
 
 def print_studies(studies: list[Study]) -> None:
-    print_summary(summary(studies))
+    click.echo(results.summary(studies, bold), nl=False)
 
 
 def print_export(out: Path, answer: dict[str, Any]) -> None:
@@ -89,21 +74,6 @@ def print_screened(rows: list[dict[str, Any]]) -> None:
         matrix = {True: "yes", False: "no", None: "-"}[row["matrix_unit"]]
         error = f"  ({gist(row['error'])})" if row["error"] else ""
         click.echo(f"{shared:>9} {regs:>5} {spills:>8} {matrix:>7}  {spelled(row['config'])}{error}")
-
-
-def _lines(study: Study) -> Iterator[tuple[str, str]]:
-    best, default = study.best, study.default
-    if best is None:
-        yield "best", "none yet: run the search again to finish it" if study.counts["ok"] else "no correct config"
-    elif best == default:
-        yield "best", f"{best.us:,.2f} us  {spelled(best.config)}  (the default: nothing beat it beyond the noise)"
-    else:
-        gain = f"  ({study.gain:.2f}x the default)" if default else ""
-        yield "best", f"{best.us:,.2f} us  {spelled(best.config)}{gain}"
-        yield "default", f"{default.us:,.2f} us  {spelled(default.config)}" if default else "failed"
-    yield "trials", study.tally
-    for cause in results.failures(study)[:_CAUSES_SHOWN]:
-        yield "", cause
 
 
 @contextlib.contextmanager

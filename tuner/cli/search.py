@@ -38,7 +38,7 @@ def command(device: str, ray: str | None, server: str | None, as_json: bool, **r
     if answer["results"] and as_json:
         display.print_json({"results": answer["results"]})
     elif answer["results"]:
-        display.print_summary(answer["text"])
+        click.echo(answer["text"], nl=False)
     if answer["error"]:
         raise (BadInput if answer["exit_status"] == BadInput.exit_status else TunerError)(answer["error"])
 
@@ -52,4 +52,4 @@ def _here(
 
     chosen = fleet.choose(device, ray)
     found = job.run_all(plan.requests_for(workload.gather(workload.Sources(**sources)), **request), chosen, watch)
-    return answers.of_search([(result.study, result.default, result.measured) for result in found])
+    return answers.of_search([(result.study, result.default, result.measured) for result in found], display.bold)

@@ -1,7 +1,7 @@
 """What a search or an export says when it ends, be it run here or by a server."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tuner import results
@@ -23,16 +23,14 @@ class Notes(logging.Handler):
         self.lines.append(record.getMessage())
 
 
-def of_search(found: Sequence[Found]) -> dict[str, Any]:
-    from tuner.cli import display  # which imports every command, and so this module
-
+def of_search(found: Sequence[Found], heading: Callable[[str], str] = str) -> dict[str, Any]:
     error = None
     if failed := [study for study, *_ in found if study.best is None]:
         causes = "; ".join(results.failures(failed[0])[:3])
         error = f"no correct config for {', '.join(study.title for study in failed)}: {causes}"
     return {
         "results": [results.as_json(study, default) | {"measured": measured} for study, default, measured in found],
-        "text": display.summary([study for study, *_ in found]),
+        "text": results.summary([study for study, *_ in found], heading),
         "error": error,
         "exit_status": 1 if error else 0,
     }
