@@ -1,4 +1,5 @@
 import csv
+import gzip
 
 import pytest
 
@@ -50,7 +51,15 @@ def test_an_intel_target_needs_no_toolchain(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "saved",
-    [TINY.encode("utf-16"), TINY.encode("utf-8-sig"), TINY.replace(",", ";").replace("\n", "\r\n\r\n").encode()],
+    [
+        TINY.encode("utf-16"),
+        TINY.encode("utf-8-sig"),
+        TINY.replace(",", ";").replace("\n", "\r\n\r\n").encode(),
+        TINY.encode("utf-16-le"),
+        TINY.encode("utf-32"),
+        TINY.replace("ok", "ok\u200b").encode(),
+        TINY.replace(",x", ",x\xa0").encode("cp1252"),
+    ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tiny, saved):
     clean = landscape.read(tiny)
@@ -77,6 +86,12 @@ def test_bad_files(tiny, text, words):
     tiny.write_text(text)
     result = tuner("replay", tiny)
     assert (result.exit_code, words in result.stderr) == (2, True), result.stderr
+
+
+def test_a_packed_file_is_named_as_such(tiny):
+    tiny.write_bytes(gzip.compress(TINY.encode()))
+    result = tuner("replay", tiny)
+    assert (result.exit_code, result.stderr.endswith("unpack it, or save it as CSV\n")) == (2, True)
 
 
 def test_a_dump_replays(tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.errors import BadInput
+from tuner.files import read_text
 from tuner_db import STATUSES, Study, canonical, spelled
 
 _REQUIRED = ("shape", "status", "us")
@@ -79,17 +80,13 @@ def value_of(text: str) -> Any:
 
 
 def _lines(path: Path) -> list[tuple[int, list[str]]]:
+    text = read_text(path, "CSV", _MOST_BYTES, "split it by shape")
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
-            raise BadInput(f"{path} is over {_MOST_BYTES // 2**20} MiB: split it by shape")
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
         return [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
-    except (OSError, UnicodeError, csv.Error) as error:
-        raise BadInput(f"cannot read {path} ({getattr(error, 'strerror', error)}): give a CSV file") from error
+    except csv.Error as error:
+        raise BadInput(f"cannot read {path} ({error}): give a CSV file") from error
 
 
 def _row(fields: dict[str, str], knobs: list[str]) -> Row:

@@ -1,18 +1,17 @@
 """A file's text, whatever it was saved as, and the rows that a reader finds in it."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.errors import BadInput
+from tuner.files import read_text
 
 MOST_BYTES = 16 * 2**20
 MOST_LINES = 500_000
 
-_PACKED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
+_SHORTEN = "list each shape once, with a count"
 
 Pairs = Sequence[tuple[str, Any]]
 
@@ -56,24 +55,7 @@ class _Lines:
 
 
 def _text(path: Path) -> str:
-    try:
-        # A pipe has no size to ask for.
-        with path.expanduser().open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read {path} ({error.strerror}): name a file") from error
-    if len(content) > MOST_BYTES:
-        raise BadInput(f"{path} is over the limit of {MOST_BYTES // 2**20} MiB: list each shape once, with a count")
-    encoding = json.detect_encoding(content)
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        # Excel's plain CSV. A character that is lost can only spoil a value, never change it to another.
-        text = content.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
-    text = text.rstrip("\0")
-    if content.startswith(_PACKED) or "\0" in text:
-        raise BadInput(f"{path} is not a text file: unpack it, or save it as CSV or JSON")
-    text = text.translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n")
+    text = read_text(path, "CSV or JSON", MOST_BYTES, _SHORTEN)
     if text.count("\n") > MOST_LINES:
-        raise BadInput(f"{path} is over the limit of {MOST_LINES:,} lines: list each shape once, with a count")
+        raise BadInput(f"{path} is over the limit of {MOST_LINES:,} lines: {_SHORTEN}")
     return text
