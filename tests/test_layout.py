@@ -53,6 +53,11 @@ print([tuner(*command).exit_code for command in {commands}], "torch" in sys.modu
     assert python(code, TUNER_DB=str(tmp_path / "t.db"), PYTHONPATH=":".join(sys.path)) == "[0, 0, 0, 0] False False\n"
 
 
+def test_start_up_does_not_import_the_http_client():
+    code = "import sys, tuner.cli; print('http.client' in sys.modules)"
+    assert python(code, PYTHONPATH=":".join(sys.path)) == "False\n"
+
+
 def test_the_runtime_imports_transformers_only_when_asked_to_register():
     at_the_top = re.compile(r"^(from|import) (transformers|.*\bhf_(layer|mask)\b)", re.MULTILINE)
     found = {path.name for path in (ROOT / "kernels").rglob("*.py") if at_the_top.search(path.read_text())}

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from tuner.cli import display, options
-from tuner.serve import answers, remote
+from tuner.serve import answers
 
 
 @click.command("export")
@@ -23,5 +23,7 @@ def command(server: str | None, **request: Any) -> None:
     if server is None:
         answer = answers.of_export(*job.run(job.Request(**request)))
     else:
+        from tuner.serve import remote
+
         answer = remote.export(server, **options.for_server(request))
     display.print_export(request["out"], answer)

@@ -1,10 +1,13 @@
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tuner.cli import display, options
 from tuner.errors import BadInput, TunerError
-from tuner.serve import answers, remote
+from tuner.serve import answers
+
+if TYPE_CHECKING:
+    from tuner.search.crew import Watch
 
 
 @click.command("search")
@@ -34,6 +37,8 @@ def command(device: str, ray: str | None, server: str | None, as_json: bool, **r
         if server is None:
             answer = _here(device, ray, sources, request, watch)
         else:
+            from tuner.serve import remote
+
             answer = remote.search(server, sources, options.for_server(request) | {"device": device}, watch)
     if answer["results"] and as_json:
         display.print_json({"results": answer["results"]})
@@ -44,7 +49,7 @@ def command(device: str, ray: str | None, server: str | None, as_json: bool, **r
 
 
 def _here(
-    device: str, ray: str | None, sources: dict[str, Any], request: dict[str, Any], watch: remote.Watch
+    device: str, ray: str | None, sources: dict[str, Any], request: dict[str, Any], watch: "Watch"
 ) -> dict[str, Any]:
     from tuner import fleet
     from tuner.search import job, plan
