@@ -12,7 +12,10 @@ from tests.tuner.timed_devices import Card
 from tuner import devices
 from tuner.errors import BadInput, TunerError
 from tuner.fleet.local import Local
+from tuner.measure.bench import Bench
+from tuner.measure.ceilings import Ceilings
 from tuner.search import job
+from tuner.search.crew import Crew
 
 PLAIN = f"{timed_devices.__file__}:plain"
 
@@ -35,6 +38,24 @@ def test_like_devices_share_the_shapes_and_each_shape_stays_on_one(tmp_path):
     timed = {tuple(line.split()) for line in (tmp_path / "log").read_text().splitlines()}
     assert sorted(size for _, size in timed) == list("1234")
     assert {label for label, _ in timed} == {"card:0", "card:1"}
+
+
+def test_a_shape_that_ends_before_the_first_has_the_ceilings_too(monkeypatch):
+    one_ended, search_shape = threading.Event(), Crew._search
+
+    def noted(*args):
+        result = search_shape(*args)
+        one_ended.set()
+        return result
+
+    def late(bench):
+        assert one_ended.wait(60)
+        return Ceilings(tflops=80, gb_per_s=400)
+
+    monkeypatch.setattr(Crew, "_search", noted)
+    monkeypatch.setattr(Bench, "ceilings", late)
+    found = search([Card(0, 1), Card(1, 1)], [1, 2], peers=True)
+    assert [each.study.limits for each in found] == [{"tflops": 80, "gb_per_s": 400}] * 2
 
 
 def test_unlike_models_each_search_every_shape():

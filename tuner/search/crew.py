@@ -68,7 +68,10 @@ class Crew:
 
     @property
     def results(self) -> list[Result]:
-        return [self._results[place] for place in sorted(self._results)]
+        # Ceilings are measured with the first shape, and on another seat a later one may end before that.
+        ceilings = self._results[self._order[0]].study.ceilings
+        found = (self._results[place] for place in sorted(self._results))
+        return [dataclasses.replace(each, study=dataclasses.replace(each.study, ceilings=ceilings)) for each in found]
 
     def work(self, seat: Seat, watch: Watch) -> None:
         waited_s = seat.claim()
