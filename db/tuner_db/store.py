@@ -16,13 +16,13 @@ from tuner_db.texts import canonical
 
 class Store:
     def __init__(self, location: str, *, create: bool = False) -> None:
-        self._database = Database(location, create=create)
+        self.database = Database(location, create=create)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._database.close()
+        self.database.close()
 
     def begin_study(self, setup: Setup, key_rules: dict[str, Any], shape: dict[str, Any]) -> int:
         """Finds or adds the study, and makes its setup the current one for that kernel and device."""
@@ -42,7 +42,7 @@ class Store:
             added = sa.insert(StudyRow).values(setup_id=setup_id, key=self._key(shape), shape=shape)
             return connection.execute(added.returning(StudyRow.id)).scalar_one()
 
-        return self._database.run(begin, write=True)
+        return self.database.run(begin, write=True)
 
     def record(self, study_id: int, config: Config, outcome: Outcome, *, retried: bool = False) -> None:
         """Stores a trial. Unless it is a retry, it replaces only an `ok`, so no other search can hide a failure."""
@@ -53,7 +53,7 @@ class Store:
         def write(connection: sa.Connection) -> None:
             connection.execute(self._upsert(TrialRow, identity, values | {"finished_at": time.time()}, only_if))
 
-        self._database.run(write, write=True)
+        self.database.run(write, write=True)
 
     def add_facts(self, study_id: int, config: Config, facts: dict[str, Any]) -> None:
         """What has been learnt of a trial since it ended."""
@@ -63,7 +63,7 @@ class Store:
             known = connection.execute(sa.select(TrialRow.facts).where(trial)).scalar_one()
             connection.execute(sa.update(TrialRow).where(trial).values(facts=known | facts))
 
-        self._database.run(add, write=True)
+        self.database.run(add, write=True)
 
     def record_final(self, study_id: int, final: Final) -> None:
         values = dataclasses.asdict(final)
@@ -112,7 +112,7 @@ class Store:
         return sorted(row.kernel for row in rows)
 
     def _key(self, values: dict[str, Any]) -> str:
-        return self._database.backend.key(canonical(values))
+        return self.database.backend.key(canonical(values))
 
     def _upsert(
         self,
@@ -121,15 +121,15 @@ class Store:
         values: dict[str, Any],
         only_if: sa.ColumnElement[bool] | None = None,
     ) -> sa.Insert:
-        insert = self._database.backend.insert(table).values(identity | values)
+        insert = self.database.backend.insert(table).values(identity | values)
         return insert.on_conflict_do_update(index_elements=list(identity), set_=values, where=only_if)
 
     def _write(self, statement: sa.Executable) -> None:
-        self._database.run(lambda connection: connection.execute(statement), write=True)
+        self.database.run(lambda connection: connection.execute(statement), write=True)
 
     def _select(self, *queries: sa.Executable) -> list[Sequence[Any]]:
         """From one snapshot. Rows are turned into records afterwards, because a reader of a file holds up writers."""
-        return self._database.run(lambda connection: [connection.execute(each).all() for each in queries], write=False)
+        return self.database.run(lambda connection: [connection.execute(each).all() for each in queries], write=False)
 
     def _read(self, wanted: sa.ColumnElement[bool]) -> list[Study]:
         ids = sa.select(StudyRow.id).join(SetupRow).where(wanted)

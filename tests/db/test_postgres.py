@@ -87,7 +87,7 @@ def test_dropped_connections_recover(postgres):
         sql(db, DROP_OTHERS)
         store.record(study, {"B": "while idle"}, OK)
 
-        engine = store._database.backend.engine
+        engine = store.database.backend.engine
         sa.event.listen(engine, "commit", lambda connection: sql(db, DROP_OTHERS), once=True)
         store.record(study, {"B": "before the commit"}, OK)
 

@@ -6,6 +6,7 @@ import http.server
 import json
 import sys
 import threading
+from unittest import mock
 
 import pytest
 
@@ -14,8 +15,9 @@ from tests.tuner import faulty
 from tuner import shapes
 from tuner.errors import BadInput
 from tuner.screen.job import typical_card
-from tuner.serve import client, limits, vetting
-from tuner_db import finding
+from tuner.serve import client, limits, service, vetting
+from tuner.serve.machine import Site
+from tuner_db import engine, finding
 from tuner_db.engine import Database
 from tuner_db.jobs import Jobs, QueueFull
 from tuner_kernels.registry import TEMPLATES
@@ -63,6 +65,13 @@ def test_a_shape_is_found_among_current_studies_and_those_from_before_a_key(tmp_
     with contextlib.closing(Database(str(db), create=False)) as database:
         assert finding.current_studies(database, "gemm", {"m": 6, "bias": 0}) == [wanted]
         assert finding.current_studies(database, "gemm", {"m": 6, "bias": 1}) == [biased]
+
+
+def test_the_service_opens_its_database_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "Catalogue", mock.Mock())
+    monkeypatch.setattr(engine, "_backend", opened := mock.Mock(wraps=engine._backend))
+    service.Service(str(tmp_path / "t.db"), Site("cpu", None), []).close()
+    assert opened.call_count == 1
 
 
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)

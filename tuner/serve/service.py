@@ -18,7 +18,6 @@ from tuner.serve.limits import Refused
 from tuner.serve.machine import Site
 from tuner.serve.runner import LONGEST_S, Runner
 from tuner_db import Store, canonical, finding
-from tuner_db.engine import Database
 from tuner_db.jobs import Job, Jobs, QueueFull
 
 _CHORES_AT_ONCE = 4
@@ -28,10 +27,9 @@ class Service:
     def __init__(self, db: str, site: Site, registered: Sequence[str]) -> None:
         with contextlib.ExitStack() as stack:
             self._db = db
-            self._database = stack.enter_context(contextlib.closing(Database(db, create=True)))
-            self._store = stack.enter_context(Store(db))
+            self._store = stack.enter_context(Store(db, create=True))
             self.catalogue = stack.enter_context(contextlib.closing(Catalogue(registered, site)))
-            self.jobs = Jobs(self._database)
+            self.jobs = Jobs(self._store.database)
             self.runner = Runner(db, self.jobs, self.catalogue, site)
             stack.callback(self.runner.stop)
             self._opened = stack.pop_all()
@@ -78,7 +76,7 @@ class Service:
     def best(self, kernel: str, shape: str, device: str | None) -> list[dict[str, Any]]:
         """One for each device model. Where several samples share the key, the last searched speaks, as in a table."""
         name, key = self.catalogue.key(kernel, shape)
-        studies = map(self._store.study, finding.current_studies(self._database, name, key))
+        studies = map(self._store.study, finding.current_studies(self._store.database, name, key))
         won = [s for s in studies if s.best and (device is None or s.setup.device.lower() == device.lower())]
         latest = {s.setup.device: s for s in sorted(won, key=lambda s: s.final.seen_until if s.final else 0)}
         if not latest:
