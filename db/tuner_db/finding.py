@@ -13,8 +13,9 @@ from tuner_db.texts import canonical
 def current_studies(database: Database, kernel: str, key: dict[str, Any]) -> list[int]:
     """The ids of the studies of that key that are not stale, on every device and with any sample."""
     setups = sa.select(SetupRow).filter_by(kernel=kernel)
-    found = []
-    with database.transaction(write=False) as connection:
+
+    def find(connection: sa.Connection) -> list[int]:
+        found = []
         for setup in current_setups(connection.execute(setups)):
             defaults = setup.key_rules["defaults"]
             # The text only narrows the rows down. One from before a key was added lacks it, and means its default.
@@ -26,4 +27,6 @@ def current_studies(database: Database, kernel: str, key: dict[str, Any]) -> lis
                 sa.select(StudyRow.id, StudyRow.shape).where(StudyRow.setup_id == setup.id, *likely)
             )
             found += [row.id for row in rows if key.items() <= (defaults | row.shape).items()]
-    return found
+        return found
+
+    return database.run(find, write=False)

@@ -1,4 +1,7 @@
-"""The service's queue. Each change is one conditional statement, so servers that share it need no other lock."""
+"""The service's queue. Each change is one conditional statement, so servers that share it need no other lock.
+
+A change is repeated if its connection drops. If it had been committed, the repeat answers as if another had made it.
+"""
 
 import time
 from dataclasses import dataclass, fields
@@ -47,7 +50,8 @@ class Jobs:
     def add(self, key: str, device: str, kernels: list[str], request: dict[str, Any], most: int) -> tuple[Job, bool]:
         """The open job with this key, and whether it is new. At most `most` jobs are open."""
         values = {"key": key, "open_key": key, "device": device, "kernels": kernels, "request": request}
-        with self._database.transaction(write=True) as connection:
+
+        def add(connection: sa.Connection) -> tuple[Job, bool]:
             if row := connection.execute(_select(Job).where(JobRow.open_key == key)).first():
                 return Job(**row._asdict()), False
             if connection.execute(sa.select(sa.func.count()).where(JobRow.state.in_(OPEN))).scalar_one() >= most:
@@ -55,6 +59,8 @@ class Jobs:
             fresh = {"state": "queued", "turn": 0, "beats": 0, "spent_s": 0.0, "news": {}, "ending": {}}
             added = sa.insert(JobRow).values(values | fresh | {"submitted_at": time.time()})
             return Job(**connection.execute(added.returning(*_columns(Job))).one()._asdict()), True
+
+        return self._database.run(add, write=True)
 
     def get(self, job_id: int) -> Job | None:
         return next(iter(self._read(Job, _select(Job).where(JobRow.id == job_id))), None)
@@ -76,8 +82,10 @@ class Jobs:
         """Starts a new turn, unless anything has happened to the job since it was seen."""
         same = sa.update(JobRow).filter_by(id=seen.id, state=seen.state, turn=seen.turn, beats=seen.beats)
         taken = same.values(state="running", turn=seen.turn + 1, started_at=seen.started_at or time.time())
-        with self._database.transaction(write=True) as connection:
-            row = connection.execute(taken.returning(*_columns(Job))).first()
+        # A repeat cannot tell its own turn from a rival's, so it leaves the job to fall silent and be taken again.
+        row = self._database.run(
+            lambda connection: connection.execute(taken.returning(*_columns(Job))).first(), write=True
+        )
         return Job(**row._asdict()) if row else None
 
     def beat(self, job: Job, spent_s: float, news: dict[str, Any] | None = None) -> bool:
@@ -96,12 +104,10 @@ class Jobs:
         return self._changed(still_open.values(state="cancelled", open_key=None, ended_at=time.time()))
 
     def _read(self, kind: type, query: sa.Select[Any]) -> list[Any]:
-        with self._database.transaction(write=False) as connection:
-            return [kind(*row) for row in connection.execute(query)]
+        return self._database.run(lambda connection: [kind(*row) for row in connection.execute(query)], write=False)
 
     def _changed(self, statement: sa.Update) -> bool:
-        with self._database.transaction(write=True) as connection:
-            return connection.execute(statement).rowcount == 1
+        return self._database.run(lambda connection: connection.execute(statement).rowcount == 1, write=True)
 
 
 def _columns(kind: type) -> list[Any]:

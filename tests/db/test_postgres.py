@@ -12,7 +12,8 @@ import sqlalchemy as sa
 from tests.db.postgres import PASSWORD
 from tests.db.raw import contents, sql
 from tests.support import NO_RULES, SETUP, store_winner, tuner
-from tuner_db import Outcome, Store, StoreError, shown
+from tuner_db import Outcome, Store, StoreError, finding, shown
+from tuner_db.jobs import Jobs
 
 OK = Outcome("ok", "run", us=5.0)
 DROP_OTHERS = """SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
@@ -96,6 +97,37 @@ def test_dropped_connections_recover(postgres):
         store.record(study, {"B": "while down"}, OK)
         restart.join()
         assert len(store.study(study).trials) == 3
+
+
+@pytest.mark.service
+@pytest.mark.parametrize("committed", [False, True])
+def test_the_queue_and_the_lookup_recover_too(postgres, monkeypatch, committed):
+    study = store_winner(db := postgres.new_database(), {"m": 1}, {"B": 1})
+    with Store(db) as store:
+        jobs, dialect = Jobs(store.database), store.database.backend.engine.dialect
+        commit = dialect.do_commit
+
+        def drop(connection):
+            monkeypatch.setattr(dialect, "do_commit", commit)
+            if committed:
+                commit(connection)
+            sql(db, DROP_OTHERS)
+            connection.cursor().execute("SELECT 1")
+
+        def cut(call, *args):
+            monkeypatch.setattr(dialect, "do_commit", drop)
+            return call(*args)
+
+        assert cut(finding.current_studies, store.database, "gemm", {"m": 1}) == [study]
+        seen, _ = cut(jobs.add, "a", "Card", ["gemm"], {}, 1)
+        assert [each.id for each in cut(jobs.open)] == [seen.id]
+        held = cut(jobs.take, seen)
+        assert (held is None, jobs.get(seen.id).turn) == (committed, 1)
+        held = held or jobs.take(*jobs.open())
+        assert cut(jobs.beat, held, 1.5)
+        cut(jobs.end, held, "done", {"error": None})
+        cut(jobs.cancel, jobs.add("b", "Card", ["gemm"], {}, 1)[0].id)
+        assert [each.state for each in jobs.newest(9)] == ["cancelled", "done"]
 
 
 @pytest.mark.service

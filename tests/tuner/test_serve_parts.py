@@ -74,6 +74,16 @@ def test_the_service_opens_its_database_once(tmp_path, monkeypatch):
     assert opened.call_count == 1
 
 
+def test_a_cancel_that_finds_its_work_done_still_kills_the_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "Catalogue", mock.Mock())
+    monkeypatch.setattr(service, "Runner", mock.Mock())
+    with contextlib.closing(service.Service(str(tmp_path / "t.db"), Site("cpu", None), [])) as served:
+        job, _ = served.jobs.add("a", "Card", ["gemm"], {}, 1)
+        served.jobs.cancel(job.id)
+        assert served.cancel(job.id).state == "cancelled"
+        served.runner.kill.assert_called_once_with(job.id)
+
+
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
 def test_a_full_shape_from_a_client_is_taken_as_it_is(template):
     full = shapes.complete(template, template.example)

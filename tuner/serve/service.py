@@ -69,9 +69,11 @@ class Service:
         raise Refused(404, f"there is no job {job_id}: /v1/jobs lists them")
 
     def cancel(self, job_id: int) -> Job:
-        if self.jobs.cancel(job_id):
+        self.jobs.cancel(job_id)
+        # The state decides, since a cancel that was repeated after a dropped connection reports no change.
+        if (job := self.job(job_id)).state == "cancelled":
             self.runner.kill(job_id)
-        return self.job(job_id)
+        return job
 
     def best(self, kernel: str, shape: str, device: str | None) -> list[dict[str, Any]]:
         """One for each device model. Where several samples share the key, the last searched speaks, as in a table."""
