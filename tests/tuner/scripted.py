@@ -33,3 +33,13 @@ class Server:
         if act == "leak until killed" and self.jobs == 50:
             os.kill(os.getpid(), signal.SIGKILL)
         return Outcome("ok", "run", us=1.0, facts={"pid": os.getpid()})
+
+
+class DyingTurn:
+    """Stands in for the child that runs a service's job."""
+
+    def __init__(self, db, job, lease_s, report):
+        self.signal = job.request["signal"]
+
+    def run(self, site, specs):
+        signal.raise_signal(self.signal)
