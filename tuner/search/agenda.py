@@ -19,6 +19,8 @@ _BUILT_PRICE = 0.1
 # One is timed while the next waits. More would be chosen blind, and gain nothing.
 _BUILT_IN_FLIGHT = 2
 _OPENING_PROPOSALS = 12
+# Once the likeliest configs are built, one more compile leaves the device and the other cores waiting for it.
+_LONE_COMPILE_PRICE = 2
 
 
 class Agenda:
@@ -51,6 +53,7 @@ class Agenda:
         self._space, self._budget = space, budget
         self._owed: float | None = None
         self._built_flying: list[Config] = []
+        self._built = 0, candidates.mask(())
 
     @property
     def left(self) -> int:
@@ -92,7 +95,7 @@ class Agenda:
             if len(self._built_flying) >= _BUILT_IN_FLIGHT:
                 return None
             least_gain = (effort or EFFORTS["normal"]).least_gain
-            config = self._proposer.ask(self._space.candidates.mask(built), least_gain * _BUILT_PRICE)
+            config = self._proposer.ask(self._built_mask(built), least_gain * _BUILT_PRICE)
             if config is not None:
                 return config
             if self._built_flying:
@@ -102,8 +105,14 @@ class Agenda:
         preferred = [self._spill_free] * (self._hinted > 0) + [~self._last]
         among = next((mask for mask in preferred if (mask & untried).any()), untried)
         if effort and self._found and self._may_stop(effort, built):
-            return self._proposer.ask(among, effort.least_gain)
+            return self._proposer.ask(among, effort.least_gain * (_LONE_COMPILE_PRICE if self._owed == 0 else 1))
         return self._proposer.ask(among)
+
+    def _built_mask(self, built: Sequence[Config]) -> np.ndarray:
+        """There may be thousands, and they seldom change between two proposals."""
+        if len(built) != self._built[0]:
+            self._built = len(built), self._space.candidates.mask(built)
+        return self._built[1]
 
     def _may_stop(self, effort: Effort, built: Sequence[Config]) -> bool:
         """Other shapes' binaries stand in for most of the fewest trials, and for all if they include the likeliest."""
