@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import signal
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -45,7 +46,8 @@ class Station:
                 if self._closed:
                     raise TunerError("the search has ended") from lost
                 result = Outcome("timeout" if lost.timed_out else "crash", lost.phase, str(lost))
-                exhausted = lost.killed
+                # That is what the kernel sends when memory runs out.
+                exhausted = lost.signal == signal.SIGKILL
             failed = isinstance(result, Outcome) and result.status != "ok"
             exhausted |= failed and bool(_EXHAUSTED.search(result.message))
             if (failed and result.status == "crash") or (exhausted and used) or self._jobs >= _JOBS_PER_WORKER:

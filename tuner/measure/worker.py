@@ -20,11 +20,11 @@ _LOG_TAIL_BYTES = 1500
 class WorkerLost(Exception):
     """The child died or overran, and is gone."""
 
-    def __init__(self, message: str, *, phase: str, timed_out: bool = False, killed: bool = False) -> None:
+    def __init__(self, message: str, *, phase: str, timed_out: bool = False, signal: int = 0) -> None:
         super().__init__(message)
         self.phase = phase
         self.timed_out = timed_out
-        self.killed = killed  # by SIGKILL, which is what the kernel sends when memory runs out
+        self.signal = signal  # that killed it, if one did
 
 
 class Worker:
@@ -99,7 +99,7 @@ class Worker:
         how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
         self._log.seek(0)
         said = self._log.read()[-_LOG_TAIL_BYTES:].decode(errors="replace")
-        return WorkerLost(f"the worker {how}\n{said}".strip(), phase=phase, killed=code == -signal.SIGKILL)
+        return WorkerLost(f"the worker {how}\n{said}".strip(), phase=phase, signal=max(-code, 0))
 
     def __del__(self) -> None:
         self._log.close()

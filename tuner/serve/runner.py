@@ -95,7 +95,7 @@ class Runner:
             ending = worker.call("run", self._site, self._catalogue.specs, timeout_s=LONGEST_S, phase="search")
             return ending | {"versions": versions}
         except (TunerError, WorkerLost) as error:
-            fenced = str(error).startswith(f"the worker was killed by signal {signal.SIGALRM.value} ")
+            fenced = isinstance(error, WorkerLost) and error.signal == signal.SIGALRM
             if fenced:
                 log.warning("Job %d could not write to the database in time, and goes back to the queue.", job.id)
             status = error.exit_status if isinstance(error, TunerError) else 1
