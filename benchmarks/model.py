@@ -19,11 +19,12 @@ import torch
 import tuner_kernels
 from tuner import devices
 from tuner.measure import turns
-from tuner_kernels import lookup
+from tuner.shapefiles import workload
+from tuner_kernels import lookup, tables
 from tuner_kernels.registry import TEMPLATES
 
-MODEL = "--model", str(Path(__file__).parent.parent / "examples" / "llama-3-8b.json")
-UNTUNED = 2, 3, 5, 8, 12, 24, 40, 64, 96, 150, 200, 320, 450, 640, 900, 1200, 1700, 2300, 3000, 6000
+MODEL = str(Path(__file__).parent.parent / "examples" / "llama-3-8b.json")
+UNTUNED = 2, 3, 5, 8, 12, 24, 40, 80, 100, 150, 200, 320, 450, 640, 900, 1200, 1700, 2300, 3000, 6000
 
 
 def tuner(*args: str) -> Any:
@@ -33,16 +34,18 @@ def tuner(*args: str) -> Any:
 
 def main(folder: Path) -> None:
     start = time.monotonic()
-    tuned = tuner("search", *MODEL, "--db", f"{folder}/model.db", "--json")["results"]
+    tuned = tuner("search", "--model", MODEL, "--db", f"{folder}/model.db", "--json")["results"]
     print(f"{len(tuned)} shapes tuned in {time.monotonic() - start:.0f} s on {tuned[0]['device']}", flush=True)
-    tuner("export", "--db", f"{folder}/model.db", "--out", f"{folder}/table.json")
-    print(f"exported, with the checks on odd shapes, after {time.monotonic() - start:.0f} s", flush=True)
+    tuner("export", "--db", f"{folder}/model.db", "--out", f"{folder}/table.json", "--device", "none")
 
     # Each token count takes one of the model's shapes, in turn.
-    rows = [tuner("shapes", *MODEL, "--tokens", str(tokens), "--json") for tokens in UNTUNED]
-    (folder / "untuned.json").write_text(json.dumps([each[n % len(each)] for n, each in enumerate(rows)]))
+    passes = [workload.gather(workload.Sources(model=MODEL, tokens=[tokens])) for tokens in UNTUNED]
+    chosen = [entries[n % len(entries)] for n, entries in enumerate(passes)]
+    (folder / "untuned.json").write_text(json.dumps([{"kernel": each.kernel, "shape": each.shape} for each in chosen]))
     found = tuner("search", "--shapes", f"{folder}/untuned.json", "--db", f"{folder}/untuned.db", "--json")["results"]
 
+    # Only the rows that were just tuned may serve.
+    tables.SHIPPED = folder / "none"
     tuner_kernels.use_table(folder / "table.json")
     device, losses = devices.choose("auto"), []
     hardware = device.open().hardware

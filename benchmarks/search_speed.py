@@ -54,7 +54,7 @@ def ours(db: str, seconds: str = "") -> dict[str, Any]:
     request = dataclasses.replace(request, counts=[round(100 * max(costs) / cost) for cost in costs])
     found = job.run(request, devices.choose("auto"), watch)
     trials = sum(each.measured for each in found)
-    return {"winners": [each.study.best.config for each in found], "first_ended": starts[1], "trials": trials}
+    return {"winners": [each.study.best.config for each in found], "starts": starts, "trials": trials}
 
 
 def autotuned() -> dict[str, Any]:
@@ -96,12 +96,13 @@ def in_a_new_process(cache: str, *args: str) -> dict[str, Any]:
 def main(folder: str) -> None:
     runs = {"ours": in_a_new_process(f"{folder}/ours", "ours", f"{folder}/short.db")}
     runs["autotune"] = in_a_new_process(f"{folder}/theirs", "autotuned")
-    seconds, first = runs["ours"]["seconds"], runs["ours"]["first_ended"] - runs["ours"]["start"]
-    print(
-        f"ours: {seconds:.1f} s; first shape {first:.1f} s, each further {(seconds - first) / (len(TEXTS) - 1):.1f} s"
-    )
+    seconds = runs["ours"]["seconds"]
+    start_up, first = (moment - runs["ours"]["start"] for moment in runs["ours"]["starts"][:2])
+    further = (seconds - first) / (len(TEXTS) - 1)
+    print(f"ours: {seconds:.1f} s; first shape {first:.1f} s ({start_up:.1f} to start), each further {further:.2f} s")
     print(f"@triton.autotune: {runs['autotune']['seconds']:.1f} s", flush=True)
-    runs["longer"] = in_a_new_process(f"{folder}/ours", "ours", f"{folder}/long.db", str(TIMES_AS_LONG * seconds))
+    longer_s = start_up + TIMES_AS_LONG * (seconds - start_up)
+    runs["longer"] = in_a_new_process(f"{folder}/ours", "ours", f"{folder}/long.db", str(longer_s))
 
     print(f"trials: {runs['ours']['trials']}, and {runs['longer']['trials']} in {runs['longer']['seconds']:.0f} s")
 
