@@ -219,7 +219,7 @@ def pinned_and_chosen(given, knobs, device, tmp_path, monkeypatch):
     shape, hardware = shapes.complete(gemm, given), hardware_of(device)
     pinned = gemm.default_for(shape, hardware) | knobs
     store_winner(tmp_path / "t.db", shape, pinned, rules=shapes.key_rules(gemm), device=hardware.name)
-    tuner("export", "--db", tmp_path / "t.db", "--out", tmp_path / "t.py")
+    tuner("export", "--db", tmp_path / "t.db", "--out", tmp_path / "t.py", "--device", "none")
     use_table(tmp_path / "t.py")
     chosen, choose = [], dispatch.config_for
     monkeypatch.setattr(dispatch, "config_for", lambda *args: chosen.append(choose(*args)) or chosen[-1])

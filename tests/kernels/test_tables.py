@@ -21,7 +21,7 @@ def pin(tmp_path, device):
         shape.pop(drop, None)
         facts = {"host": list(template.host_knobs)}
         store_winner(db, shape, config, facts=facts, kernel=kernel, device=model or hardware.name)
-        assert tuner("export", "--db", db, "--out", tmp_path / name).exit_code == 0
+        assert tuner("export", "--db", db, "--out", tmp_path / name, "--device", "none").exit_code == 0
         return tmp_path / name
 
     return export

@@ -77,7 +77,7 @@ def test_an_op_finds_the_row_of_the_shape_that_was_searched(name, device, tmp_pa
     shape, inputs, default = example(template, device)
     pinned, rules = default | {"BLOCK_N": 16}, shapes.key_rules(template)
     store_winner(tmp_path / "t.db", shape, pinned, rules=rules, kernel=name, device=hardware_of(device).name)
-    tuner("export", "--db", tmp_path / "t.db", "--out", tmp_path / "t.py")
+    tuner("export", "--db", tmp_path / "t.db", "--out", tmp_path / "t.py", "--device", "none")
     use_table(tmp_path / "t.py")
     chosen, choose = [], dispatch.config_for
     monkeypatch.setattr(dispatch, "config_for", lambda *args: chosen.append(choose(*args)) or chosen[-1])
