@@ -3,10 +3,13 @@ VENV ?= .venv
 # Which Triton to install where torch brings none.
 TRITON ?= triton
 
-.PHONY: search test test-service lint
+.PHONY: search report test test-service lint
 
 search: $(VENV)/.installed
 	scripts/first-search $(VENV)/bin/tuner
+
+report: $(VENV)/.installed
+	$(VENV)/bin/tuner report --db reports/example.db --out report.html
 
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2
