@@ -39,7 +39,10 @@ def _peers(study: Study) -> list[dict[str, Any]]:
     if not (race and best and race.ours.config == best.config):
         return []
     ranked = sorted(race.peers.items(), key=lambda peer: peer[1].us)
-    return [{"name": name, "time": timed(peer), "ratio": ratio(peer, race.ours)} for name, peer in ranked]
+    return [
+        {"name": name, "time": timed(peer), "ours": timed(race.ours), "ratio": ratio(peer, race.ours)}
+        for name, peer in ranked
+    ]
 
 
 def _rates(study: Study) -> dict[str, Any] | None:

@@ -11,8 +11,8 @@ from tuner_reports import summary
 from tuner_reports.changes import Comparison
 
 _NAMES = ["kernel", "shape", "device", "marks"]
-_SUMMARY = [*_NAMES, "default_us", "best_us", "best_low_us", "best_high_us", "gain", "peer", "peer_us", "peer_ratio"]
-_SUMMARY += ["trials", "failed", "config"]
+_SUMMARY = [*_NAMES, "default_us", "best_us", "best_low_us", "best_high_us", "gain"]
+_SUMMARY += ["peer", "peer_us", "raced_us", "peer_ratio", "trials", "failed", "config"]
 _CHANGES = [*_NAMES, "verdict", "before_us", "after_us", "change_percent", "knobs"]
 
 
@@ -27,7 +27,9 @@ def tabulate(studies: Sequence[Study], form: str, comparison: Comparison | None 
 
 def _summary(row: dict[str, Any]) -> list[Any]:
     peer, trials = next(iter(row["peers"]), None), sum(row["counts"].values())
-    against = [peer["name"], _us(peer["time"]), _ratio(peer["ratio"], "level")] if peer else [None] * 3
+    against = (
+        [peer["name"], _us(peer["time"]), _us(peer["ours"]), _ratio(peer["ratio"], "level")] if peer else [None] * 4
+    )
     times = _us(row["default"]), *(_us(row["best"], index) for index in range(3))
     return [
         *_names(row),

@@ -26,7 +26,7 @@ def fill(db):
             store.record(study, config, Outcome(*result, compile_s=2, check_s=0.25, time_s=0.5, facts=facts))
         winner = timed(10, tiles(64, 64))
         store.record_final(study, Final([winner, timed(20, tiles(32, 32))], tiles(32, 32), 0))
-        store.record_race(study, Race(winner, {"oneDNN": timed(8), "eager": timed(30)}))
+        store.record_race(study, Race(timed(9, winner.config), {"oneDNN": timed(7.2), "eager": timed(27)}))
         store.record_work(study, {"flops": 1e9, "bytes": 1e6})
         store.record_ceilings(SETUP, {"tflops": 200, "gb_per_s": 1000})
         for grf, spills in (("128", 4096), ("256", 0)):

@@ -63,14 +63,22 @@ def test_it_leads_with_the_answer_and_follows_the_selection(opened, tmp_path):
     page.select_option("#kernel", "gemm")
     page.select_option("#device", "Card B")
     assert [row[0] for row in cells(page, "summary")] == ["gemm m=64", "gemm m=64stale"]
+    assert page.inner_text("#verdict") == "5.00 µs: nothing beat the default."
+    assert not page.is_visible("#race-note")
     page.select_option("#device", "Card A")
     assert cells(page, "summary") == [
-        ["gemm m=64", "20.00 ±1.0%", "10.00 ±1.0%", "2.00x", "oneDNN 8.00 ±1.0%", "0.80x", "50%", "4"],
-        ["gemm m=128", "41.00 ±5.0%", "40.00 ±5.0%", "none", "", "", "", "2"],
+        ["gemm m=64", "20.00 ±1.0%", "10.00 ±1.0%", "2.00x", "oneDNN 7.20 ±1.0%", "9.00 ±1.0%", "0.80x", "50%", "4"],
+        ["gemm m=128", "41.00 ±5.0%", "40.00 ±5.0%", "none", "", "", "", "", "2"],
     ]
     assert trace(page, "gains", "the default")["marker"]["symbol"] == ["circle-open", "circle"]
     point = trace(page, "roofline", "gemm on Card A")
     assert (point["x"], point["y"]) == ([1000], [100])
+    assert "separate race" in page.inner_text("#bought")
+    page.select_option("#shape", label="gemm m=64")
+    assert page.inner_text("#verdict") == (
+        "10.00 µs: 2.00x the default (20.00 µs). "
+        "In a separate race it took 9.00 µs: 0.80x oneDNN (7.20 µs), 3.00x eager (27.00 µs)."
+    )
     page.select_option("#shape", label="gemm m=128")
     assert page.inner_text("#verdict") == "40.00 µs: level with the default (41.00 µs)."
 

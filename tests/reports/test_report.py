@@ -35,6 +35,11 @@ def test_the_summary_has_the_finals_times_the_fastest_peer_and_the_marks(db):
     ]
 
 
+def test_a_peers_ratio_follows_from_the_times_beside_it(db):
+    (row,) = [row for row in rows(db) if row["peer"]]
+    assert [row[name] for name in ("best_us", "peer_us", "raced_us", "peer_ratio")] == ["10", "7.2", "9", "0.8"]
+
+
 def test_a_race_that_an_earlier_winner_ran_is_not_shown(db):
     with Store(str(db)) as store:
         store.record_race(1, Race(timed(20, {"OLD": 1}), {"oneDNN": timed(8)}))

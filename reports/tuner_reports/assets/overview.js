@@ -52,12 +52,14 @@ function showSummary(rows) {
     number("Gain", (row) => row.gain && gainOf(row.gain), (row) => row.gain && (row.gain.real ? times(row.gain.value) : "none")),
     some(peer) && number("Fastest peer (µs)", (row) => peer(row)?.time[0],
       (row) => peer(row) && [element("small", {}, `${peer(row).name} `), withInterval(peer(row).time)]),
+    some(peer) && number("Raced (µs)", (row) => peer(row)?.ours[0], (row) => peer(row) && withInterval(peer(row).ours)),
     some(peer) && number("Against it", (row) => peer(row) && gainOf(peer(row).ratio),
       (row) => peer(row) && (peer(row).ratio.real ? times(peer(row).ratio.value) : "level")),
     some((row) => row.rates?.share) && number("Of limit", (row) => row.rates?.share,
       (row) => (row.rates?.share ? `${fixed(100 * row.rates.share, 0)}%` : null)),
     number("Trials", (row) => sum(Object.values(row.counts)), (row) => String(sum(Object.values(row.counts)))),
   ].filter(Boolean), rows);
+  show("race-note", some(peer));
   const box = byId("summary");
   fill("count", box.scrollHeight > box.clientHeight ? `Scroll the table for all ${plural(rows.length, "shape")}.` : null);
   drawGains(rows.filter((row) => row.gain || row.peers.length));

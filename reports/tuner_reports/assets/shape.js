@@ -23,8 +23,12 @@ function verdictOf(row) {
   if (!row.best) return row.counts.ok ? "This search did not finish: run it again." : "No config was correct.";
   const against = (name, time, ratio) => `${ratio.real ? times(ratio.value) : "level with"} ${name} (${micros(time[0])} µs)`;
   const rivals = row.peers.map((peer) => against(peer.name, peer.time, peer.ratio));
-  if (row.gain) rivals.unshift(against("the default", row.default, row.gain));
-  return [element("b", {}, `${micros(row.best[0])} µs`), rivals.length ? `: ${rivals.join(", ")}.` : ".", row.gain ? null : " The default failed."];
+  return [
+    element("b", {}, `${micros(row.best[0])} µs`),
+    !row.gain ? ". The default failed." : row.details.winner === row.details.default ? ": nothing beat the default."
+      : `: ${against("the default", row.default, row.gain)}.`,
+    rivals.length ? ` In a separate race it took ${micros(row.peers[0].ours[0])} µs: ${rivals.join(", ")}.` : null,
+  ];
 }
 
 // The other trials, with the default and the winner picked out.
