@@ -21,7 +21,8 @@ def render(
 ) -> str:
     data = {
         "studies": [
-            summary.row(study) | {"id": n, "details": details.of_study(study)} for n, study in enumerate(studies)
+            summary.row(study) | {"id": n, "details": details.of_study(study)}
+            for n, study in enumerate(summary.with_ceilings(studies))
         ],
         "screenings": [details.of_screening(*each) for each in screenings],
         "changes": comparison

@@ -1,5 +1,7 @@
 """What tuning bought on each shape, and how far that is from the device's limit."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tuner_db import Finalist, Study, spelled
@@ -21,6 +23,16 @@ def row(study: Study) -> dict[str, Any]:
         "config": spelled(best.config) if best else "",
         "counts": study.counts,
     }
+
+
+def with_ceilings(studies: Sequence[Study]) -> list[Study]:
+    """Ceilings are stored with the kernel whose search measured them, but hold for every kernel on that device."""
+
+    def card(study: Study) -> tuple[str, str]:
+        return study.setup.device, study.setup.variant
+
+    known = {card(study): study.ceilings for study in sorted(studies, key=lambda s: not s.stale) if study.ceilings}
+    return [replace(study, ceilings=study.ceilings or known.get(card(study))) for study in studies]
 
 
 def timed(finalist: Finalist | None) -> list[float] | None:

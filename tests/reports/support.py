@@ -42,6 +42,16 @@ def fill(db):
     return db
 
 
+def rated(db, ceilings):
+    """A bf16 and an fp8 product, and another kernel that has no ceilings of its own. Each runs at 300 TFLOP/s."""
+    for kernel, dtype in (("gemm", "bf16"), ("gemm", "fp8"), ("other", "bf16")):
+        study = store_winner(db, {"dtype": dtype}, {"B": 1}, us=10, kernel=kernel)
+        with Store(str(db)) as store:
+            store.record_work(study, {"flops": 3e9, "bytes": 1e6})
+            store.record_ceilings(SETUP, {"tflops": 250, "gb_per_s": 1000} | ceilings)
+    return db
+
+
 def hostile(db):
     setup = dataclasses.replace(SETUP, kernel=HOSTILE, device=HOSTILE, driver=HOSTILE)
     study = store_winner(db, {HOSTILE: HOSTILE}, {HOSTILE: HOSTILE}, default={HOSTILE: 1}, **dataclasses.asdict(setup))

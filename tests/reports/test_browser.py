@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.reports.support import HOSTILE, fill, hostile
+from tests.reports.support import HOSTILE, fill, hostile, rated
 from tests.support import NO_RULES, SETUP, tuner
 from tuner_db import Outcome, Store
 
@@ -109,6 +109,25 @@ def test_a_shape_shows_its_search_its_reasons_and_its_failures(opened, tmp_path)
     ]
     page.click("#failures button")
     page.wait_for_selector("#failures button:text('Copied')")
+
+
+def test_an_fp8_shape_gets_its_own_roof(opened, tmp_path):
+    page = opened(rated(tmp_path / "t.db", {"tflops_8bit": 500}))
+    assert [row[-2] for row in cells(page, "summary")] == ["120%", "60%", "120%"]
+    assert all("can pass 100%" in page.inner_text(part) for part in ("#bought", "#limit"))
+    colours = set()
+    for roof, tflops in (("Card A", 250), ("Card A, 8-bit", 500)):
+        line = trace(page, "roofline", f"{roof}: {tflops} TFLOP/s, 1,000 GB/s")
+        assert max(line["y"]) == tflops
+        assert trace(page, "roofline", f"gemm on {roof}")["marker"]["color"] == line["line"]["color"]
+        colours.add(line["line"]["color"])
+    assert len(colours) == 2
+    page.select_option("#shape", label="gemm dtype=fp8")
+    assert page.inner_text("#rates") == "300.0 TFLOP/s and 100 GB/s: 60% of the measured compute ceiling."
+
+    page = opened(rated(tmp_path / "none.db", {"tflops_8bit": 0}))
+    assert [row[-2] for row in cells(page, "summary")] == ["120%"] * 3
+    assert "8-bit" not in page.text_content("#roofline")
 
 
 def test_a_comparison_comes_first(opened, tmp_path):

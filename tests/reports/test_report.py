@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from tests.reports.support import HOSTILE, fill, hostile, timed
+from tests.reports.support import HOSTILE, fill, hostile, rated, timed
 from tests.support import NO_RULES, SETUP, store_winner, tuner, tuner_json
 from tests.tuner.test_search import FAULTY, SMALL
 from tuner_db import Outcome, Race, Store, Trial
@@ -44,6 +44,22 @@ def test_a_race_that_an_earlier_winner_ran_is_not_shown(db):
     with Store(str(db)) as store:
         store.record_race(1, Race(timed(20, {"OLD": 1}), {"oneDNN": timed(8)}))
         assert summary.row(store.study(1))["peers"] == []
+
+
+@pytest.mark.parametrize(("more", "ceiling"), [({"tflops_8bit": 500}, 500), ({"tflops_8bit": 0}, 250), ({}, 250)])
+def test_an_fp8_shape_is_judged_against_the_8bit_ceiling_where_there_is_one(tmp_path, more, ceiling):
+    with Store(str(rated(tmp_path / "t.db", more))) as store:
+        bf16, fp8 = store.study(1), store.study(2)
+    assert (bf16.has_8bit_ceiling, bf16.limits) == (False, {"tflops": 250, "gb_per_s": 1000})
+    assert (fp8.has_8bit_ceiling, fp8.limits) == (ceiling == 500, {"tflops": ceiling, "gb_per_s": 1000})
+    assert summary.row(fp8)["rates"]["share"] == 300 / ceiling
+
+
+def test_ceilings_hold_for_every_kernel_on_their_device_and_no_other(tmp_path):
+    store_winner(rated(tmp_path / "t.db", {}), {"m": 1}, {"B": 1}, device="Card B")
+    with Store(str(tmp_path / "t.db")) as store:
+        found = {(s.setup.kernel, s.setup.device): bool(s.limits) for s in summary.with_ceilings(store.studies())}
+    assert found == {("gemm", "Card A"): True, ("other", "Card A"): True, ("gemm", "Card B"): False}
 
 
 def test_stored_text_is_no_formula_and_no_markup(tmp_path):

@@ -19,6 +19,7 @@ const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count ==
 const fixed = (value, digits) =>
   value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
 const times = (ratio) => `${fixed(ratio, 2)}x`;
+const percent = (share) => `${fixed(100 * share, 0)}%`;
 const micros = (us) => fixed(us, us < 100 ? 2 : 1);
 const withInterval = (time) =>
   time && [micros(time[0]), element("small", {}, ` ±${fixed((50 * (time[2] - time[1])) / time[0], 1)}%`)];

@@ -10,6 +10,7 @@ const MOST_LABELS = 24;
 const nameOf = (row) => `${row.kernel} ${row.shape}`;
 const gainOf = (ratio) => (ratio.real ? ratio.value : 1);
 const failedIn = (row) => sum(Object.values(row.counts)) - row.counts.ok;
+const isRated = (row) => row.rates && !row.marks.includes("interpreter");
 const opener = (row, text) => [element("button", { onclick: () => openShape(row.id) }, text), marks(row)];
 
 function showAnswer(rows, screenings) {
@@ -56,10 +57,11 @@ function showSummary(rows) {
     some(peer) && number("Against it", (row) => peer(row) && gainOf(peer(row).ratio),
       (row) => peer(row) && (peer(row).ratio.real ? times(peer(row).ratio.value) : "level")),
     some((row) => row.rates?.share) && number("Of limit", (row) => row.rates?.share,
-      (row) => (row.rates?.share ? `${fixed(100 * row.rates.share, 0)}%` : null)),
+      (row) => (row.rates?.share ? percent(row.rates.share) : null)),
     number("Trials", (row) => sum(Object.values(row.counts)), (row) => String(sum(Object.values(row.counts)))),
   ].filter(Boolean), rows);
   show("race-note", some(peer));
+  show("past-note", some((row) => row.rates?.share > 1));
   const box = byId("summary");
   fill("count", box.scrollHeight > box.clientHeight ? `Scroll the table for all ${plural(rows.length, "shape")}.` : null);
   drawGains(rows.filter((row) => row.gain || row.peers.length));
@@ -92,33 +94,44 @@ function drawGains(rows) {
 }
 
 function showLimit(rows) {
-  const rated = rows.filter((row) => row.rates && !row.marks.includes("interpreter"));
+  const rated = rows.filter(isRated);
   if (!show("limit", rated.length)) return;
-  const groups = [...Map.groupBy(rated, (row) => marked(`${row.kernel} on ${row.device}`, row))];
-  const series = (x) => groups.map(([name, members], index) => points(plain(name), BEST, members.map((row) => [
-    x(row.rates), row.rates.tflops,
-    `${plain(marked(nameOf(row), row))}<br>${fixed(row.rates.tflops, 1)} TFLOP/s, ${fixed(row.rates.gb_per_s, 0)} GB/s`, row.id,
-  ]), { symbol: SYMBOLS[index % SYMBOLS.length] + (members[0].marks.length ? "-open" : ""), size: 8 }));
+  // A point has the colour of the roof that it is judged against, and keeps it when the selection changes.
+  const roofOf = (row) => row.device + (row.rates.ceilings_8bit ? ", 8-bit" : "");
+  const everyRoof = unique(DATA.studies.filter(isRated).map(roofOf)), everyKernel = unique(DATA.studies.map((row) => row.kernel));
+  const pick = (options, all, value) => options[all.indexOf(value) % options.length];
+  const groups = [...Map.groupBy(rated, (row) => marked(`${row.kernel} on ${roofOf(row)}`, row))];
+  const series = (x) => groups.map(([name, members]) => points(plain(name), pick(ROOFS, everyRoof, roofOf(members[0])), members.map((row) => [
+    x(row.rates), row.rates.tflops, `${plain(marked(nameOf(row), row))}<br>${ratesOf(row)}`, row.id,
+  ]), { symbol: pick(SYMBOLS, everyKernel, members[0].kernel) + (members[0].marks.length ? "-open" : ""), size: 8 }));
   const limited = rated.filter((row) => row.rates.ceilings), intensities = rated.map((row) => row.rates.intensity);
-  const roofs = [...Map.groupBy(limited, (row) => row.device + (row.rates.ceilings_8bit ? ", 8-bit" : ""))].map(([device, members], index) => {
+  const roofs = [...Map.groupBy(limited, roofOf)].map(([roof, members]) => {
     const { tflops, gb_per_s } = (members.find((row) => !row.marks.length) ?? members[0]).rates.ceilings;
     const ridge = (1e3 * tflops) / gb_per_s, x = [Math.min(ridge, ...intensities) / 2, ridge, 2 * Math.max(ridge, ...intensities)];
     return {
-      name: `${plain(device)}: ${fixed(tflops, 0)} TFLOP/s, ${fixed(gb_per_s, 0)} GB/s`, mode: "lines", hoverinfo: "skip",
+      name: `${plain(roof)}: ${fixed(tflops, 0)} TFLOP/s, ${fixed(gb_per_s, 0)} GB/s`, mode: "lines", hoverinfo: "skip",
       x, y: x.map((intensity) => Math.min(tflops, (intensity * gb_per_s) / 1e3)),
-      line: { color: INK, width: 1.5, dash: ["solid", "dash", "dot"][index % 3] },
+      line: { color: pick(ROOFS, everyRoof, roof), width: 1.5, dash: pick(["solid", "dash", "dot"], everyRoof, roof) },
     };
   });
   const shares = limited.map((row) => row.rates.share);
-  fill("limit-answer", shares.length
-    ? `The winners reach ${fixed(100 * geomean(shares), 0)}% (geomean) of the nearer ceiling: a large product, or a large copy.`
+  fill("limit-answer", show("limit-note", shares.length)
+    ? `The winners reach ${percent(geomean(shares))} (geomean) of the nearer ceiling, compute or memory` +
+      `${limited.length < rated.length ? `, on the ${plural(limited.length, "shape")} whose device has ceilings` : ""}.`
     : ["The device's ceilings are not measured. Search again with ", code("--peers"), " to add them."]);
+  // The legend gets room of its own, or a long one would flatten the plot.
   const chart = (id, title, traces, x) => draw(id, title, traces, {
-    height: 380, showlegend: true, margin: { l: 10, r: 14, t: 40, b: 10 }, legend: { orientation: "h", yref: "container", y: 0, x: 0 },
+    height: 390 + 19 * traces.length, showlegend: true, margin: { l: 10, r: 14, t: 40, b: 10 }, legend: { yref: "container", y: 0, x: 0 },
     xaxis: logAxis(x, traces.flatMap((trace) => trace.x)), yaxis: logAxis("throughput (TFLOP/s)", traces.flatMap((trace) => trace.y)),
   }, openShape);
   chart("roofline", "Roofline", [...series((rates) => rates.intensity), ...roofs], "arithmetic intensity (FLOP per byte)");
   chart("throughput", "Throughput against size", series((rates) => rates.flops / 1e9), "work (GFLOP)");
+}
+
+function ratesOf({ rates: { tflops, gb_per_s, ceilings, share } }) {
+  const both = `${fixed(tflops, 1)} TFLOP/s and ${fixed(gb_per_s, 0)} GB/s`;
+  if (!ceilings) return both;
+  return `${both}: ${percent(share)} of the measured ${tflops / ceilings.tflops > gb_per_s / ceilings.gb_per_s ? "compute" : "memory"} ceiling`;
 }
 
 function showCauses(rows) {
@@ -145,14 +158,14 @@ function showChanges(changes, rows) {
     element("span", { className: count(bad) ? "bad" : "" }, plural(count(bad), "regression")),
     `, ${count((row) => row.verdict === "faster")} faster, and ${count((row) => row.verdict === "same")} within the noise.`]);
   const time = (head, side) => ({ head, key: (row) => row[side]?.[0], cell: (row) => withInterval(row[side]), style: "number" });
-  const percent = (change) => `${change > 0 ? "+" : ""}${fixed(100 * change, 1)}%`;
+  const signed = (change) => `${change > 0 ? "+" : ""}${fixed(100 * change, 1)}%`;
   table("changes", [
     { head: "Verdict", key: (row) => row.verdict, cell: (row) => element("span", { className: bad(row) ? "bad" : "" }, row.verdict), style: "short" },
     { head: "Kernel and shape", key: nameOf, cell: (row) => [nameOf(row), marks(row)] },
     { head: "Device", key: (row) => row.device, cell: (row) => row.device },
     time("Before (µs)", "before"),
     time("After (µs)", "after"),
-    { head: "Time", key: (row) => row.change, cell: (row) => (row.change === null ? null : percent(row.change)), style: "number" },
+    { head: "Time", key: (row) => row.change, cell: (row) => (row.change === null ? null : signed(row.change)), style: "number" },
     { head: "The winner's knobs", key: (row) => row.knobs, cell: (row) => row.knobs },
   ], rows);
 }

@@ -13,6 +13,7 @@ function showStudy(row) {
   fill("title", `${nameOf(row)} on ${row.device}`, marks(row));
   fill("versions", row.versions);
   fill("verdict", verdictOf(row));
+  fill("rates", isRated(row) ? `${ratesOf(row)}.` : null);
   fill("pinned", row.best && copyable(details.pinned));
   if (show("converged", timed.length)) drawConvergence(row, trials, timed);
   if (show("why", row.best)) drawReasons(row, timed);
