@@ -1,0 +1,52 @@
+"""The tables in the package. After a kernel changes, make them again with scripts/ship-tables."""
+
+import dataclasses
+
+from tests.support import ROOT, python
+from tuner import shapes
+from tuner.screen.job import typical_card
+from tuner.shapefiles import workload
+from tuner_kernels import lookup, stats, table_file, tables
+from tuner_kernels.registry import TEMPLATES
+from tuner_kernels.suites import suites
+
+H100 = dataclasses.replace(typical_card("cuda:90"), name="NVIDIA H100 80GB HBM3")
+
+
+def llama(tokens=None):
+    sources = workload.Sources(model=str(ROOT / "examples" / "llama-3-8b.json"), tokens=tokens)
+    return [(entry.template, entry.shape) for entry in workload.gather(sources)]
+
+
+def served(calls):
+    for template, shape in calls:
+        lookup.config_for(template, {k: v for k, v in shape.items() if not template.keys[k].sample}, H100)
+    return stats()
+
+
+def test_they_were_measured_with_todays_kernels():
+    code = """
+from tuner_kernels.fingerprint import fingerprint
+from tuner_kernels.registry import TEMPLATES
+print(*map(fingerprint, TEMPLATES.values()))
+"""
+    # The kernels differ in the interpreter, and so do their versions.
+    versions = dict(zip(TEMPLATES, python(code, TRITON_INTERPRET="0").split(), strict=True))
+    setups = [setup for path in tables.SHIPPED.glob("*.json") for setup in table_file.read(path).setups.items()]
+    assert setups
+    assert [setup["template"] for _, setup in setups] == [versions[kernel] for (kernel, _), _ in setups]
+
+
+def test_an_h100_has_a_legal_row_for_llama_and_the_gemm_suites():
+    gemm = TEMPLATES["gemm"]
+    texts = [text for kernel, texts in suites().values() if kernel == "gemm" for text in texts]
+    assert served(llama() + [(gemm, shapes.parse(gemm, text)) for text in texts]) == {
+        "exact": 86,
+        "near": 0,
+        "default": 0,
+    }
+
+
+def test_an_h100_has_a_near_row_for_llama_at_other_token_counts():
+    calls = llama([5, 23, 100, 777, 5000])
+    assert served(calls) == {"exact": 0, "near": len(calls), "default": 0}
