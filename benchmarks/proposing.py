@@ -14,12 +14,13 @@ from tuner.search.proposer import SAMPLERS, Proposer
 from tuner_kernels.registry import TEMPLATES
 
 STORED, PROPOSALS = 500, 100
+WIDER = {"PERSISTENT": ["0", "1", "2"], "GROUP_M": ["4", "8", "16"]}
 
 
 def main() -> None:
     gemm = TEMPLATES["gemm"]
     shape = shapes.parse(gemm, "16x4096x4096,act=gelu_tanh")
-    configs = space.build(gemm, shape, typical_card("cuda:90"), {})
+    configs = space.build(gemm, shape, typical_card("cuda:90"), WIDER)
     legal = configs.legal
     for sampler in SAMPLERS:
         chance, proposer, times = random.Random(0), Proposer(configs.candidates, 0, sampler), []
