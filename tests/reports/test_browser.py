@@ -2,14 +2,16 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
-from tests.reports.support import HOSTILE, fill, hostile, rated
-from tests.support import NO_RULES, SETUP, tuner
-from tuner_db import Outcome, Store
+from tests.reports.support import HOSTILE, fill, hostile, rated, timed
+from tests.support import NO_RULES, SETUP, store_winner, tuner
+from tuner_db import Final, Outcome, Store
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+EXAMPLE = Path(__file__).parents[2] / "reports" / "example.db"
 
 pytestmark = [pytest.mark.service, pytest.mark.skipif(not (CHROMIUM or os.environ.get("CI")), reason="needs Chromium")]
 
@@ -63,14 +65,14 @@ def test_it_leads_with_the_answer_and_follows_the_selection(opened, tmp_path):
     page.select_option("#kernel", "gemm")
     page.select_option("#device", "Card B")
     assert [row[0] for row in cells(page, "summary")] == ["gemm m=64", "gemm m=64stale"]
-    assert page.inner_text("#verdict") == "5.00 µs: nothing beat the default."
+    assert page.inner_text("#verdict") == "5.00 µs: nothing beat the default in the final."
     assert not page.is_visible("#race-note")
     page.select_option("#device", "Card A")
     assert cells(page, "summary") == [
         ["gemm m=64", "20.00 ±1.0%", "10.00 ±1.0%", "2.00x", "oneDNN 7.20 ±1.0%", "9.00 ±1.0%", "0.80x", "50%", "4"],
         ["gemm m=128", "41.00 ±5.0%", "40.00 ±5.0%", "none", "", "", "", "", "2"],
     ]
-    assert trace(page, "gains", "the default")["marker"]["symbol"] == ["circle-open", "circle"]
+    assert trace(page, "gains", "the default")["marker"]["symbol"] == ["circle", "circle-open"]
     point = trace(page, "roofline", "gemm on Card A")
     assert (point["x"], point["y"]) == ([1000], [100])
     assert "separate race" in page.inner_text("#bought")
@@ -130,9 +132,43 @@ def test_an_fp8_shape_gets_its_own_roof(opened, tmp_path):
     assert "8-bit" not in page.text_content("#roofline")
 
 
+def test_very_slow_trials_do_not_flatten_the_convergence(opened, tmp_path):
+    study = store_winner(tmp_path / "t.db", {"m": 1}, {"B": 1}, us=10, default={"B": 2})
+    with Store(str(tmp_path / "t.db")) as store:
+        store.record(study, {"B": 3}, Outcome("ok", "run", us=500))
+    page = opened(tmp_path / "t.db")
+    assert trace(page, "by-trial", "trial")["y"] == [9, 18]
+    assert page.inner_text("#off-top") == "Not drawn: 1 trial over 18.00 µs."
+
+
+def test_a_narrow_axis_repeats_no_label(opened, tmp_path):
+    study = store_winner(tmp_path / "t.db", {"m": 1}, {"B": 1}, default={"B": 2})
+    with Store(str(tmp_path / "t.db")) as store:
+        store.record_final(study, Final([timed(10, {"B": 1}, 0), timed(10.3, {"B": 2}, 0.01)], {"B": 2}, 0))
+    labels = opened(tmp_path / "t.db").locator("#gains .xtick").all_text_contents()
+    assert len(labels) == len(set(labels)) > 4
+
+
+def test_the_example_database_opens_with_its_headline(opened, tmp_path):
+    # Opening a database may write to it.
+    page = opened(shutil.copy(EXAMPLE, tmp_path))
+    assert page.inner_text("#answer") == (
+        "Tuning sped up 20 of 33 shapes: 1.05x the speed of the default configs (geomean of all; at most 1.33x). "
+        "The winners run at 1.05x the speed of the fastest peer: ahead on 17, behind on 9."
+    )
+    assert len(set(page.locator("#gains .ytick").all_text_contents())) == 33
+    assert page.evaluate("byId('summary').scrollWidth <= byId('summary').clientWidth")
+    assert page.locator("#roofline .nsewdrag").bounding_box()["height"] > 250
+    page.select_option("#kernel", "attn")
+    assert "0.95x the speed of cuDNN" in page.inner_text("#answer")
+    page.select_option("#shape", label="attn b=2,h=16,sq=8192,sk=8192,d=64,causal=1")
+    assert all(text in page.inner_text("#verdict") for text in ("646.4 µs: 1.05x the default", "1.08x cuDNN"))
+
+
 def test_a_comparison_comes_first(opened, tmp_path):
     page = opened(fill(tmp_path / "t.db"), "--compare", "Card B", "Card A")
     assert "From Card B to Card A: 1 regression" in page.locator("section:visible").first.inner_text()
+    assert "On one side only: 1 shape." in page.inner_text("#changed-answer")
     assert cells(page, "changes")[0][:6] == [
         "slower",
         "gemm m=64",

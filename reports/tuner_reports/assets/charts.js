@@ -19,7 +19,7 @@ const axis = (text, more = {}) => ({
 // Plotly's own log ticks read as 2 and 5 between the decades.
 function logAxis(text, values, more = {}) {
   const low = Math.min(...values), high = Math.max(...values), decades = Math.log10(high / low);
-  if (decades < 0.8) return axis(text, { type: "log", nticks: 6, tickformat: ",.3~r", minorloglabels: "complete", ...more });
+  if (decades < 0.8) return axis(text, { type: "log", nticks: 6, tickformat: ",.5~r", minorloglabels: "complete", ...more });
   const steps = decades > 3 ? [1] : [1, 2, 5], tickvals = [];
   for (let power = Math.floor(Math.log10(low)) - 1; power <= Math.log10(high) + 1; power++) {
     tickvals.push(...steps.map((step) => step * 10 ** power));

@@ -12,6 +12,8 @@ const fill = (id, ...children) => byId(id).replaceChildren(...element("div", {},
 const show = (id, shown) => !(byId(id).hidden = !shown);
 const marks = (row) => row.marks.map((mark) => element("mark", {}, mark));
 const code = (text) => element("code", {}, text);
+// A shape has no spaces, and would otherwise break within a word.
+const breakable = (text) => text.split(/(?<=,)/).map((part) => [part, element("wbr", {})]);
 const unique = (values) => [...new Set(values)];
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const geomean = (values) => Math.exp(sum(values.map(Math.log)) / values.length);
@@ -23,6 +25,8 @@ const percent = (share) => `${fixed(100 * share, 0)}%`;
 const micros = (us) => fixed(us, us < 100 ? 2 : 1);
 const withInterval = (time) =>
   time && [micros(time[0]), element("small", {}, ` ±${fixed((50 * (time[2] - time[1])) / time[0], 1)}%`)];
+
+const scrollHint = (id, count) => (byId(id).scrollHeight > byId(id).clientHeight ? `Scroll the table for all ${plural(count, "shape")}.` : null);
 
 function setOptions(id, options) {
   const kept = byId(id).value;

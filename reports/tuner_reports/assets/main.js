@@ -9,8 +9,8 @@ function refresh() {
   const ofKernel = DATA.studies.filter((row) => isChosen("kernel", row.kernel));
   setOptions("device", choices(unique(ofKernel.map((row) => row.device))));
   const rows = ofKernel.filter((row) => isChosen("device", row.device));
-  const several = unique(rows.map((row) => row.device)).length > 1;
-  setOptions("shape", rows.map((row) => [row.id, marked(nameOf(row) + (several ? ` on ${row.device}` : ""), row)]));
+  const label = labeller(rows);
+  setOptions("shape", rows.map((row) => [row.id, label(row)]));
   const screenings = DATA.screenings.filter((each) => isChosen("kernel", each.kernel));
   setOptions("screening", screenings.map((each) => [DATA.screenings.indexOf(each), each.label]));
 

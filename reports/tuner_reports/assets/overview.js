@@ -5,13 +5,21 @@ const NOTES = {
   stale: "The template, driver or Triton has changed since this was measured. Search it again.",
   "compile-only": "These configs were compiled and never run, so their figures are not times.",
 };
-const MOST_LABELS = 24;
+const MOST_LABELS = 40;
 
 const nameOf = (row) => `${row.kernel} ${row.shape}`;
 const gainOf = (ratio) => (ratio.real ? ratio.value : 1);
 const failedIn = (row) => sum(Object.values(row.counts)) - row.counts.ok;
 const isRated = (row) => row.rates && !row.marks.includes("interpreter");
-const opener = (row, text) => [element("button", { onclick: () => openShape(row.id) }, text), marks(row)];
+const opener = (row) => [element("button", { onclick: () => openShape(row.id) }, breakable(nameOf(row))), marks(row)];
+const deviceColumn = (rows) => unique(rows.map((row) => row.device)).length > 1 &&
+  { head: "Device", key: (row) => row.device, cell: (row) => row.device, style: "device" };
+
+// Labels are long, so they name the device only where the shape alone would not tell rows apart.
+function labeller(rows, most = Infinity) {
+  const alike = Map.groupBy(rows, nameOf), shared = (row) => alike.get(nameOf(row)).some((other) => other.device !== row.device);
+  return (row) => marked(cut(nameOf(row), most) + (shared(row) ? ` on ${row.device}` : ""), row);
+}
 
 function showAnswer(rows, screenings) {
   const present = unique([...rows.flatMap((row) => row.marks), ...screenings.map(() => "compile-only")]);
@@ -30,12 +38,16 @@ function showAnswer(rows, screenings) {
   const faster = gains.filter((gain) => gain > 1).length, raced = counted.filter((row) => row.peers.length);
   const strong = (ratios) => element("b", {}, times(geomean(ratios)));
   const names = unique(raced.map((row) => row.peers[0].name)), lost = rows.filter((row) => !row.best && !row.marks.includes("stale"));
+  const peers = raced.map((row) => gainOf(row.peers[0].ratio));
+  const tally = `: ahead on ${peers.filter((ratio) => ratio > 1).length}, behind on ${peers.filter((ratio) => ratio < 1).length}`;
   fill("answer",
-    faster ? [`Tuning sped up ${faster} of ${plural(counted.length, "shape")}: `, strong(gains), " the speed of the default configs (geomean). "]
+    faster ? [`Tuning sped up ${faster} of ${plural(counted.length, "shape")}: `, strong(gains),
+      ` the speed of the default configs (geomean of all; at most ${times(Math.max(...gains))}). `]
       : gains.length ? `No config beat the default beyond the noise, on ${plural(counted.length, "shape")}. `
       : `Tuning found a correct config for ${plural(counted.length, "shape")}, where the default fails. `,
-    raced.length ? ["The winners run at ", strong(raced.map((row) => gainOf(row.peers[0].ratio))),
-      ` the speed of ${names.length > 1 ? "the fastest peer" : names[0]}${raced.length < counted.length ? `, on ${plural(raced.length, "shape")}` : ""}. `] : null,
+    raced.length ? ["The winners run at ", strong(peers),
+      ` the speed of ${names.length > 1 ? "the fastest peer" : names[0]}${raced.length < counted.length ? `, on ${plural(raced.length, "shape")}` : ""}`,
+      raced.length > 1 ? tally : null, ". "] : null,
     lost.length ? element("span", { className: "bad" }, `No winner for ${plural(lost.length, "shape")}.`) : null,
     marks({ marks: unique(counted.flatMap((row) => row.marks)) }),
   );
@@ -46,8 +58,8 @@ function showSummary(rows) {
   const number = (head, key, cell) => ({ head, key, cell, style: "number" });
   const peer = (row) => row.peers[0], some = (has) => rows.some(has);
   table("summary", [
-    { head: "Kernel and shape", key: nameOf, cell: (row) => opener(row, nameOf(row)) },
-    unique(rows.map((row) => row.device)).length > 1 && { head: "Device", key: (row) => row.device, cell: (row) => row.device },
+    { head: "Kernel and shape", key: nameOf, cell: opener, style: "name" },
+    deviceColumn(rows),
     number("Default (µs)", (row) => row.default?.[0], (row) => withInterval(row.default) ?? (row.best && "failed")),
     number("Best (µs)", (row) => row.best?.[0], (row) => withInterval(row.best) ?? element("span", { className: "bad" }, "no winner")),
     number("Gain", (row) => row.gain && gainOf(row.gain), (row) => row.gain && (row.gain.real ? times(row.gain.value) : "none")),
@@ -58,22 +70,21 @@ function showSummary(rows) {
       (row) => peer(row) && (peer(row).ratio.real ? times(peer(row).ratio.value) : "level")),
     some((row) => row.rates?.share) && number("Of limit", (row) => row.rates?.share,
       (row) => (row.rates?.share ? percent(row.rates.share) : null)),
-    number("Trials", (row) => sum(Object.values(row.counts)), (row) => String(sum(Object.values(row.counts)))),
+    number("Trials", (row) => sum(Object.values(row.counts)), (row) => fixed(sum(Object.values(row.counts)), 0)),
   ].filter(Boolean), rows);
   show("race-note", some(peer));
   show("past-note", some((row) => row.rates?.share > 1));
-  const box = byId("summary");
-  fill("count", box.scrollHeight > box.clientHeight ? `Scroll the table for all ${plural(rows.length, "shape")}.` : null);
+  fill("count", scrollHint("summary", rows.length));
   drawGains(rows.filter((row) => row.gain || row.peers.length));
 }
 
 function drawGains(rows) {
-  const ranked = [...rows].sort((a, b) => (a.gain ? gainOf(a.gain) : 0) - (b.gain ? gainOf(b.gain) : 0));
-  const labelled = ranked.length <= MOST_LABELS, several = unique(rows.map((row) => row.device)).length > 1;
-  const label = (row) => plain(marked(cut(nameOf(row), 64) + (several ? ` on ${cut(row.device, 20)}` : ""), row));
+  const ranked = [...rows].sort((a, b) => (b.gain ? gainOf(b.gain) : 0) - (a.gain ? gainOf(a.gain) : 0));
+  const labelled = ranked.length <= MOST_LABELS, label = labeller(rows, 80);
   const series = (name, colour, symbol, shift, ratioOf) => {
     const have = ranked.map((row, place) => [row, ratioOf(row), place + 1]).filter(([, ratio]) => ratio);
-    const entries = have.map(([row, ratio, place]) => [ratio.value, place + shift, `${label(row)}<br>${times(ratio.value)} ${name}`, row.id]);
+    const entries = have.map(([row, ratio, place]) => [ratio.value, place + shift,
+      `${plain(label(row))}<br>${plain(row.device)}<br>${times(ratio.value)} ${name}`, row.id]);
     const error_x = {
       array: have.map(([, r]) => r.high - r.value), arrayminus: have.map(([, r]) => r.value - r.low), color: colour, thickness: 1, width: 0,
     };
@@ -81,14 +92,14 @@ function drawGains(rows) {
     return { ...points(name, colour, entries, { symbol: symbols, size: labelled ? 9 : 5 }), error_x };
   };
   const traces = [
-    series("the default", DEFAULT, "circle", 0.12, (row) => row.gain),
-    series("the fastest peer", PEER, "diamond", -0.12, (row) => row.peers[0]?.ratio),
+    series("the default", DEFAULT, "circle", -0.12, (row) => row.gain),
+    series("the fastest peer", PEER, "diamond", 0.12, (row) => row.peers[0]?.ratio),
   ];
-  const names = { tickvals: ranked.map((_, place) => place + 1), ticktext: ranked.map(label), range: [0.4, ranked.length + 0.6] };
-  draw("gains", "The winner's speed against the default and the peer (hollow: within the noise)", traces, {
-    height: labelled ? 130 + 24 * ranked.length : 380, showlegend: true,
-    xaxis: logAxis("their time over ours (x)", [1, ...traces.flatMap((trace) => trace.x)]),
-    yaxis: labelled ? axis("", names) : axis("shapes, ranked by gain"),
+  const names = { tickvals: ranked.map((_, place) => place + 1), ticktext: ranked.map(label).map(plain), range: [ranked.length + 0.6, 0.4] };
+  draw("gains", "The winner's speed against each rival, with intervals (hollow: within the noise)", traces, {
+    height: labelled ? 130 + 22 * ranked.length : 380, showlegend: true,
+    xaxis: logAxis("their time over ours (x)", [1, ...traces.flatMap((trace) => trace.x)], { nticks: 12 }),
+    yaxis: labelled ? axis("", names) : axis("shapes, ranked by gain", { autorange: "reversed" }),
     shapes: [{ type: "line", x0: 1, x1: 1, yref: "paper", y0: 0, y1: 1, line: { color: INK, width: 1 } }],
   }, openShape);
 }
@@ -146,26 +157,29 @@ function showCauses(rows) {
     { head: "Shapes", key: (c) => c.shapes, cell: (c) => fixed(c.shapes, 0), style: "number" },
     { head: "Status", key: (c) => c.kind, cell: (c) => c.kind, style: "short" },
     { head: "Message, such as", key: (c) => c.gist, cell: (c) => cut(c.gist, 200) },
-    { head: "Reproduce it under", key: (c) => nameOf(c.row), cell: (c) => opener(c.row, nameOf(c.row)) },
+    { head: "Reproduce it under", key: (c) => nameOf(c.row), cell: (c) => opener(c.row), style: "name" },
   ], causes, count, -1);
 }
 
 function showChanges(changes, rows) {
   if (!show("changed", changes)) return;
   const bad = (row) => ["failed", "slower"].includes(row.verdict), count = (test) => rows.filter(test).length;
-  const apart = rows.every((row) => ["new", "missing"].includes(row.verdict));
-  fill("changed-answer", `From ${changes.before} to ${changes.after}: `, apart ? "no shape is on both sides." : [
+  const lone = count((row) => ["new", "missing"].includes(row.verdict));
+  const devices = unique(rows.map((row) => row.device)), named = `${changes.before} to ${changes.after}`;
+  fill("changed-answer", `From ${named}${devices.length === 1 && devices[0] !== named ? ` (${devices[0]})` : ""}: `, lone === rows.length ? "no shape is on both sides." : [
     element("span", { className: count(bad) ? "bad" : "" }, plural(count(bad), "regression")),
-    `, ${count((row) => row.verdict === "faster")} faster, and ${count((row) => row.verdict === "same")} within the noise.`]);
+    `, ${count((row) => row.verdict === "faster")} faster, and ${count((row) => row.verdict === "same")} the same.`,
+    lone ? ` On one side only: ${plural(lone, "shape")}.` : null]);
   const time = (head, side) => ({ head, key: (row) => row[side]?.[0], cell: (row) => withInterval(row[side]), style: "number" });
   const signed = (change) => `${change > 0 ? "+" : ""}${fixed(100 * change, 1)}%`;
   table("changes", [
     { head: "Verdict", key: (row) => row.verdict, cell: (row) => element("span", { className: bad(row) ? "bad" : "" }, row.verdict), style: "short" },
-    { head: "Kernel and shape", key: nameOf, cell: (row) => [nameOf(row), marks(row)] },
-    { head: "Device", key: (row) => row.device, cell: (row) => row.device },
+    { head: "Kernel and shape", key: nameOf, cell: (row) => [breakable(nameOf(row)), marks(row)], style: "name" },
+    deviceColumn(rows),
     time("Before (µs)", "before"),
     time("After (µs)", "after"),
     { head: "Time", key: (row) => row.change, cell: (row) => (row.change === null ? null : signed(row.change)), style: "number" },
     { head: "The winner's knobs", key: (row) => row.knobs, cell: (row) => row.knobs },
-  ], rows);
+  ].filter(Boolean), rows);
+  fill("changes-count", scrollHint("changes", rows.length));
 }

@@ -1,6 +1,6 @@
 // One shape's search, and one screening.
 
-const NEAR_BEST = 1.1;
+const NEAR_BEST = 1.1, FAR_FROM_BEST = 1.5;
 
 function showStudy(row) {
   if (!show("study", row)) return;
@@ -26,7 +26,7 @@ function verdictOf(row) {
   const rivals = row.peers.map((peer) => against(peer.name, peer.time, peer.ratio));
   return [
     element("b", {}, `${micros(row.best[0])} µs`),
-    !row.gain ? ". The default failed." : row.details.winner === row.details.default ? ": nothing beat the default."
+    !row.gain ? ". The default failed." : row.details.winner === row.details.default ? ": nothing beat the default in the final."
       : `: ${against("the default", row.default, row.gain)}.`,
     rivals.length ? ` In a separate race it took ${micros(row.peers[0].ours[0])} µs: ${rivals.join(", ")}.` : null,
   ];
@@ -46,13 +46,17 @@ function drawConvergence(row, trials, timed) {
   const { details } = row, fastest = Math.min(...timed.map((trial) => trial.us));
   const reached = timed.find((trial) => trial.us <= 1.01 * fastest), last = trials.at(-1);
   fill("converged-answer", `It came within 1% of its best at trial ${reached.index + 1} of ${trials.length}, ` +
-    `after ${fixed(reached.seconds, 1)} of ${fixed(last.seconds, 1)} s.`);
+    `after ${fixed(reached.seconds, 2)} of ${fixed(last.seconds, 2)} s.`);
+  // A few very slow trials would flatten the steps of a few percent that matter.
+  const top = Math.max(FAR_FROM_BEST * fastest, timed[0].us, details.us[details.default] ?? 0, details.us[details.winner] ?? 0);
+  const shown = timed.filter((trial) => trial.us <= top), hidden = timed.length - shown.length;
+  fill("off-top", hidden ? `Not drawn: ${plural(hidden, "trial")} over ${micros(top)} µs.` : null);
   const history = (id, title, unit, x) => {
     let best = Infinity;
     const steps = trials.slice(timed[0].index).map((trial) => [x(trial), (best = Math.min(best, trial.us ?? Infinity))]);
     const line = { ...points("best so far", BEST, steps), mode: "lines", hoverinfo: "skip", line: { shape: "hv", color: BEST, width: 1.5 } };
-    draw(id, marked(title, row), [line, ...trialPoints(details, timed, x)], {
-      xaxis: axis(unit, { rangemode: "tozero" }), yaxis: logAxis("time (µs)", timed.map((trial) => trial.us)),
+    draw(id, marked(title, row), [line, ...trialPoints(details, shown, x)], {
+      xaxis: axis(unit), yaxis: logAxis("time (µs)", shown.map((trial) => trial.us)),
     });
   };
   history("by-trial", "By trial", "trials", (trial) => trial.index + 1);
@@ -123,7 +127,7 @@ function drawParallel(row, timed) {
   draw("parallel", marked("Each config's path through the knobs", row), [
     lines("slower", "#D5DADF", 0.7, (trial) => trial.us > NEAR_BEST * fastest),
     lines("within 10% of the best", NEAR, 1.2, (trial) => trial.us <= NEAR_BEST * fastest),
-    lines("default", DEFAULT, 4, (trial) => trial.index === details.default),
+    lines("default", DEFAULT, 7, (trial) => trial.index === details.default),
     lines("winner", BEST, 2.5, (trial) => trial.index === details.winner),
   ], {
     xaxis: axis("", { tickvals: names.map((_, x) => x), ticktext: names, gridcolor: TRIAL, range: [-0.4, varied.length + 0.4] }),
