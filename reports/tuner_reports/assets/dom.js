@@ -18,8 +18,10 @@ const unique = (values) => [...new Set(values)];
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const geomean = (values) => Math.exp(sum(values.map(Math.log)) / values.length);
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+// Making a formatter takes far longer than using one.
+const formats = [];
 const fixed = (value, digits) =>
-  value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+  (formats[digits] ??= new Intl.NumberFormat("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })).format(value);
 const times = (ratio) => `${fixed(ratio, 2)}x`;
 const percent = (share) => `${fixed(100 * share, 0)}%`;
 const micros = (us) => fixed(us, us < 100 ? 2 : 1);
