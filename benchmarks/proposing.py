@@ -14,7 +14,7 @@ from tuner.search.proposer import SAMPLERS, Proposer
 from tuner_kernels.registry import TEMPLATES
 
 STORED, PROPOSALS = 500, 100
-WIDER = {"PERSISTENT": ["0", "1", "2"], "GROUP_M": ["4", "8", "16"]}
+WIDER = {"PERSISTENT": ["0", "1", "2"], "GROUP_M": ["4", "8", "16", "32"]}
 
 
 def main() -> None:

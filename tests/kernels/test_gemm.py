@@ -12,6 +12,7 @@ from tests.support import store_winner, tuner
 from tuner import shapes
 from tuner.errors import BadInput
 from tuner.measure.problem import Problem, poisoned
+from tuner.screen.job import typical_card
 from tuner_kernels import dispatch, fused_gemm, use_table
 from tuner_kernels.dtypes import OPERANDS
 from tuner_kernels.gemm.reference import ACTIVATIONS
@@ -256,6 +257,16 @@ def test_every_card_has_a_default_in_its_space_for_every_kind_of_product(hardwar
         shape = shapes.parse(gemm, f"{m}x4096x4096,dtype={dtype},act={act},out={out},residual=1")
         space = gemm.space_for(shape, hardware)
         assert all(value in space[name] for name, value in gemm.default_for(shape, hardware).items())
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tile"), [("512x4096x14336", (128, 128)), ("256x4096x4096", (64, 128)), ("4096x4096x4096", (128, 256))]
+)
+def test_hoppers_default_has_the_tile_that_wins_there_and_the_exact_activation(sizes, tile):
+    shape, hopper = shapes.parse(gemm, f"{sizes},bias=1,act=gelu_tanh"), typical_card("cuda:90")
+    default = gemm.default_for(shape, hopper)
+    assert (default["BLOCK_M"], default["BLOCK_N"], default["APPROX"]) == (*tile, 0)
+    assert default | {"APPROX": 1} in gemm.picks(shape, hopper)
 
 
 def test_it_traces_whole(device):

@@ -56,7 +56,7 @@ def test_winners_race_each_peer_at_its_best(tmp_path, monkeypatch, caplog, capsy
     assert found["geomean"] == {"Peer": pytest.approx(1)}
     assert "Rare did not run on raced n=40: RuntimeError: no such backend" in caplog.text
     summary = tuner("report", "--db", tmp_path / "t.db", "--format", "csv").stdout.splitlines()
-    assert summary[2].startswith("raced,n=40,Scripted Intel GPU,,80.0,40.0,40.0,40.0,2.0,Peer,20.0,0.5,")
+    assert summary[2].startswith("raced,n=40,Scripted Intel GPU,,80.0,40.0,40.0,40.0,2.0,Peer,20.0,40.0,0.5,")
     display.print_suite(found)
     assert capsys.readouterr().out.splitlines()[3].split() == ["n=40", "40.0", "40", "TFLOP/s", "50%", "0.50x", "-"]
 
