@@ -68,6 +68,7 @@ def compile_default():
     station.close()
 
 
+@pytest.mark.service
 @needs_intel
 @pytest.mark.parametrize("target", ["xpu:pvc", "xpu:bmg"])
 @pytest.mark.parametrize(("name", "example"), SHAPES)
