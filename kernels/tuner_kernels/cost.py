@@ -10,7 +10,7 @@ from tuner_kernels.template import Config
 from tuner_kernels.vendors import VENDORS
 from tuner_kernels.vendors.footprint import Footprint
 
-# Round figures that hold for any current GPU, in clocks or for each clock of one core.
+# Round figures, checked only on Hopper, in clocks or for each clock of one core.
 LAUNCH = 5000
 _LATENCY = 1400  # of a load that misses the caches
 _BARRIER = 100  # a step's fixed part
