@@ -125,6 +125,21 @@ def test_only_kernels_count_and_bad_samples_are_taken_again(card, profiler, time
         device.time(two_kernels, 4, print)
 
 
+@pytest.mark.parametrize(("us", "ahead"), [(10.0, [0] * 6), (500.0, [0, 0, 1, 2, 3, 4])])
+def test_short_runs_are_timed_alone_and_long_ones_keep_the_card_busy(card, us, ahead):
+    card.profiler = False
+    device, ends, unfinished = Xpu(0), [], []
+    device.open()
+
+    def run():
+        unfinished.append(sum(end > card.finished_us for end in ends))
+        card.work(us)
+        ends.append(card.clock_us)
+
+    assert device.time(run, 6, lambda: None) == pytest.approx([us] * 6)
+    assert unfinished[-6:] == ahead
+
+
 def test_a_profiler_that_reads_nothing_gives_way_to_events(card):
     card.bad_samples = 2
     assert Xpu(0).open().timer == "events"

@@ -8,6 +8,9 @@ from tuner_kernels import Hardware
 
 Call = Callable[[], object]
 
+# A run this short is mostly its cache wipe, and never nears the power limit.
+LIGHT_US = 100
+
 
 @dataclass(frozen=True)
 class DeviceInfo:

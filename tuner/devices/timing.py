@@ -1,18 +1,18 @@
 """Timing on a GPU's own clock, for any vendor's events."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from tuner.devices.base import Call
+from tuner.devices.base import LIGHT_US, Call
 
 Timer = Callable[[Call, int, Call], list[float]]
 
 _WIPE_BYTES = 256 * 2**20
 _IDLE_S = 0.25
-_WIPES = (1, 8, 64)
+_WIPES = (1, 2, 8, 64)
 _ATTEMPTS = 8
 
 
@@ -47,13 +47,24 @@ class Stopwatch:
 
     def between_events(self, call: Call, count: int, reset: Call) -> list[float]:
         """Times each run while the device is still busy with a wipe, so that it never waits for Python."""
-        queued = [self._queue_ahead(call, reset) for _ in range(count)]
-        self._gpu.synchronize()
-        return [start.elapsed_time(end) * 1e3 for start, end in queued]
 
-    def _queue_ahead(self, call: Call, reset: Call) -> tuple[Any, Any]:
+        def batch(runs: int, ladder: Sequence[int]) -> list[float]:
+            queued = [self._queue_ahead(call, reset, ladder) for _ in range(runs)]
+            self._gpu.synchronize()
+            return [start.elapsed_time(end) * 1e3 for start, end in queued]
+
+        def alone() -> float:
+            # From idle, one wipe is seldom lead enough for Python.
+            return batch(1, _WIPES[1:])[0]
+
+        # A run reads up to 1 µs longer with others queued behind it, which counts against whichever rival launches
+        # quicker. So short runs go one at a time. Long ones must follow each other, to keep the card under load.
+        first = alone()
+        return [first, *(batch(count - 1, _WIPES) if first > LIGHT_US else (alone() for _ in range(count - 1)))]
+
+    def _queue_ahead(self, call: Call, reset: Call, ladder: Sequence[int]) -> tuple[Any, Any]:
         # As few wipes as will do: a power-limited card rests during them, and then runs faster than it can keep up.
-        for wipes in _WIPES:
+        for wipes in ladder:
             start, end = self._gpu.Event(enable_timing=True), self._gpu.Event(enable_timing=True)
             reset()
             for _ in range(wipes):

@@ -5,10 +5,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tuner.devices.base import Call
+from tuner.devices.base import LIGHT_US, Call
 
-# A run this short is mostly its cache wipe, and never nears the power limit.
-LIGHT_US, _LIGHT_RUNS = 100, 80
+_LIGHT_RUNS = 32
 
 
 class Pace(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Protocol
 
-from tuner.measure.turns import LIGHT_US
+from tuner.devices.base import LIGHT_US
 from tuner.search import final
 from tuner.search.agenda import Agenda, reached
 from tuner.search.budget import Budget
