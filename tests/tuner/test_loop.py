@@ -217,6 +217,21 @@ def test_a_gain_in_doubt_gets_more_rounds():
     assert wins > 30
 
 
+@pytest.mark.parametrize(("gain", "fewest", "most"), [(0, 0, 0), (0.05, 130, 200)])
+def test_a_power_limited_cards_dips_neither_hide_a_gain_nor_make_one(gain, fewest, most):
+    class Dipping(Track):
+        def race(self, entrants):
+            return [[self.sample(config) * self.dip() for _ in range(7)] for config in entrants]
+
+        def dip(self):
+            return self.chance.uniform(1.04, 1.18) if self.chance.random() < 0.25 else 1
+
+    entries = [{"A": 0}, {"A": 1}]
+    trials = [Trial(config, Outcome("ok", "run", us=10), 0) for config in entries]
+    tracks = [Dipping(lambda config: 10 * (1 - gain * config["A"]), noise=0.012, seed=seed) for seed in range(200)]
+    assert fewest <= sum(final.hold(track, trials, entries[0], print)[0].config["A"] for track in tracks) <= most
+
+
 def test_the_reported_time_is_the_finals(search):
     class Lucky(Track):
         def recheck(self, config):

@@ -18,6 +18,8 @@ _CLEAR = 2
 _LEAST_GAIN = 0.01
 # Standard errors. Many, because the best of several rivals is on trial and the spread rests on few rounds.
 _ERRORS = 6
+# The share of a config's turns, from the fastest, that count as free of dips.
+_UNDIPPED = 0.7
 
 Times = list[list[float]]  # for each config, round by round
 
@@ -72,13 +74,15 @@ def _race(track: Racetrack, configs: list[Config], default: Config) -> list[Fina
     if default in configs:
         leader, holder = order[0], configs.index(default)
         gain, noise = _gain(times[leader], times[holder])
-        if _LEAST_GAIN < gain <= _CLEAR * noise:
+        proven = gain > _CLEAR * noise
+        if gain > _LEAST_GAIN and not proven:
             more = track.race([configs[leader], default])
             if isinstance(more, Outcome):
                 return more
             times[leader], times[holder] = times[leader] + more[0], times[holder] + more[1]
             gain, noise = _gain(times[leader], times[holder])
-        if gain <= max(noise, _LEAST_GAIN):
+            proven = gain > noise or _ahead_between_dips(times[leader], times[holder])
+        if gain <= _LEAST_GAIN or not proven:
             order.sort(key=lambda index: index != holder)
     return [summary(configs[index], times[index]) for index in order]
 
@@ -90,6 +94,14 @@ def _gain(rival: Sequence[float], default: Sequence[float]) -> tuple[float, floa
     # The rounds furthest out are left aside: a power-limited card dips now and then.
     spread = statistics.stdev(sorted(gains, key=lambda each: abs(each - gain))[: len(gains) * 8 // 9])
     return gain, _ERRORS * 1.2533 * spread / math.sqrt(len(gains))
+
+
+def _ahead_between_dips(rival: Sequence[float], default: Sequence[float]) -> bool:
+    """A power-limited card slows about one turn in four, by up to a fifth. That spoils too many pairs for `_gain`."""
+    count = round(_UNDIPPED * len(rival))
+    fast, slow = (sorted(times)[:count] for times in (rival, default))
+    error = math.sqrt((statistics.variance(fast) + statistics.variance(slow)) / count)
+    return statistics.fmean(slow) - statistics.fmean(fast) > _ERRORS * error
 
 
 def summary(config: Config, times: Sequence[float]) -> Finalist:
