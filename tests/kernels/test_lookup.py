@@ -35,6 +35,12 @@ GEMM, ATTN = TEMPLATES["gemm"], TEMPLATES["attn"]
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
+@pytest.fixture(autouse=True)
+def nothing_shipped(tmp_path, monkeypatch):
+    """On an H100 with another Triton, the shipped table would warn."""
+    monkeypatch.setattr(tables, "SHIPPED", tmp_path / "shipped")
+
+
 def write(path, kernel, device, rows, **setup):
     """Each row is a shape, a config and its other fields."""
     key = {"kernel": kernel, "device": device}
@@ -122,10 +128,9 @@ def test_another_version_warns_once_and_says_what_to_run(table, version):
     assert len(said) == 1
 
 
-def test_shipped_tables_lie_under_the_users_and_keep_quiet_on_other_devices(table, tmp_path, monkeypatch):
+def test_shipped_tables_lie_under_the_users_and_keep_quiet_on_other_devices(table, tmp_path):
     (tmp_path / "shipped").mkdir()
     table(marked(16, 64), name="shipped/h20.json")
-    monkeypatch.setattr(tables, "SHIPPED", tmp_path / "shipped")
     assert served("64x4096x4096", dataclasses.replace(H20, name="Other")) == 8
     use_table(table({"64x4096x4096": {"GROUP_M": 3}}))
     assert [served(f"{m}x4096x4096") for m in (16, 64)] == [116, 3]

@@ -37,14 +37,17 @@ print(*map(fingerprint, TEMPLATES.values()))
     assert [setup["template"] for _, setup in setups] == [versions[kernel] for (kernel, _), _ in setups]
 
 
-def test_an_h100_has_a_legal_row_for_llama_and_the_gemm_suites():
-    gemm = TEMPLATES["gemm"]
-    texts = [text for kernel, texts in suites().values() if kernel == "gemm" for text in texts]
-    assert served(llama() + [(gemm, shapes.parse(gemm, text)) for text in texts]) == {
-        "exact": 86,
-        "near": 0,
-        "default": 0,
-    }
+def test_every_row_has_been_checked_on_the_shapes_that_it_is_lent_to():
+    rows = [row for path in tables.SHIPPED.glob("*.json") for row in table_file.read(path).rows]
+    assert {row.kernel for row in rows} == TEMPLATES.keys()
+    assert all(row.near is not None for row in rows)
+
+
+def test_an_h100_has_a_legal_row_for_llama_and_every_suite():
+    calls = llama()
+    for kernel, texts in suites().values():
+        calls += [(TEMPLATES[kernel], shapes.parse(TEMPLATES[kernel], text)) for text in texts]
+    assert served(calls) == {"exact": len(calls), "near": 0, "default": 0}
 
 
 def test_an_h100_has_a_near_row_for_llama_at_other_token_counts():

@@ -15,6 +15,7 @@ from tuner_kernels.jit.sparse import sparse_attention_kernel
 from tuner_kernels.jit.varlen import varlen_attention_kernel
 from tuner_kernels.operands import BSHD, THD, Operand, cdiv, head_blocks, load_style, start
 from tuner_kernels.template import Config
+from tuner_kernels.vendors import ptx
 
 # Heads run together while their keys and values fit this much cache.
 _CACHE_BYTES = 16 * 2**20
@@ -105,7 +106,7 @@ def decode(
         *Operand(q, BSHD).pointers(), *k.tiled(loads, n, wide), *v.tiled(loads, n, v_wide), *(parts or (out, lse)),
         lengths.table, cache.rows, leftpad, *cache.page_arguments, lengths.offset, cache.capacity,
         b, sq, h, h // hkv, packed, count, *kernel_arguments(scoring, sq, cache.capacity),
-        d, dv, wide, v_wide, cache.page, **knobs,
+        d, dv, wide, v_wide, cache.page, ptx.capability() if parts else 0, **knobs,
     )  # fmt: skip
     if parts:
         splits.combine(parts, out, lse)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from tuner_kernels.jit.ptx import wait_for_last_kernel
+
 
 @triton.jit
 def store_rows(Out, Lse, out, lse, split, b, h, token, valid, sizes, DV: tl.constexpr):
@@ -18,14 +20,16 @@ def store_rows(Out, Lse, out, lse, split, b, h, token, valid, sizes, DV: tl.cons
 
 @triton.jit(do_not_specialize=["splits", "rows", "tokens", "heads"])
 def combine_kernel(
-    Parts, PartLse, Out, Lse, splits, rows, tokens, heads, DV: tl.constexpr, S: tl.constexpr, C: tl.constexpr
-):
+    Parts, PartLse, Out, Lse, splits, rows, tokens, heads,
+    DV: tl.constexpr, S: tl.constexpr, C: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
     """One program for C columns of one output row. A part that saw no key has a log-sum-exp of -inf."""
     pieces: tl.constexpr = (DV + C - 1) // C
     row = (tl.program_id(0) // pieces).to(tl.int64)
     c = tl.program_id(0) % pieces * C + tl.arange(0, C)
     at = (row // (tokens * heads) * heads + row % heads) * tokens + row // heads % tokens
     t = tl.arange(0, S).to(tl.int64)
+    wait_for_last_kernel(SM)
     lse = tl.load(PartLse + t * rows + at, t < splits, float("-inf"))
     parts = tl.load(Parts + (t * rows + row)[:, None] * DV + c, (t < splits)[:, None] & (c < DV), 0.0)
 

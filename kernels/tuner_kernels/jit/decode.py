@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tuner_kernels.jit.band import attend
 from tuner_kernels.jit.combine import store_rows
+from tuner_kernels.jit.ptx import let_next_kernel_start
 from tuner_kernels.jit.tiles import cached
 
 
@@ -18,9 +19,10 @@ def decode_attention_kernel(
     Q, q_strides, K, k_strides, V, v_strides, Out, Lse, Lengths, Rows, Leftpad, Pages, pages_stride, added, capacity,
     batch, sq, heads, group, packed, splits, left, right, chunk, scale, softcap,
     D: tl.constexpr, DV: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr,
+    SM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr,
 ):  # fmt: skip
     """A tile's row r is token r // packed of one of `packed` heads that share keys. Lengths + added keys are valid."""
+    let_next_kernel_start(SM)
     KV_LOADS: tl.constexpr = "paged" if PAGE else LOADS
     tiles, teams = tl.cdiv(sq * packed, BLOCK_M), heads // packed
     # Heads are the fastest axis, because their keys lie side by side in memory.
