@@ -50,7 +50,8 @@ def _peers(study: Study) -> list[dict[str, Any]]:
     race, best = study.race, study.best
     if not (race and best and race.ours.config == best.config):
         return []
-    ranked = sorted(race.peers.items(), key=lambda peer: peer[1].us)
+    # A copy is a floor and computes nothing, so it never stands in for the fastest peer where there is another.
+    ranked = sorted(race.peers.items(), key=lambda peer: (peer[0] == "copy", peer[1].us))
     return [
         {"name": name, "time": timed(peer), "ours": timed(race.ours), "ratio": ratio(peer, race.ours)}
         for name, peer in ranked

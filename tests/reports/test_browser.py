@@ -153,16 +153,17 @@ def test_the_example_database_opens_with_its_headline(opened, tmp_path):
     # Opening a database may write to it.
     page = opened(shutil.copy(EXAMPLE, tmp_path))
     assert page.inner_text("#answer") == (
-        "Tuning sped up 20 of 33 shapes: 1.05x the speed of the default configs (geomean of all; at most 1.33x). "
-        "The winners run at 1.05x the speed of the fastest peer: ahead on 17, behind on 9."
+        "Tuning sped up 30 of 55 shapes: 1.03x the speed of the default configs (geomean of all; at most 1.31x). "
+        "The winners run at 1.12x the speed of the fastest peer: ahead on 33, behind on 16."
     )
-    assert len(set(page.locator("#gains .ytick").all_text_contents())) == 33
     assert page.evaluate("byId('summary').scrollWidth <= byId('summary').clientWidth")
     assert page.locator("#roofline .nsewdrag").bounding_box()["height"] > 250
+    page.select_option("#kernel", "gemm")
+    assert len(set(page.locator("#gains .ytick").all_text_contents())) == 21
     page.select_option("#kernel", "attn")
-    assert "0.95x the speed of cuDNN" in page.inner_text("#answer")
+    assert "0.93x the speed of cuDNN" in page.inner_text("#answer")
     page.select_option("#shape", label="attn b=2,h=16,sq=8192,sk=8192,d=64,causal=1")
-    assert all(text in page.inner_text("#verdict") for text in ("646.4 µs: 1.05x the default", "1.08x cuDNN"))
+    assert all(text in page.inner_text("#verdict") for text in ("638.1 µs: 1.05x the default", "1.05x cuDNN"))
 
 
 def test_a_comparison_comes_first(opened, tmp_path):

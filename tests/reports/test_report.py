@@ -40,6 +40,12 @@ def test_a_peers_ratio_follows_from_the_times_beside_it(db):
     assert [row[name] for name in ("best_us", "peer_us", "raced_us", "peer_ratio")] == ["10", "7.2", "9", "0.8"]
 
 
+def test_a_copy_is_not_the_fastest_peer(db):
+    with Store(str(db)) as store:
+        store.record_race(1, Race(store.study(1).best, {"copy": timed(4), "eager": timed(12), "oneDNN": timed(8)}))
+        assert [peer["name"] for peer in summary.row(store.study(1))["peers"]] == ["oneDNN", "eager", "copy"]
+
+
 def test_a_race_that_an_earlier_winner_ran_is_not_shown(db):
     with Store(str(db)) as store:
         store.record_race(1, Race(timed(20, {"OLD": 1}), {"oneDNN": timed(8)}))
