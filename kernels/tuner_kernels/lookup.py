@@ -1,4 +1,4 @@
-"""Chooses each call's config: the exact row, else the nearest that is legal, else the default. It keeps count."""
+"""Chooses each call's config: the exact row, else the nearest if it suits, else the default. It keeps count."""
 
 import atexit
 import functools
@@ -18,6 +18,10 @@ from tuner_kernels.template import Config, Shape, Template
 from tuner_kernels.vendors import grf
 
 _CHOICES_KEPT = 16384
+# On an H100, borrowed configs that the cost models put past this were hardly ever faster than the default.
+_MOST_SLOWDOWN = 1.1
+# What a row raises that is from another version or device, or edited, with values that mean nothing here.
+_MEANINGLESS = (ArithmeticError, TypeError, ValueError)
 
 
 @dataclass(slots=True)
@@ -26,7 +30,7 @@ class Choice:
     shape: Shape
     hardware: Hardware  # held, so that its id is not reused while the choice is cached
     config: Config
-    served: str  # "exact", "near", or why the default runs: "out of range", "illegal" or "no row"
+    served: str  # "exact", "near", or why the default runs: "out of range", "illegal", "unsuited" or "no row"
     log: str | None
     count: int = 0
     counted: int = 0
@@ -68,11 +72,11 @@ def config_for(template: Template, shape: Shape, hardware: Hardware) -> Config:
 
 def choose(
     key: Hashable, kernel: str, shape: Shape, hardware: Hardware, index: Callable[[], Index], default: Config,
-    usable: Callable[[Row], Config | None],
+    usable: Callable[[Row], Config | None], suits: Callable[[Row, Config], bool] = lambda *_: True,
 ) -> Choice:  # fmt: skip
     """Makes the choice, and keeps it under `key`."""
     with _lock:
-        served, config = _served(index(), shape, usable)
+        served, config = _served(index(), shape, usable, suits)
         log = None if served == "exact" else misses.wanted()
         choice = Choice(kernel, dict(shape), hardware, config or default, served, log, due=1 if log else math.inf)
         if len(choices) >= _CHOICES_KEPT:
@@ -98,13 +102,16 @@ def forget() -> None:
     tables.forget()
 
 
-def _served(index: Index, shape: Shape, usable: Callable[[Row], Config | None]) -> tuple[str, Config | None]:
+def _served(
+    index: Index, shape: Shape, usable: Callable[[Row], Config | None], suits: Callable[[Row, Config], bool]
+) -> tuple[str, Config | None]:
     if (row := index.exact(shape)) and (config := usable(row)):
         return "exact", config
     reason = "illegal" if row else "out of range" if index.has_kin(shape) else "no row"
     for row in index.near(shape):
         if config := usable(row):
-            return "near", config
+            # Further rows seldom suit better, and judging thousands would stall the call.
+            return ("near", config) if suits(row, config) else ("unsuited", None)
         reason = "illegal"
     return reason, None
 
@@ -116,11 +123,27 @@ def _choose_for(template: Template, key: Hashable, shape: Shape, hardware: Hardw
         try:
             config = default | grf.stored(row.knobs, hardware)
             return config if config.keys() == default.keys() and template.allows(config, shape, hardware) else None
-        except (ArithmeticError, TypeError, ValueError):
-            # From another version or device, or edited, with values that mean nothing here.
+        except _MEANINGLESS:
             return None
 
-    return choose(key, template.name, shape, hardware, functools.partial(_index, template, hardware), default, usable)
+    def suits(row: Row, config: Config) -> bool:
+        """Not if its tiles or splits would leave cores idle here, say."""
+        # The interpreter's rates are nominal.
+        if not (cost := template.cost) or hardware.backend == "cpu":
+            return True
+        home = shape | row.shape
+        try:
+            here = cost(config, shape, hardware) / cost(default, shape, hardware)
+            if here <= _MOST_SLOWDOWN:
+                return True
+            # The row won on its own shape, so what the model holds against it there is the model's error.
+            error = cost(config, home, hardware) / cost(template.default_for(home, hardware), home, hardware)
+            return here <= _MOST_SLOWDOWN * error
+        except _MEANINGLESS:
+            return False
+
+    index = functools.partial(_index, template, hardware)
+    return choose(key, template.name, shape, hardware, index, default, usable, suits)
 
 
 def _index(template: Template, hardware: Hardware) -> Index:

@@ -100,6 +100,31 @@ def test_a_row_that_is_illegal_here_gives_way_to_the_next(table):
     assert [served(f"64x4096x{k}") for k in (4096, 4095)] == [1, 2]
 
 
+WIDE = {"BLOCK_M": 128, "BLOCK_N": 256, "BLOCK_K": 64, "num_stages": 4, "num_warps": 8, "GROUP_M": 1}
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "config", "like", "smaller"),
+    [
+        (GEMM, "1024x4096x4096", WIDE, "1000x4096x4096", "1024x1024x4096"),
+        (TEMPLATES["attn-decode"], "16x8x4096x128", {"SPLITS": 1}, "15x8x4096x128", "4x8x4096x128"),
+    ],
+)
+def test_a_row_is_not_lent_where_it_would_idle_most_cores(
+    table, tmp_path, monkeypatch, template, row, config, like, smaller
+):
+    monkeypatch.setenv("TUNER_MISSES", str(log := tmp_path / "misses.jsonl"))
+    use_table(table({row: config}, template))
+    knob = [*config][-1]
+    assert [served(text, template=template, knob=knob) for text in (row, like, smaller)] == [1, 1, 8]
+    assert [line["served"] for line in logged(log)] == ["near", "unsuited"]
+
+
+def test_a_winner_that_the_cost_model_misjudges_is_still_lent(table):
+    use_table(table({"1024x1024x4096": WIDE}))
+    assert served("1000x1024x4096") == 1
+
+
 def test_a_row_that_failed_on_other_shapes_serves_only_its_own(table):
     use_table(table(marked(64), fields={"near": []}))
     assert [served(f"{m}x4096x4096") for m in (64, 65)] == [164, 8]
