@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import triton
 
@@ -27,6 +28,22 @@ def add(path: str | os.PathLike[str], aliases: Mapping[str, str]) -> None:
 
 def rows_for(kernel: str, device: str, version: Callable[[], str] | None) -> Iterator[tuple[Table, list[Row]]]:
     """Later ones override earlier. `version` gives the template's, where that is known."""
+    layers = [*_layers(kernel, device)]
+    for index, (table, setup, rows) in enumerate(layers):
+        now = {"triton": triton.__version__} | ({"template": version()} if version else {})
+        if changes := [f"{name} {setup[name]}, not {now[name]}" for name in now if setup[name] != now[name]]:
+            # Once the advice below has been followed, none of its rows is left to warn of.
+            above = {frozenset(row.shape.items()) for *_, later in layers[index + 1 :] for row in later}
+            if any(frozenset(row.shape.items()) not in above for row in rows):
+                warn_once(
+                    table, "version", f"was measured with {' and '.join(changes)}. Its configs are used unchecked: run "
+                    f"`tuner verify {table.path} --retune` and `tuner export --out table.json`, and set "
+                    "TUNER_TABLES=table.json.",
+                )  # fmt: skip
+        yield table, rows
+
+
+def _layers(kernel: str, device: str) -> Iterator[tuple[Table, Mapping[str, Any], list[Row]]]:
     alias = alias_of(device)
     for table in (*_shipped(), *_from_environment(), *_used.values()):
         models = {model for _, model in table.setups}
@@ -34,13 +51,7 @@ def rows_for(kernel: str, device: str, version: Callable[[], str] | None) -> Ite
             _warn_of_device(table, device, sorted(models))
         for model in dict.fromkeys((alias, device)):
             if setup := table.setups.get((kernel, model)):
-                now = {"triton": triton.__version__} | ({"template": version()} if version else {})
-                if changes := [f"{name} {setup[name]}, not {now[name]}" for name in now if setup[name] != now[name]]:
-                    warn_once(
-                        table, "version", f"was measured with {' and '.join(changes)}. Its configs are used unchecked: "
-                        f"run `tuner verify {table.path} --retune`, and then `tuner export`.",
-                    )  # fmt: skip
-                yield table, [row for row in table.rows if (row.kernel, row.device) == (kernel, model)]
+                yield table, setup, [row for row in table.rows if (row.kernel, row.device) == (kernel, model)]
 
 
 def alias_of(device: str) -> str:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tests.kernels.test_templates import CALLS, example
-from tests.support import python, tuner_json
+from tests.support import python, tuner, tuner_json
 from tuner import shapes
 from tuner.measure.launches import intercepted
 from tuner.screen.job import typical_card
@@ -153,6 +153,15 @@ def test_another_version_warns_once_and_says_what_to_run(table, version):
     assert len(said) == 1
 
 
+def test_a_table_of_another_version_is_quiet_once_all_its_rows_are_overridden(table):
+    use_table(table(marked(16, 64), name="old.json", triton="0.1"))
+    use_table(table({f"{m}x4096x4096": {"GROUP_M": 3} for m in (16, 64)}, name="whole.json"))
+    assert served("64x4096x4096") == 3
+    use_table(table(marked(64), name="whole.json"))
+    with pytest.warns(UserWarning, match="old.json was measured with triton 0.1"):
+        assert served("16x4096x4096") == 116
+
+
 def test_shipped_tables_lie_under_the_users_and_keep_quiet_on_other_devices(table, tmp_path):
     (tmp_path / "shipped").mkdir()
     table(marked(16, 64), name="shipped/h20.json")
@@ -280,6 +289,7 @@ def test_the_miss_log_is_a_shape_file(device, tmp_path, monkeypatch):
         fused_gemm(q[0], q[0].T)
         flash_attn_func(*[q[None]] * 3)
     assert stats()["default"] == 8
+    assert tuner("shapes", "--shapes", log).stderr == ""
     read = tuner_json("shapes", "--shapes", log)
     assert ({row["kernel"] for row in read}, sum(row["count"] for row in read)) == (TEMPLATES.keys(), 8)
     assert all(any(line["shape"].items() <= row["shape"].items() for row in read) for line in logged(log))

@@ -115,6 +115,17 @@ def test_the_default_pattern_is_phi_3_smalls():
     assert (len(kept), kept.min(), kept.max(), shape["density"]) == (8, 2670, 2768, 0.34)
 
 
+@pytest.mark.parametrize("sk", [1, 100, 500, 1000, 3000])
+def test_a_short_sequence_may_use_a_larger_layout(sk):
+    for density in (0.02, 0.1, 0.34, 0.6, 0.9):
+        shape = shapes.parse(attn_sparse, f"h=8,sq=1,sk={sk},d=64,density={density}")
+        listed = patterns.csr(patterns.masks(shape))[1].shape[1]
+        assert (shape["density"], patterns.density(shape["blocks"], listed)) == (
+            density,
+            pytest.approx(density, abs=0.0501),
+        )
+
+
 @pytest.mark.parametrize("density", [0.1, 0.5, 1.0])
 def test_a_density_gets_a_pattern(density):
     shape = shapes.parse(attn_sparse, f"h=8,s=8192,d=64,density={density}")
@@ -122,7 +133,7 @@ def test_a_density_gets_a_pattern(density):
 
 
 @pytest.mark.parametrize(
-    "text", ["s=8192,density=5", "s=256,block=32,density=0.3,local=8", "s=128,block=16,density=0.1"]
+    "text", ["s=8192,density=5", "s=256,block=32,density=0.3,local=8", "s=128,block=16,blocks=8,density=0.1"]
 )
 def test_a_density_that_the_sample_would_not_have_is_refused(text):
     with pytest.raises(BadInput, match="far from"):

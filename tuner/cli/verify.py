@@ -34,6 +34,6 @@ def command(device: str, slack: float, as_json: bool, **request: Any) -> None:
         display.print_verdicts(rows)
         if chosen.timing == "interpreter":
             click.echo(results.INTERPRETER_NOTE)
-    mend = "run `tuner export` for the mended table" if request["retune"] else "--retune searches them again"
+    mend = "`tuner export --out FILE` writes the mended table" if request["retune"] else "--retune searches them again"
     if failed := sum(each.failed for each in verdicts):
         raise TunerError(f"{failed} of {len(rows)} row(s) are wrong or have regressed: {mend}")

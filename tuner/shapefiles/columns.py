@@ -33,6 +33,7 @@ COUNTS = ("count", "counts", "calls", "frequency", "occurrences")
 _HARMLESS = re.compile(
     r"|unnamed\d*|index|id|name|label|notes?|comments?|gfx|cunum|libtype|solidx|splitk|kernel(id|name)|errratio|bw|[um]s"
     r"|.*(tflops|gbs)(min|max)?|.+cv|datetime|runcounter|device|timing|stale|versions|best|default|measured|trials"
+    r"|served"
 )
 
 

@@ -12,6 +12,8 @@ from tuner_kernels.template import Shape
 _PHI_3_SMALL = {"local": 16, "stride": 8}
 # A pattern stands in for any layout of about its density.
 _NEAR = 0.05
+# Enough for a pattern near any density.
+_AMPLE_BLOCKS = 64
 
 
 def density(blocks: int, most_listed: int) -> float:
@@ -24,13 +26,16 @@ def derive(given: Shape) -> Shape:
     if (sk := given.get("sk", given.get("s"))) is None or "h" not in given:
         return given
     shape = {"blocks": cdiv(sk, given.get("block", 64)), "layouts": math.gcd(given["h"], 8)} | given
-    if "density" in given and not given.keys() & _PHI_3_SMALL.keys():
+    if sought := "density" in given and not given.keys() & _PHI_3_SMALL.keys():
         shape["stride"] = math.ceil(2 / max(given["density"], 0.01))
         widths = range(1, shape["blocks"])
         shape["local"] = 1 + bisect.bisect_left(widths, given["density"], key=lambda n: _density(shape | {"local": n}))
     shape = _PHI_3_SMALL | shape
     found = _density(shape)
     if abs(given.get("density", found) - found) > _NEAR:
+        if sought and "blocks" not in given and shape["blocks"] < _AMPLE_BLOCKS:
+            # A short sequence uses only the first rows of a layout, and the density is that of the whole.
+            return derive(given | {"blocks": _AMPLE_BLOCKS})
         raise ValueError(
             f"density={given['density']} is far from the pattern's {found}: drop it, or change the pattern"
         )
