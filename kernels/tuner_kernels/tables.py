@@ -29,8 +29,9 @@ def add(path: str | os.PathLike[str], aliases: Mapping[str, str]) -> None:
 def rows_for(kernel: str, device: str, version: Callable[[], str] | None) -> Iterator[tuple[Table, list[Row]]]:
     """Later ones override earlier. `version` gives the template's, where that is known."""
     layers = [*_layers(kernel, device)]
+    # A template's version takes tens of milliseconds to work out.
+    now = {"triton": triton.__version__} | ({"template": version()} if version and layers else {})
     for index, (table, setup, rows) in enumerate(layers):
-        now = {"triton": triton.__version__} | ({"template": version()} if version else {})
         if changes := [f"{name} {setup[name]}, not {now[name]}" for name in now if setup[name] != now[name]]:
             # Once the advice below has been followed, none of its rows is left to warn of.
             above = {frozenset(row.shape.items()) for *_, later in layers[index + 1 :] for row in later}

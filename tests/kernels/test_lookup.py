@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -160,6 +161,15 @@ def test_a_table_of_another_version_is_quiet_once_all_its_rows_are_overridden(ta
     use_table(table(marked(64), name="whole.json"))
     with pytest.warns(UserWarning, match="old.json was measured with triton 0.1"):
         assert served("16x4096x4096") == 116
+
+
+@pytest.mark.parametrize(("count", "asked"), [(0, 0), (3, 1)])
+def test_a_templates_version_is_worked_out_at_most_once(table, monkeypatch, count, asked):
+    for n in range(count):
+        use_table(table(marked(64), name=f"{n}.json"))
+    monkeypatch.setattr(lookup, "fingerprint", version := mock.Mock(wraps=fingerprint))
+    served("64x4096x4096")
+    assert version.call_count == asked
 
 
 def test_shipped_tables_lie_under_the_users_and_keep_quiet_on_other_devices(table, tmp_path):
