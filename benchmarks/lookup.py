@@ -17,10 +17,10 @@ import tuner_kernels
 from tuner import shapes
 from tuner.measure.launches import intercepted
 from tuner_kernels import lookup
-from tuner_kernels.fingerprint import fingerprint
 from tuner_kernels.jit.gemm import gemm_kernel
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.vendors import hardware_of
+from tuner_kernels.version import template_version
 
 CALLS, ROUNDS = 20_000, 15
 GEMM, HARDWARE = TEMPLATES["gemm"], hardware_of(torch.device("cpu"))
@@ -40,7 +40,7 @@ class Unlaunched(triton.KernelInterface):
 
 def use_rows(count: int, shape: dict[str, Any], config: dict[str, Any], path: Path) -> None:
     key = {"kernel": "gemm", "device": HARDWARE.name}
-    versions = {"template": fingerprint(GEMM), "triton": triton.__version__, "driver": ""}
+    versions = {"template": template_version(GEMM, HARDWARE.backend), "triton": triton.__version__, "driver": ""}
     setup = key | versions | shapes.key_rules(GEMM)
     rows = [key | {"shape": shape | {"m": shape["m"] + n}, "config": config, "host": {}, "us": 1} for n in range(count)]
     path.write_text(json.dumps({"format": 1, "setups": [setup], "rows": rows}))

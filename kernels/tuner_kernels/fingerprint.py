@@ -1,4 +1,4 @@
-"""A template's version: a hash of the source that its `launch` can reach.
+"""Hashes the source that a function can reach, which is the version of a user's template.
 
 It covers helpers and constants, and ignores paths, comments, layout and the Python version. Triton's own cache key
 changes with line numbers and knows nothing of host code.
@@ -14,7 +14,7 @@ import linecache
 import re
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -27,20 +27,56 @@ from tuner_kernels.vendors import hardware_of
 # Results are keyed by the Triton version, and the others do not change what a kernel is.
 _LIBRARIES = {"numpy", "torch", "triton", *sys.stdlib_module_names}
 _NOT_CODE = {"type_comment", "type_params", "kind", "ctx", "returns"}
+# `inputs` runs these, so they belong to the version of the check.
+_CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
 _MISSING = object()
 
 
 def fingerprint(template: Template) -> str:
-    return digest(template.launch)
+    """Hash the source that `launch` reaches, with the methods that it uses of the objects that `inputs` makes."""
+    launch, inputs = _Walk(), _Walk()
+    parts = list(launch.value(template.launch))
+    list(inputs.value(template.inputs))
+    # One object's method may use another's, so this repeats until nothing is added.
+    while more := [part for kind in inputs.classes() for part in launch.used_members(kind)]:
+        parts += more
+    return _hash(parts)
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256("\n".join(_Walk().value(value)).encode()).hexdigest()[:16]
+    """Hash a value, and all the source that it reaches."""
+    return _hash(_Walk().value(value))
+
+
+def _hash(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
 class _Walk:
+    """Yields the text to hash for each value that it is given, and visits each object once."""
+
     def __init__(self) -> None:
         self._seen: dict[int, object] = {}
+        self._attributes: set[str] = set()  # that the visited code reads, of any object
+        self._members: set[tuple[type, str]] = set()
+
+    def classes(self) -> list[type]:
+        return [x for x in self._seen.values() if isinstance(x, type) and not _in_library(x)]
+
+    def used_members(self, kind: type) -> Iterator[str]:
+        """Yield the members of a class that the visited code may use, if one of them is a method."""
+        if id(kind) in self._seen:
+            return
+        written = {name: member for name, member in sorted(vars(kind).items()) if _is_written(name, member)}
+        methods = {name for name, member in written.items() if _is_method(member) and name not in _CONSTRUCTORS}
+        # Operators are called without being named, and getattr can name anything.
+        used = {name for name in written if name in self._attributes or "getattr" in self._attributes}
+        used |= {name for name in methods if name.startswith("__") and name.endswith("__")}
+        if used & methods:
+            for name in sorted(used - _CONSTRUCTORS):
+                if (kind, name) not in self._members:
+                    self._members.add((kind, name))
+                    yield from self.value((name, written[name]))
 
     def value(self, x: Any) -> Iterator[str]:
         if x is None or isinstance(x, int | float | complex | str | bytes | range):
@@ -117,6 +153,8 @@ class _Walk:
             yield from self.value((function.__name__, tuple(scope.get(name) for name in function.__code__.co_freevars)))
             return
         yield _normal_form(node)
+        self._attributes |= {part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute)}
+        self._attributes |= {"getattr"} & set(function.__code__.co_names)
         yield from self.value((function.__defaults__, function.__kwdefaults__))
         for name in (*function.__code__.co_varnames, *function.__code__.co_cellvars, "__file__", "__name__"):
             scope.pop(name, None)
@@ -132,6 +170,10 @@ def _in_library(kind: type) -> bool:
 
 def _is_code(x: Any) -> bool:
     return isinstance(x, types.FunctionType | KernelInterface) or hasattr(x, "__wrapped__")
+
+
+def _is_method(member: Any) -> bool:
+    return _is_code(member) or isinstance(member, property | functools.cached_property | functools.partialmethod)
 
 
 def _is_written(name: str, member: Any) -> bool:

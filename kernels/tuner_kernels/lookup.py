@@ -10,12 +10,12 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 from tuner_kernels import misses, tables
-from tuner_kernels.fingerprint import fingerprint
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.index import Index
 from tuner_kernels.table_file import Row
 from tuner_kernels.template import Config, Shape, Template
 from tuner_kernels.vendors import grf
+from tuner_kernels.version import template_version
 
 _CHOICES_KEPT = 16384
 # On an H100, borrowed configs that the cost models put past this were hardly ever faster than the default.
@@ -150,7 +150,7 @@ def _index(template: Template, hardware: Hardware) -> Index:
     if (key := (template, hardware.name)) not in indexes:
         # A row from before a key was added means that key's default.
         implied = {name: k.default for name, k in template.keys.items() if k.default is not None and not k.sample}
-        found = tables.rows_for(template.name, hardware.name, functools.partial(fingerprint, template))
+        found = tables.rows_for(template.name, hardware.name, template_version(template, hardware.backend))
         rows = ((implied | row.shape, row) for _, rows in found for row in rows)
         # Built-in kernels are right on any shape where they are legal, so only a failed check holds a row back.
         sizes = template.sizes

@@ -82,9 +82,10 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def start(kernel: Any, programs: int, device: torch.device, loads: str) -> Callable[..., Any]:
-    """`kernel[(programs,)]`, with the scratch memory that NVIDIA needs to make descriptors in a kernel."""
-    launch = kernel[(programs,)]
+def start(kernel: Any, programs: int, device: torch.device, loads: str = "pointers") -> Callable[..., Any]:
+    """`kernel[(programs,)]`, with FMA fusion, and the scratch memory that NVIDIA needs to make descriptors."""
+    # The softmax relies on the fusion, which is off by default from Triton 3.10 on.
+    launch = functools.partial(kernel.run, grid=(programs,), warmup=False, enable_fp_fusion=True)
     if loads != "descriptors":
         return launch
     # A context of its own leaves the caller's allocator in place.

@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,14 @@ def add(path: str | os.PathLike[str], aliases: Mapping[str, str]) -> None:
     _aliases.update(aliases)
 
 
-def rows_for(kernel: str, device: str, version: Callable[[], str] | None) -> Iterator[tuple[Table, list[Row]]]:
-    """Later ones override earlier. `version` gives the template's, where that is known."""
+def rows_for(kernel: str, device: str, version: str | None) -> Iterator[tuple[Table, list[Row]]]:
+    """Yield each table's rows, later ones overriding earlier. `version` is the template's, where that is known."""
     layers = [*_layers(kernel, device)]
-    # A template's version takes tens of milliseconds to work out.
-    now = {"triton": triton.__version__} | ({"template": version()} if version and layers else {})
+    now = {"triton": triton.__version__} | ({"template": version} if version else {})
     for index, (table, setup, rows) in enumerate(layers):
-        if changes := [f"{name} {setup[name]}, not {now[name]}" for name in now if setup[name] != now[name]]:
+        changes = [f"{name} {setup[name]}, not {now[name]}" for name in now if setup[name] != now[name]]
+        # Shipped rows of another version are no less checked than the defaults that would run in their place.
+        if changes and table not in _shipped():
             # Once the advice below has been followed, none of its rows is left to warn of.
             above = {frozenset(row.shape.items()) for *_, later in layers[index + 1 :] for row in later}
             if any(frozenset(row.shape.items()) not in above for row in rows):

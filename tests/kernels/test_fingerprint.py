@@ -4,9 +4,7 @@ import pytest
 
 from tests.support import DOUBLE
 from tuner import templates
-from tuner_kernels.fingerprint import fingerprint
-from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.vendors import nvidia
+from tuner_kernels.fingerprint import digest, fingerprint
 
 SOURCE = """
 import dataclasses, functools, torch, triton
@@ -135,8 +133,66 @@ def test_is_the_same_on_every_python_and_triton():
     assert fingerprint(templates.load(DOUBLE)) == "b4532eef259e13f1"
 
 
-def test_a_built_ins_version_does_not_follow_the_vendors_spaces(monkeypatch):
-    before = [fingerprint(template) for template in TEMPLATES.values()]
-    monkeypatch.setitem(nvidia._GEMM, "BLOCK_M", [1])
-    monkeypatch.setattr(nvidia, "_fits", print)
-    assert [fingerprint(template) for template in TEMPLATES.values()] == before
+GIVEN = """
+import typing, torch
+from tuner_kernels import Template
+
+class Pages:
+    def __len__(self):
+        return 21
+
+class Base:
+    def stride(self):
+        return 22
+
+class Cache(Base):
+    SLOTS = 23
+    def __init__(self):
+        self.pages, self.spare = Pages(), 24
+    @property
+    def capacity(self):
+        return self.slots() * len(self.pages)
+    def slots(self):
+        return self.SLOTS
+    def gathered(self):
+        return 25
+
+class Plain(typing.NamedTuple):
+    x: torch.Tensor
+
+class Maker:
+    def make(self):
+        return torch.ones(26)
+
+def template(inputs, launch):
+    return Template(name="t", shape={}, space={}, default={}, inputs=inputs, launch=launch, reference=print)
+
+methods = template(lambda shape, device: (Cache(),), lambda config, cache: cache.capacity * cache.stride())
+by_name = template(lambda shape, device: (Cache(),), lambda config, cache: getattr(cache, config["NAME"]))
+none = template(lambda shape, device: (Plain(Maker().make()),), lambda config, plain: plain.x)
+"""
+
+
+def given(path, name, old="", new=""):
+    assert old in GIVEN
+    path.write_text(GIVEN.replace(old, new))
+    return templates.load(f"{path}:{name}")
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "changes"),
+    [
+        *(("methods", old, True) for old in ("21", "22", "23", "* len")),
+        *(("methods", old, False) for old in ("24", "25", "26")),
+        ("by_name", "25", True),
+    ],
+)
+def test_follows_the_methods_that_launch_uses_of_its_arguments(tmp_path, name, old, changes):
+    before = fingerprint(given(tmp_path / "a.py", name))
+    after = fingerprint(given(tmp_path / "b.py", name, old, "+ len" if "len" in old else "99"))
+    assert (after != before) == changes
+
+
+def test_arguments_without_methods_add_nothing(tmp_path):
+    template = given(tmp_path / "a.py", "none")
+    assert fingerprint(template) == digest(template.launch)

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-from unittest import mock
 
 import pytest
 import torch
@@ -26,9 +25,10 @@ from tuner_kernels import (
     tables,
     use_table,
 )
-from tuner_kernels.fingerprint import digest, fingerprint
+from tuner_kernels.fingerprint import digest
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.vendors import hardware_of
+from tuner_kernels.version import template_version
 
 H20 = dataclasses.replace(typical_card("cuda:90"), name="NVIDIA H20")
 GEMM, ATTN = TEMPLATES["gemm"], TEMPLATES["attn"]
@@ -38,7 +38,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 @pytest.fixture(autouse=True)
 def nothing_shipped(tmp_path, monkeypatch):
-    """On an H100 with another Triton, the shipped table would warn."""
+    """On an H100 the shipped rows would serve."""
     monkeypatch.setattr(tables, "SHIPPED", tmp_path / "shipped")
 
 
@@ -55,7 +55,8 @@ def write(path, kernel, device, rows, **setup):
 def table(tmp_path):
     def make(rows, kernel=GEMM, name="t.json", fields=None, **setup):
         entries = [(shapes.parse(kernel, text), config, fields or {}) for text, config in rows.items()]
-        return write(tmp_path / name, kernel.name, H20.name, entries, **{"template": fingerprint(kernel)} | setup)
+        setup.setdefault("template", template_version(kernel, "cuda"))
+        return write(tmp_path / name, kernel.name, H20.name, entries, **setup)
 
     return make
 
@@ -163,13 +164,12 @@ def test_a_table_of_another_version_is_quiet_once_all_its_rows_are_overridden(ta
         assert served("16x4096x4096") == 116
 
 
-@pytest.mark.parametrize(("count", "asked"), [(0, 0), (3, 1)])
-def test_a_templates_version_is_worked_out_at_most_once(table, monkeypatch, count, asked):
-    for n in range(count):
-        use_table(table(marked(64), name=f"{n}.json"))
-    monkeypatch.setattr(lookup, "fingerprint", version := mock.Mock(wraps=fingerprint))
-    served("64x4096x4096")
-    assert version.call_count == asked
+@pytest.mark.parametrize("version", ["triton", "template"])
+def test_shipped_rows_of_another_version_serve_where_they_are_legal_with_no_warning(table, tmp_path, version):
+    (tmp_path / "shipped").mkdir()
+    rows = marked(64) | {"4096x4096x4096": {"GROUP_M": 1, "A_KNOB_THAT_IS_GONE": 1}}
+    table(rows, name="shipped/h20.json", **{version: "0.1"})
+    assert [served(f"{m}x4096x4096") for m in (64, 65, 4096)] == [164, 164, 8]
 
 
 def test_shipped_tables_lie_under_the_users_and_keep_quiet_on_other_devices(table, tmp_path):

@@ -83,7 +83,7 @@ def card(tmp_path, monkeypatch):
     monkeypatch.setattr(bench, "Station", InProcess)
     monkeypatch.setattr(workshop, "room_for_workers", lambda spare_cores: 0)
     # What the launches read of the card is no part of the kernel.
-    monkeypatch.setattr(runner, "fingerprint", lambda template: "1")
+    monkeypatch.setattr(runner, "template_version", lambda template, backend: "1")
     return card
 
 

@@ -16,9 +16,9 @@ from tuner.measure.launches import intercepted
 from tuner.measure.problem import Problem, poisoned
 from tuner.measure.watch import Watch
 from tuner_db import Outcome, Setup
-from tuner_kernels.fingerprint import digest, fingerprint
 from tuner_kernels.template import Config, Shape
 from tuner_kernels.vendors import grf
+from tuner_kernels.version import check_version, template_version
 
 # A config this much slower than the best on its first run is not timed again.
 _CLEAR_LOSER = 1.3
@@ -28,10 +28,10 @@ _TRIAL_S, _TRIAL_SAMPLES = 0.015, 15
 class Runner:
     def __init__(self, kernel: str, device: Device, report: Callable[[str], None]) -> None:
         self._template = templates.load(kernel)
-        self._version = fingerprint(self._template)
-        self._check = digest((self._template.inputs, self._template.reference, self._template.tolerance))
         self._device = device
         self._info = device.open()
+        self._version = template_version(self._template, self._info.hardware.backend)
+        self._check = check_version(self._template)
         self._report = report
         self._phase = "run"
         self._prepared: tuple[Shape, int] | None = None

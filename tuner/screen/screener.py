@@ -15,15 +15,15 @@ from tuner.measure.compiler import meta_inputs, over_limit
 from tuner.measure.launches import intercepted, main_launch
 from tuner.screen.target import Target, Usage
 from tuner_db import Outcome
-from tuner_kernels.fingerprint import fingerprint
 from tuner_kernels.template import Config, Shape
 from tuner_kernels.vendors import grf
+from tuner_kernels.version import template_version
 
 
 class Screener:
     def __init__(self, kernel: str, shape: Shape, target: Target, report: Callable[[str], None]) -> None:
         self._template, self._target = templates.load(kernel), target
-        self._version = fingerprint(self._template)
+        self._version = template_version(self._template, target.hardware.backend)
         try:
             self._inputs = meta_inputs(self._template.inputs, shape)
         except Exception as error:

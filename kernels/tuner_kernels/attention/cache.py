@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tuner_kernels import operands
 from tuner_kernels.jit.append import append_kernel, rotate_kernel
 from tuner_kernels.operands import BSHD, Operand, cdiv, head_blocks
 
@@ -52,7 +53,7 @@ def append(
     (b, tokens, heads, d), dv = k.shape, v.shape[-1]
     cos, sin, interleaved = rotary or (None, None, False)
     angles, pairs = (0, 0) if cos is None else cos.shape
-    append_kernel[(b * heads * cdiv(tokens, _TOKENS_A_PROGRAM),)](
+    operands.start(append_kernel, b * heads * cdiv(tokens, _TOKENS_A_PROGRAM), k.device)(
         *(each for x in (k, v, cache.k, cache.v) for each in Operand(x, BSHD).pointers()),
         *start, ends, cache.rows, *cache.page_arguments, cache.capacity, cos, sin, *angle_start, angles, tokens, heads,
         d, dv, *head_blocks(d, dv), cache.page, 2 * pairs, interleaved, _TOKENS_A_PROGRAM,
@@ -63,7 +64,7 @@ def rotated(x: Tensor, rotary: Rotary, start: Start, step: int) -> Tensor:
     """x [b, s, h, d] with token t turned to position start + step * t."""
     (b, tokens, heads, d), (angles, pairs) = x.shape, rotary.cos.shape
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-    rotate_kernel[(b * heads * cdiv(tokens, _TOKENS_A_PROGRAM),)](
+    operands.start(rotate_kernel, b * heads * cdiv(tokens, _TOKENS_A_PROGRAM), x.device)(
         *Operand(x, BSHD).pointers(), *Operand(out, BSHD).pointers(), rotary.cos, rotary.sin, *start, angles, step,
         tokens, heads, d, head_blocks(d, d)[0], 2 * pairs, rotary.interleaved, _TOKENS_A_PROGRAM,
     )  # fmt: skip

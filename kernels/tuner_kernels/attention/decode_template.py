@@ -10,8 +10,9 @@ from tuner_kernels.attention.samples import indices, normal, paged_cache
 from tuner_kernels.dtypes import itemsize
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.operands import cdiv
-from tuner_kernels.template import Key, Shape, Space, Template
+from tuner_kernels.template import Key, Shape, Space
 from tuner_kernels.vendors import Planner
+from tuner_kernels.version import BuiltinTemplate
 
 
 def _filled(shape: Shape) -> int:
@@ -47,8 +48,9 @@ def _bytes(s: Shape) -> int:
     return s["b"] * (s["sq"] * s["h"] + seen * s["hkv"]) * (s["d"] + s["dv"]) * itemsize(s["dtype"])
 
 
-attn_decode = Template(
+attn_decode = BuiltinTemplate(
     name="attn-decode",
+    version=1,
     shape={
         "b": Key(int, 1),
         **keys.HEADS,

@@ -12,8 +12,9 @@ from tuner_kernels.attention.samples import normal
 from tuner_kernels.attention.scoring import Scoring
 from tuner_kernels.dtypes import itemsize
 from tuner_kernels.sampling import sampled_rows
-from tuner_kernels.template import Key, Shape, Template
+from tuner_kernels.template import Key, Shape
 from tuner_kernels.vendors import Planner
+from tuner_kernels.version import BuiltinTemplate
 
 
 def flash_attn_func(
@@ -73,8 +74,9 @@ def _sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
     return (q, *others, rows), lambda out: out[:, rows]
 
 
-attn = Template(
+attn = BuiltinTemplate(
     name="attn",
+    version=1,
     shape={
         "b": Key(int, 1),
         **keys.HEADS,

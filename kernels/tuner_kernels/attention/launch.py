@@ -82,7 +82,7 @@ def varlen(
         return out
     key_tiles = len(cache.k) // knobs["BLOCK_N"] + seqs
     summary = q.new_empty((key_tiles, 3), dtype=torch.int64)
-    tag_summary_kernel[(key_tiles,)](tags.k, summary, packing.cu_k, seqs, knobs["BLOCK_N"], num_warps=1)
+    start(tag_summary_kernel, key_tiles, q.device)(tags.k, summary, packing.cu_k, seqs, knobs["BLOCK_N"], num_warps=1)
     start(segment_attention_kernel, programs, q.device, knobs["LOADS"])(
         *common, tags.q, tags.k, summary, seqs, h, h // hkv, scoring.scale, None, *widths, tags.upper, **knobs
     )

@@ -13,8 +13,9 @@ from tuner_kernels.dtypes import DTYPES, itemsize
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.operands import cdiv
 from tuner_kernels.sampling import sampled_rows
-from tuner_kernels.template import Config, Key, Shape, Space, Template
+from tuner_kernels.template import Config, Key, Shape, Space
 from tuner_kernels.vendors import Planner
+from tuner_kernels.version import BuiltinTemplate
 
 
 def check_block(block: int) -> None:
@@ -74,8 +75,9 @@ def _bytes(s: Shape) -> float:
     return 2 * s["b"] * (s["sq"] * (s["h"] + 2 * s["hkv"]) + blocks * s["block"]) * s["d"] * itemsize(s["dtype"])
 
 
-attn_sparse = Template(
+attn_sparse = BuiltinTemplate(
     name="attn-sparse",
+    version=1,
     shape={
         "b": Key(int, 1),
         **keys.HEADS,

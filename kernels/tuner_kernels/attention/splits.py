@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.jit.combine import combine_kernel
-from tuner_kernels.operands import cdiv
+from tuner_kernels.operands import cdiv, start
 from tuner_kernels.vendors import ptx
 
 MOST_SPLITS = 256
@@ -37,7 +37,7 @@ def combine(parts: Parts, out: Tensor, lse: Tensor | None) -> None:
     # Few widths, so that few binaries serve every split count.
     width = 16 if splits <= 16 else 64 if splits <= 64 else MOST_SPLITS
     sm = ptx.capability()
-    combine_kernel[(b * sq * h * cdiv(dv, _COLUMNS_A_PROGRAM),)](
+    start(combine_kernel, b * sq * h * cdiv(dv, _COLUMNS_A_PROGRAM), out.device)(
         *parts, out, lse, splits, b * sq * h, sq, h, dv, width, _COLUMNS_A_PROGRAM, sm, **ptx.early_start(sm)
     )
 

@@ -13,8 +13,9 @@ from tuner_kernels.attention.samples import indices, normal, paged_cache
 from tuner_kernels.dtypes import itemsize
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.sampling import sampled_rows
-from tuner_kernels.template import Config, Key, Shape, Template
+from tuner_kernels.template import Config, Key, Shape
 from tuner_kernels.vendors import Planner
+from tuner_kernels.version import BuiltinTemplate
 
 
 def _tagged(shape: Shape) -> bool:
@@ -58,8 +59,9 @@ def _sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
     return (q, *others, rows), lambda out: out[rows]
 
 
-attn_varlen = Template(
+attn_varlen = BuiltinTemplate(
     name="attn-varlen",
+    version=1,
     shape={
         "tokens": int,
         "seqs": int,

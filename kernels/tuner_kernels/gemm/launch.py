@@ -44,7 +44,7 @@ def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     vectors, sm = _vectors(fusion), ptx.capability()
     residual = (None, None) if fusion.residual is None else _stored(fusion.residual).pointers()
     _multiply(knobs, a, b, sums, Fusion(parts.dtype, "raw", fusion.pre, fusion.tf32), splits)
-    join_kernel[(len(parts) * cdiv(m, _JOIN_ROWS) * cdiv(n, _JOIN_COLS),)](
+    start(join_kernel, len(parts) * cdiv(m, _JOIN_ROWS) * cdiv(n, _JOIN_COLS), a.device)(
         *sums.pointers(), *_stored(out).pointers(), *vectors, *residual, splits, m, n,
         _act(fusion), _sum_type(a), max(m, width) > LONGEST_NARROW, sm, _JOIN_ROWS, _JOIN_COLS, **ptx.early_start(sm),
     )  # fmt: skip

@@ -9,8 +9,9 @@ from tuner_kernels.gemm.peers import peers
 from tuner_kernels.gemm.reference import ACTIVATIONS, reference
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.operands import NARROWEST_ROW, cdiv
-from tuner_kernels.template import Config, Key, Shape, Space, Template
+from tuner_kernels.template import Config, Key, Shape, Space
 from tuner_kernels.vendors import Planner, footprint
+from tuner_kernels.version import BuiltinTemplate
 
 _SPLITS = (2, 3, 4, 8, 16, 32)
 _FEWEST_TERMS = 64  # in one part of a split sum
@@ -76,8 +77,9 @@ def _splittable(config: Config, shape: Shape, hardware: Hardware) -> bool:
     )
 
 
-gemm = Template(
+gemm = BuiltinTemplate(
     name="gemm",
+    version=1,
     shape={
         "m": int,
         "n": int,

@@ -1,0 +1,56 @@
+"""The versions under which a template's results are stored. A result of another version is stale."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tuner_kernels.fingerprint import digest, fingerprint
+from tuner_kernels.template import Template
+
+# Databases and tables know version 1 by the source hashes that it once had: on a GPU, in the interpreter, of its check.
+_VERSION_1 = {
+    "attn": ("7796eebb54f66242", "89448211d54a5d96", "be033a1c6c241b52"),
+    "attn-varlen": ("c8ab071ddca42f1f", "0e36cb892f83d691", "cb21fb92225d5fbc"),
+    "attn-decode": ("527344b8ebc08dc2", "cdc2b0c6c66ac7d3", "45e46bece75e685b"),
+    "attn-sparse": ("baab4283eb46b7c6", "821d3c49e6c27659", "61745035da5fe168"),
+    "gemm": ("de17d436775e34e2", "6c44416ddf9c7895", "a2ae88d7c4a0383c"),
+}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class BuiltinTemplate(Template):
+    """A template with explicit versions, so that a refactoring does not make its results stale."""
+
+    # Raise it when the generated code or the launch changes on every backend, and then empty `revisions`.
+    version: int
+    # Raise a backend's entry when they change there alone.
+    revisions: Mapping[str, int] = field(default_factory=dict)
+    # Raise it when `inputs` or `reference` compute something else. Stored configs are then measured again.
+    check_version: int = 1
+
+
+def template_version(template: Template, backend: str) -> str:
+    """Return a built-in's explicit version on that backend, or the source hash of a user's template."""
+    if not (isinstance(template, BuiltinTemplate) and _is_ours(template.launch)):
+        return fingerprint(template)
+    if revision := template.revisions.get(backend):
+        return f"{template.version}.{revision}"
+    if template.version == 1 and template.name in _VERSION_1:
+        on_gpu, interpreted, _ = _VERSION_1[template.name]
+        return interpreted if backend == "cpu" else on_gpu
+    return str(template.version)
+
+
+def check_version(template: Template) -> str:
+    """Return the version of the template's accuracy check: its inputs, reference and tolerance."""
+    unchanged = _is_ours(template.inputs) and _is_ours(template.reference) and template.tolerance is None
+    if not (isinstance(template, BuiltinTemplate) and unchanged):
+        return digest((template.inputs, template.reference, template.tolerance))
+    if template.check_version == 1 and template.name in _VERSION_1:
+        return _VERSION_1[template.name][2]
+    return str(template.check_version)
+
+
+def _is_ours(function: Callable[..., Any]) -> bool:
+    """A copy of a built-in with a user's function in it is a user's template."""
+    return getattr(function, "__module__", "").startswith("tuner_kernels.")
