@@ -222,5 +222,5 @@ class Screening:
 @dataclass(frozen=True)
 class Screened:
     config: Config
-    facts: dict[str, Any]  # shared, regs, spills and matrix_unit; empty if it did not compile
+    facts: dict[str, Any]  # shared, regs, spills, matrix_unit and block_loads; empty if it did not compile
     error: str  # why it did not compile or does not fit

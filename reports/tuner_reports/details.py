@@ -50,6 +50,8 @@ def of_screening(screening: Screening, entries: Sequence[Screened]) -> dict[str,
         "label": f"{screening.kernel} {spelled(screening.shape)} for {screening.target}, with {screening.compiler}",
         "failed": sum(bool(each.error) for each in entries),
         "total": len(entries),
+        # Other vendors have no block loads, and older rows do not say.
+        "block_loads": [each.facts["block_loads"] for each in built if each.facts.get("block_loads") is not None],
         "configs": [[spelled(each.config), each.facts["shared"], each.facts["spills"]] for each in built],
         "grf": grf_pairs((each.config, each.facts["spills"]) for each in built),
     }

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import runpy
 from types import SimpleNamespace
 
@@ -14,9 +15,10 @@ from tuner import shapes
 from tuner.measure import launches
 from tuner.measure.station import Station
 from tuner.screen import intel
+from tuner.screen.block_loads import uses_block_loads
 from tuner.screen.job import choose_target
 from tuner.screen.screener import Screener
-from tuner_db import Store
+from tuner_db import Screened, Store
 from tuner_kernels.registry import TEMPLATES
 
 # CI must run these, so there a missing toolchain fails them.
@@ -81,7 +83,7 @@ def test_every_template_builds_natively_in_both_grf_modes_and_uses_dpas(compile_
 @pytest.mark.parametrize(("name", "example"), SHAPES[:-1])
 def test_every_template_builds_for_other_vendors_in_every_load_style(compile_default, name, example, target, more):
     found = compile_default(name, example, target, "LOADS", ["pointers", "descriptors", *more])
-    assert all(facts["matrix_unit"] and facts["regs"] for facts in found)
+    assert all(facts["matrix_unit"] and facts["regs"] and facts["block_loads"] is None for facts in found)
 
 
 @needs_intel
@@ -94,20 +96,82 @@ def test_a_large_tile_spills_at_128_and_less_at_256():
 
 @needs_intel
 def test_a_users_file_is_screened_and_stored_as_facts_and_not_as_times():
-    (row,) = screen(DOUBLE, "n=1024", "xpu:bmg", BLOCK=64, num_warps=2)
+    (row,) = screen(DOUBLE, "n=1024", "xpu:b70", BLOCK=64, num_warps=2)
     assert row == {
         "config": {"BLOCK": 64, "num_warps": 2},
         "shared": 0,
         "regs": 128,
         "spills": 0,
         "matrix_unit": False,
+        "block_loads": False,
         "error": None,
     }
     with Store("tuner.db") as store:
+        # A search on the card asks by architecture.
         ((screening, (stored,)),) = store.screenings("double", "xpu:bmg")
         assert store.studies() == []
-    assert "ocloc" in screening.compiler
+    assert re.search("ocloc .*bmg-g31", screening.compiler)
     assert stored.facts["regs"] == 128
+
+
+@pytest.mark.service
+@needs_intel
+def test_stored_rows_are_served_unless_they_lack_a_figure():
+    again = functools.partial(screen, DOUBLE, "n=1024", "xpu:pvc", BLOCK=64, num_warps=2)
+    (row,) = again()
+    released = {"shared": 1, "regs": 2, "spills": 3, "matrix_unit": False}
+    for facts, expected in ((released | {"block_loads": True},) * 2, (released, {})):
+        with Store("tuner.db") as store:
+            ((screening, _),) = store.screenings()
+            store.record_screened(screening, Screened(row["config"], facts, ""))
+        assert again() == [row | expected]
+
+
+# As Intel's Triton spells them: TritonGENToLLVMPass.cpp in 3.6.0, 3.7.2 and main, and its tests in test/TritonGEN.
+DPAS = "@_Z45__spirv_SubgroupMatrixMultiplyAccumulateINTELiDv8_sDv8_iDv8_fi"
+BASE = "ptr addrspace(1) %0"
+LOADS = {
+    "spirv": f"""call spir_func void @_Z32__spirv_Subgroup2DBlockLoadINTELiiiiPU3AS1viiiDv2_iPv({BASE}, ptr %X.to)
+  %X = load <8 x i16>, ptr %X.to""",
+    "intrinsic": "%X = call <8 x i16> @llvm.genx.GenISA.LSC2DBlockRead.v8i16(i64 %1, i32 63)",
+    "pointers": "%X = load <8 x i16>, ptr addrspace(1) %0",
+    "predicated": f"%X = call <8 x i16> @llvm.genx.GenISA.PredicatedLoad.v8i16.p1v8i16.v8i16({BASE}, i1 %2)",
+    "prefetched": f"""call spir_func void @_Z36__spirv_Subgroup2DBlockPrefetchINTELiiiiPU3AS1viiiDv2_i({BASE})
+  %X = load <8 x i16>, ptr addrspace(1) %0""",
+    "staged": """%X.from = load <8 x i16>, ptr addrspace(1) %0
+  store <8 x i16> %X.from, ptr addrspace(3) %3
+  %X = load <8 x i16>, ptr addrspace(3) %3""",
+    "carried": """%X = phi <8 x i16> [ %X.next, %loop ], [ zeroinitializer, %4 ]
+  %X.next = load <8 x i16>, ptr addrspace(1) %0""",
+    "none": "",
+}
+
+
+@pytest.mark.parametrize(
+    ("before", "a", "b", "expected"),
+    [
+        ("none", "spirv", "intrinsic", True),
+        ("pointers", "none", "spirv", True),
+        ("spirv", "none", "none", False),
+        *(("none", "spirv", b, False) for b in ("pointers", "predicated", "prefetched", "staged", "carried")),
+    ],
+)
+def test_block_loads_are_those_of_the_operands_that_the_loop_loads(before, a, b, expected):
+    llir = f"""define spir_kernel void @kernel(ptr addrspace(1) %0, i64 %1, i1 %2, ptr addrspace(3) %3) {{
+  {LOADS[before].replace("%X", "%a")}
+  br label %loop
+
+loop:                ; preds = %loop, %4
+  %page = load i32, ptr addrspace(1) %0
+  {LOADS[a].replace("%X", "%a")}
+  {LOADS[b].replace("%X", "%b")}
+  %c = call spir_func <8 x float> {DPAS}(i32 16, <8 x i16> %a, <8 x i32> %b, <8 x float> zeroinitializer, i32 12288)
+  br i1 %2, label %loop, label %end
+
+end:                 ; preds = %loop
+  ret void
+}}"""
+    assert uses_block_loads(llir) is expected
 
 
 def test_a_config_that_does_not_build_is_listed_with_its_reason():
@@ -125,7 +189,7 @@ def test_a_config_that_does_not_build_is_listed_with_its_reason():
         "num_warps=4",
     )
     _, good, bad = tuner(*args).stdout.splitlines()
-    assert good.endswith("no  BLOCK=64,num_warps=4")
+    assert good.split()[-3:] == ["no", "-", "BLOCK=64,num_warps=4"]
     assert "power of 2" in bad
 
 
@@ -135,8 +199,8 @@ def test_an_installed_intel_triton_is_preferred(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     kernel = SimpleNamespace(fn=runpy.run_path(DOUBLE.split(":")[0], run_name="tests")["double_kernel"].fn)
     launch = functools.partial(print, kernel, *[torch.empty(64)] * 2, 64, BLOCK=64, grf_mode="256")
-    spirv, flags, _ = intel.Intel("pvc")._build_offline(kernel, launch)
-    compiled = SimpleNamespace(asm={"spv": spirv}, metadata=SimpleNamespace(build_flags=flags, shared=96))
+    compiled = intel.Intel("pvc").compile(kernel, launch)
+    compiled.metadata.shared = 96
     monkeypatch.setitem(intel.backends, "intel", None)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(triton.runtime.driver, "_active", None)
@@ -144,10 +208,9 @@ def test_an_installed_intel_triton_is_preferred(monkeypatch):
     target = intel.Intel("pvc")
     target.open()
 
-    assert target.hardware.descriptors
     assert isinstance(triton.runtime.driver.active, launches._Driver)
     assert os.environ["TRITON_INTEL_DEVICE_ARCH"] == "pvc"
-    assert target.build(kernel, functools.partial(lambda warmup: compiled)) == intel.Usage(96, 256, 0, False)
+    assert target.build(kernel, functools.partial(lambda warmup: compiled)) == intel.Usage(96, 256, 0, False, False)
 
 
 @pytest.mark.parametrize(

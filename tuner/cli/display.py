@@ -68,12 +68,12 @@ def print_verdicts(rows: list[dict[str, Any]]) -> None:
 
 
 def print_screened(rows: list[dict[str, Any]]) -> None:
-    click.echo(f"{'shared B':>9} {'regs':>5} {'spill B':>8} {'matrix':>7}  config")
+    click.echo(f"{'shared B':>9} {'regs':>5} {'spill B':>8} {'matrix':>7} {'block loads':>12}  config")
     for row in sorted(rows, key=lambda row: (bool(row["error"]), row["spills"] or 0)):
         shared, regs, spills = ("-" if row[name] is None else row[name] for name in ("shared", "regs", "spills"))
-        matrix = {True: "yes", False: "no", None: "-"}[row["matrix_unit"]]
+        matrix, block = ({True: "yes", False: "no", None: "-"}[row[name]] for name in ("matrix_unit", "block_loads"))
         error = f"  ({gist(row['error'])})" if row["error"] else ""
-        click.echo(f"{shared:>9} {regs:>5} {spills:>8} {matrix:>7}  {spelled(row['config'])}{error}")
+        click.echo(f"{shared:>9} {regs:>5} {spills:>8} {matrix:>7} {block:>12}  {spelled(row['config'])}{error}")
 
 
 @contextlib.contextmanager

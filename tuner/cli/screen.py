@@ -10,7 +10,9 @@ from tuner.errors import TunerError
 @click.command("screen")
 @options.kernel
 @click.option("--shape", required=True, help="name=value pairs, or sizes as 64x64x64.")
-@click.option("--target", required=True, metavar="xpu:pvc|xpu:bmg|cuda:90|hip:gfx942", help="What to compile for.")
+@click.option(
+    "--target", required=True, metavar="xpu:pvc|xpu:b60|xpu:b70|cuda:90|hip:gfx942", help="What to compile for."
+)
 @click.option("--trials", type=click.IntRange(min=1), help="Compile a sample of this many configs, and not all.")
 @options.timeout(300, "Limit on one config's compile.")
 @options.settings
@@ -18,13 +20,14 @@ from tuner.errors import TunerError
 @options.db
 @options.as_json
 def command(as_json: bool, **request: Any) -> None:
-    """Compile configs with no GPU, and list the shared memory, registers and spills of each."""
+    """Compile configs with no GPU, and list the shared memory, registers, spills and block loads of each."""
     from tuner.screen import job
+    from tuner.screen.target import FIGURES
 
     with display.progress() as watch:
         update = watch(request["target"])
         screened = job.run(job.Request(**request), lambda done, total: update(done, total, math.inf))
-    figures = dict.fromkeys(("shared", "regs", "spills", "matrix_unit"))
+    figures = dict.fromkeys(FIGURES)
     rows = [{"config": each.config, **figures, **each.facts, "error": each.error or None} for each in screened]
     if as_json:
         display.print_json(rows)

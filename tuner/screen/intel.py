@@ -1,6 +1,5 @@
 """Screens for Intel GPUs: a Triton makes SPIR-V, and ocloc makes the native binary that the figures are read from."""
 
-import dataclasses
 import functools
 import io
 import os
@@ -11,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -21,12 +21,25 @@ from triton.backends.compiler import GPUTarget
 
 from tuner.errors import BadInput
 from tuner.measure.launches import compile_for
+from tuner.screen.block_loads import uses_block_loads
 from tuner.screen.target import Usage
 from tuner_kernels import Hardware
 from tuner_kernels.vendors import grf
 
-# The device id and Xe cores of a Data Center GPU Max 1100, and of an Arc B580.
-_CARDS = {"pvc": (0x0BDA, 56), "bmg": (0xE20B, 20)}
+
+class _Card(NamedTuple):
+    arch: str
+    device_id: int
+    cores: int
+    ocloc_device: str
+
+
+_CARDS = {
+    "pvc": _Card("pvc", 0x0BDA, 56, "pvc"),  # Data Center GPU Max 1100
+    "bmg": _Card("bmg", 0xE20B, 20, "bmg"),  # Arc B580
+    "b60": _Card("bmg", 0xE211, 20, "bmg"),  # Arc Pro B60
+    "b70": _Card("bmg", 0xE223, 32, "bmg-g31"),  # Arc Pro B70
+}
 _SET_UP = "run scripts/xpu-toolchain from the tuner's source, or point $TUNER_XPU_TOOLCHAIN at its folder"
 
 
@@ -38,7 +51,8 @@ def toolchain_folder() -> Path:
 class Intel:
     archs = tuple(_CARDS)
 
-    def __init__(self, arch: str) -> None:
+    def __init__(self, name: str) -> None:
+        self._card, self.hardware = _CARDS[name], self.card(name)
         folder, self._installed = toolchain_folder(), "intel" in backends
         self._python = folder / "venv" / "bin" / "python"
         self._ocloc = shutil.which(folder / "ocloc") or shutil.which("ocloc")
@@ -51,11 +65,14 @@ class Intel:
         ocloc_version = subprocess.run([self._ocloc, "--version"], capture_output=True, text=True).stdout.strip()
         # Never just Triton's version: on a card it is the driver, and not this ocloc, that makes the native code.
         self.compiler = f"triton-xpu {self._triton}, ocloc {ocloc_version}"
-        self.hardware = dataclasses.replace(self.card(arch), descriptors=self._installed)
+        if self._card.ocloc_device != self._card.arch:
+            # Figures are stored by architecture, and this keeps those of its chips apart.
+            self.compiler += f" ({self._card.ocloc_device})"
 
     @staticmethod
-    def card(arch: str) -> Hardware:
-        return Hardware("xpu", f"xpu:{arch}", arch, _CARDS[arch][1], 128 * 1024, 64, grf_modes=("128", "256"))
+    def card(name: str) -> Hardware:
+        card = _CARDS[name]
+        return Hardware("xpu", f"xpu:{name}", card.arch, card.cores, 128 * 1024, 64, grf_modes=("128", "256"))
 
     def open(self) -> None:
         if self._installed:
@@ -64,18 +81,22 @@ class Intel:
         compile_for(GPUTarget("xpu", self._description(), 32))
 
     def build(self, kernel: Any, launch: functools.partial[Any]) -> Usage:
-        if self._installed:
-            compiled = launch(warmup=True)
-            spirv, flags, shared = compiled.asm["spv"], compiled.metadata.build_flags, compiled.metadata.shared
-        else:
-            spirv, flags, shared = self._build_offline(kernel, launch)
+        compiled = self.compile(kernel, launch)
         # The flags are Triton's own, so the figures show whether it understood the GRF mode.
-        notes = _notes(self._native(spirv, flags))
-        sizes = {name: int(size) for name, size in re.findall(r"\b(grf_count|spill_size):\s+(\d+)", notes)}
+        notes = _notes(self._native(compiled.asm["spv"], compiled.metadata.build_flags))
         # A value that is zero or false is left out of the notes.
+        sizes = {name: int(size) for name, size in re.findall(r"\b(grf_count|spill_size):\s+(\d+)", notes)}
         return Usage(
-            shared, sizes["grf_count"], sizes.get("spill_size", 0), bool(re.search(r"has_dpas:\s+true", notes))
+            shared=compiled.metadata.shared,
+            regs=sizes["grf_count"],
+            spills=sizes.get("spill_size", 0),
+            matrix_unit=bool(re.search(r"has_dpas:\s+true", notes)),
+            block_loads=uses_block_loads(compiled.asm["llir"]),
         )
+
+    def compile(self, kernel: Any, launch: functools.partial[Any]) -> Any:
+        """Compiles a launch as far as SPIR-V. The result has the `asm`, `metadata` and `src.signature` of Triton's."""
+        return launch(warmup=True) if self._installed else self._compile_offline(kernel, launch)
 
     def _description(self) -> dict[str, Any]:
         """What the backend would have asked of a card. Versions name the same abilities differently."""
@@ -84,7 +105,7 @@ class Intel:
         return {
             "name": self.hardware.name,
             "arch": self.hardware.arch,
-            "device_id": _CARDS[self.hardware.arch][0],
+            "device_id": self._card.device_id,
             # The first driver that is not treated as a long-term-support one, which gets different code.
             "driver_version": "1.6.35096+9",
             "sub_group_sizes": [16, 32],
@@ -95,7 +116,7 @@ class Intel:
             **{f"has_{ability}": True for ability in abilities},
         }
 
-    def _build_offline(self, kernel: Any, launch: functools.partial[Any]) -> tuple[bytes, str, int]:
+    def _compile_offline(self, kernel: Any, launch: functools.partial[Any]) -> SimpleNamespace:
         module = kernel.fn.__module__
         package = sys.modules[module.split(".")[0]]
         keywords = {name: value for name, value in launch.keywords.items() if name not in ("grid", "warmup")}
@@ -108,24 +129,54 @@ class Intel:
             "kwargs": {name: _captured(value) for name, value in grf.spelled(keywords, self._triton).items()},
             "target": self._description(),
         }
-        with tempfile.NamedTemporaryFile() as answer:
-            # Isolated, so that this environment's Triton stays out of its way.
-            command = [str(self._python), "-I", str(Path(__file__).with_name("intel_offline.py")), answer.name]
-            done = subprocess.run(command, input=pickle.dumps(request), capture_output=True)
-            if done.returncode:
-                raise RuntimeError(f"{self.compiler} failed\n{done.stderr.decode(errors='replace')[-1500:]}")
-            return pickle.load(answer)
+        answer = _offline_compiler(self._python).ask(request)
+        if "error" in answer:
+            raise RuntimeError(f"{self.compiler} failed\n{answer['error'][-1500:]}")
+        metadata, source = SimpleNamespace(**answer["metadata"]), SimpleNamespace(signature=answer["signature"])
+        return SimpleNamespace(asm=answer["asm"], metadata=metadata, src=source)
 
     def _native(self, spirv: bytes, flags: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.spv").write_bytes(spirv)
             command = [str(self._ocloc), "compile", "-spirv_input", "-file", "kernel.spv", "-options", flags]
-            command += ["-device", self.hardware.arch, "--format", "zebin", "-output", "native", "-output_no_suffix"]
+            command += ["-device", self._card.ocloc_device]
+            command += ["--format", "zebin", "-output", "native", "-output_no_suffix"]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
             binaries = list(Path(folder).glob("native*"))
             if done.returncode or not binaries:
                 raise RuntimeError(f"ocloc failed\n{(done.stdout + done.stderr)[-1500:]}")
             return binaries[0].read_bytes()
+
+
+class _OfflineCompiler:
+    """A process that runs intel_offline.py. It stays for the next kernel, and is replaced if it crashes."""
+
+    def __init__(self, python: Path) -> None:
+        # Isolated, so that this environment's Triton stays out of its way.
+        self._command = [str(python), "-I", str(Path(__file__).with_name("intel_offline.py"))]
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - lives as long as this process
+        self._process: Any = None
+
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        self._log.truncate(0)
+        self._log.seek(0)
+        if self._process is None or self._process.poll() is not None:
+            pipe = subprocess.PIPE
+            self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=self._log)
+        try:
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+            answer = pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError):
+            answer = {"error": f"the compiler crashed with status {self._process.wait()}"}
+        if "error" in answer:
+            # MLIR prints its diagnostics, and raises an error that has none of them.
+            self._log.seek(0)
+            answer["error"] = self._log.read().decode(errors="replace") + answer["error"]
+        return answer
+
+
+_offline_compiler = functools.cache(_OfflineCompiler)
 
 
 def _notes(binary: bytes) -> str:

@@ -1,12 +1,15 @@
-"""Compiles one captured launch to SPIR-V. It runs in the offline toolchain: Triton XPU 3.3, no torch, and no tuner.
+"""Compiles captured launches to SPIR-V. It runs in the offline toolchain: Triton XPU 3.3, no torch, and no tuner.
 
-The request is pickled on stdin, and the answer into the file that the argument names.
+It reads pickled requests from stdin until that ends, and pickles an answer to stdout for each.
 """
 
+import functools
 import importlib.abc
 import importlib.util
+import os
 import pickle
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -28,36 +31,39 @@ class _Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         vars(module)["__getattr__"] = lambda name: MagicMock(name=name)
 
 
-def _prepare_triton(description: dict[str, Any]) -> None:
+def _prepare_triton() -> None:
     # The backend would build a SYCL library only to name the architecture.
     parser = SimpleNamespace(parse_device_arch=lambda _: "")
     backends["intel"].compiler.__init__.__globals__["compile_module_from_src"] = lambda *_: parser
-    target = GPUTarget("xpu", description, 32)
-    answers = {"get_current_target": lambda: target, "get_current_device": int, "get_current_stream": int}
-    triton.runtime.driver.set_active(SimpleNamespace(**answers))
-
-    # Two things that newer kernels name: descriptors, in branches not taken here, and a scheduling hint.
-    tl.make_tensor_descriptor = tl._experimental_make_tensor_descriptor
+    _import("intel_descriptors", Path(__file__).with_name("intel_descriptors.py")).install()
+    # A scheduling hint that newer kernels give.
     start_range = tl.range.__init__
     tl.range.__init__ = lambda self, *args, flatten=False, **kwargs: start_range(self, *args, **kwargs)
+
+
+@functools.cache
+def _import(name: str, file: Path) -> ModuleType:
+    spec: Any = importlib.util.spec_from_file_location(name, file)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _load_kernel(request: dict[str, Any]) -> Any:
     absent, file = _Absent(), Path(request["file"])
     # A package's __init__ is skipped, since it leads to host code.
     for name, folders in request["packages"].items():
-        sys.modules[name] = ModuleType(name)
-        sys.modules[name].__path__ = folders
-        absent.exec_module(sys.modules[name])
-    if "." not in request["module"]:
+        if name not in sys.modules:
+            sys.modules[name] = ModuleType(name)
+            sys.modules[name].__path__ = folders
+            absent.exec_module(sys.modules[name])
+    if "." not in request["module"] and str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
-    spec: Any = importlib.util.spec_from_file_location(request["module"], file)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.meta_path.append(absent)
-    spec.loader.exec_module(module)
-    sys.meta_path.remove(absent)
-
-    kernel = getattr(module, request["kernel"])
+    try:
+        kernel = getattr(_import(request["module"], file), request["kernel"])
+    finally:
+        sys.meta_path.remove(absent)
     while not isinstance(kernel, triton.JITFunction):
         kernel = kernel.fn
     return kernel
@@ -74,19 +80,44 @@ def _argument(value: Any) -> Any:
     return value
 
 
-def main() -> None:
-    request = pickle.load(sys.stdin.buffer)
-    _prepare_triton(request["target"])
+def _compile(request: dict[str, Any]) -> dict[str, Any]:
+    target = GPUTarget("xpu", request["target"], 32)
+    answers = {"get_current_target": lambda: target, "get_current_device": int, "get_current_stream": int}
+    triton.runtime.driver.set_active(SimpleNamespace(**answers))
+    kernel = _load_kernel(request)
+    # The kernel would remember its last target, and keep every binary.
+    kernel.device_caches.clear()
     kwargs = {name: _argument(value) for name, value in request["kwargs"].items()}
-    try:
-        compiled = _load_kernel(request).run(*_argument(request["args"]), grid=None, warmup=True, **kwargs)
-    except triton.CompilationError as error:
-        # The innermost error is the one that says what is wrong.
-        while isinstance(error.__cause__, triton.CompilationError):
-            error = error.__cause__
-        sys.exit(f"{error}\n{error.__cause__ or ''}")
-    answer = compiled.asm["spv"], compiled.metadata.build_flags, compiled.metadata.shared
-    Path(sys.argv[1]).write_bytes(pickle.dumps(answer))
+    compiled = kernel.run(*_argument(request["args"]), grid=None, warmup=True, **kwargs)
+    return {
+        "asm": {stage: compiled.asm[stage] for stage in ("ttgir", "llir", "spv")},
+        "metadata": {name: value for name, value in compiled.metadata._asdict().items() if name != "target"},
+        "signature": compiled.src.signature,
+    }
+
+
+def _explain(error: BaseException) -> str:
+    if not isinstance(error, triton.CompilationError):
+        return "".join(traceback.format_exception(error))
+    # The innermost error is the one that says what is wrong.
+    while isinstance(error.__cause__, triton.CompilationError):
+        error = error.__cause__
+    return f"{error}\n{error.__cause__ or ''}"
+
+
+def main() -> None:
+    # What a kernel's file or the compiler prints must stay out of the answers.
+    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    _prepare_triton()
+    while requests.peek():
+        request = pickle.load(requests)
+        try:
+            answer = _compile(request)
+        except Exception as error:
+            answer = {"error": _explain(error)}
+        pickle.dump(answer, answers)
+        answers.flush()
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from tuner.screen.amd import Amd
 from tuner.screen.intel import Intel
 from tuner.screen.nvidia import Nvidia
 from tuner.screen.screener import Screener
-from tuner.screen.target import Target
+from tuner.screen.target import FIGURES, Target
 from tuner.search import space
 from tuner_db import Outcome, Screened, Screening, Store, canonical
 from tuner_kernels import Hardware
@@ -67,13 +67,16 @@ def run(request: Request, progress: Callable[[int, int], None]) -> list[Screened
     make_server = functools.partial(Screener, request.kernel, shape, target)
     with Store(request.db, create=True) as store, Pool(make_server, {"TRITON_INTERPRET": "0"}, workers) as pool:
         version = pool.ask("version")
-        screening = Screening(template.name, version, target.hardware.name, target.compiler, shape)
+        # A search looks screenings up by architecture, whichever card they were made for.
+        arch = f"{target.hardware.backend}:{target.hardware.arch}"
+        screening = Screening(template.name, version, arch, target.compiler, shape)
         stored = store.screenings(template.name, screening.target)
         known = {
             canonical(each.config): each
             for found, entries in stored
             for each in entries
-            if found == screening and each.facts
+            # Failures are compiled again, and so are rows from before a figure was added.
+            if found == screening and each.facts.keys() >= set(FIGURES)
         }
 
         def screen(config: Config) -> Screened:

@@ -1,7 +1,7 @@
 """What screening needs of a vendor."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Protocol
 
 from tuner_kernels import Hardware
@@ -13,6 +13,10 @@ class Usage:
     regs: int
     spills: int  # bytes
     matrix_unit: bool
+    block_loads: bool | None = None  # whether the main loop uses Intel's 2D block loads
+
+
+FIGURES = tuple(field.name for field in fields(Usage))
 
 
 class Target(Protocol):

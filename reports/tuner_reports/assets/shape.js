@@ -146,9 +146,10 @@ function showFailures(failures) {
 
 function showScreening(screening) {
   if (!show("screened", screening)) return;
-  const { configs, total, failed, grf } = screening;
+  const { configs, total, failed, grf, block_loads: checked } = screening;
+  const blockLoads = checked.length ? ` 2D block loads: ${checked.filter(Boolean).length} of ${checked.length} checked.` : "";
   fill("screened-answer", `Of ${plural(total, "config")}, ${configs.filter((each) => each[2] === 0).length} spill nothing, ` +
-    `and ${failed} did not compile or do not fit.`);
+    `and ${failed} did not compile or do not fit.${blockLoads}`);
   const entries = configs.map(([config, shared, spills]) => [shared / 1024, spills, hover(config)]);
   draw("screened-use", "Spills against shared memory [compile-only]", [points("config", TRIAL, entries)], {
     xaxis: axis("shared memory (KiB)"), yaxis: axis("spilled registers (bytes)"),
