@@ -4,6 +4,7 @@ Descriptors become block pointers, as they do in a compiler pass of Intel's Trit
 """
 
 import hashlib
+import math
 import re
 import tempfile
 from pathlib import Path
@@ -20,7 +21,11 @@ _MAKE = re.compile(
 _ADVANCE = re.compile(r"(%\w+) = tt\.advance (%\w+), \[(.*?)\] : <tensor<\w+>>")
 _LOAD = re.compile(r"(%\w+) = tt\.load (%\w+) (\{boundaryCheck = array<i32: 0, 1>.*?\}) :")
 _TRANSPOSE = re.compile(r"tt\.trans (%\w+) \{order = array<i32: 1, 0>\} : tensor<\w+> -> (tensor<\w+>)")
+_ARGUMENT = re.compile(r"(%\w+): i\d+ \{tt\.divisibility = (\d+)")
+_CONSTANT = re.compile(r"= arith\.constant (-?\d+) : i\d+")
+_ARITHMETIC = re.compile(r"= arith\.(muli|addi|extsi) (%\w+)(?:, (%\w+))?")
 _PER_AXIS = "shape", "strides", "offsets", "order"
+_ONE = re.compile(r"%c1_i64\w*")
 _ZERO = re.compile(r"(%c0_i32\w*(, )?)+")
 
 
@@ -29,7 +34,7 @@ def install() -> None:
     tl.make_tensor_descriptor = _make_tensor_descriptor
     tl.tensor.load = tl.load_tensor_descriptor = _load
     tl.tensor.store = tl.store_tensor_descriptor = _store
-    tl.tensor.block_shape = property(lambda descriptor: descriptor.type.element_ty.shape)
+    tl.tensor.block_shape = property(lambda self: tl.tuple(list(map(tl.constexpr, self.type.element_ty.shape))))
 
     backend = backends["intel"].compiler
     make_ttir, backend_hash = backend.make_ttir, backend.hash
@@ -39,8 +44,9 @@ def install() -> None:
         if "tt.make_tensor_ptr" not in (text := str(module)):
             return module
         module = make_ttir(_parse(_fuse_transposes(_fold_advances(text)), module.context), metadata, options)
+        ttir = _mark_block_loads(str(module))
         # 3.3's pipeliner takes a function's argument for a loop's and crashes, unless the body has a block of its own.
-        return _parse(re.sub(r"tt\.func public .*\n", r"\g<0>cf.br ^body\n^body:\n", str(module)), module.context)
+        return _parse(re.sub(r"tt\.func public .*\n", r"\g<0>cf.br ^body\n^body:\n", ttir), module.context)
 
     backend.make_ttir = staticmethod(make_ttir_with_descriptors)
     # Triton's cache must not serve what another version of this file compiled.
@@ -123,6 +129,47 @@ def _fuse_transposes(ttir: str) -> str:
         elif (load := _LOAD.search(line)) and load[2] in pointers:
             loads[load[1]] = index, pointers[load[2]], load[3]
     return "\n".join(lines)
+
+
+def _mark_block_loads(ttir: str) -> str:
+    """Decides which loads are aligned for 2D block loads by the rule of Intel's Triton 3.6, the oldest that we support.
+
+    Unlike 3.3, it follows products and sums to prove the pitch a multiple of 16 bytes, and it also wants proof that
+    the width is a multiple of 4. See `isDivisible` and MaterializeBlockPointer.cpp there.
+    """
+    lines, layouts = ttir.splitlines(), dict[str, str]()
+    divisors = {name: int(divisor) for name, divisor in _ARGUMENT.findall(ttir)}
+    for index, line in enumerate(lines):
+        name = _result(line)
+        divisors[name] = _divisor(line, divisors)
+        layouts.pop(name, None)
+        if (load := _LOAD.search(line)) and load[2] in layouts:
+            lines[index] = line.replace(load[3], f'{load[3][:-1]}, triton_intel_gpu.block_io = "{layouts[load[2]]}"}}')
+        if not (made := _MAKE.search(line)) or len(strides := made["strides"].split(", ")) != 2:
+            continue
+        if (axis := next((axis for axis in (0, 1) if _ONE.fullmatch(strides[axis])), None)) is None:
+            continue
+        pitch, width = strides[1 - axis], made["shape"].split(", ")[axis]
+        bits = int(re.findall(r"\d+", made["dtype"])[0])
+        if divisors.get(width, 1) * bits % 32:
+            # 3.3 looks only at the pitch, so that is hidden behind an operation that it does not follow.
+            strides[1 - axis] = hidden = f"%pitch{index}"
+            pointer = _make_pointer(made.groupdict() | {"strides": ", ".join(strides)})
+            lines[index] = f"{hidden} = math.absi {pitch} : i64\n{line.replace(made[0], pointer)}"
+        # Neither version uses block loads for column-major 8-bit data.
+        elif divisors.get(pitch, 1) * bits % 128 == 0 and (axis == 1 or bits > 8):
+            layouts[name] = "row_major" if axis == 1 else "column_major"
+    return "\n".join(lines)
+
+
+def _divisor(line: str, divisors: dict[str, int]) -> int:
+    """A number that the line's result is known to be a multiple of."""
+    if constant := _CONSTANT.search(line):
+        return int(constant[1])
+    if not (operation := _ARITHMETIC.search(line)):
+        return 1
+    known = [divisors.get(operand, 1) for operand in operation.groups()[1:] if operand]
+    return math.lcm(*known) if operation[1] == "muli" else math.gcd(*known)
 
 
 def _result(line: str) -> str:
