@@ -30,7 +30,14 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Peers:
 
         return call
 
-    return {"cuDNN": through(SDPBackend.CUDNN_ATTENTION), "FlashAttention-2": through(SDPBackend.FLASH_ATTENTION)}
+    return {name: through(backend) for name, backend in sdpa_backends(q.device).items()}
+
+
+def sdpa_backends(device: torch.device) -> dict[str, SDPBackend]:
+    """Returns SDPA's fused backends on the device, by the name of the library behind each."""
+    if device.type == "xpu":
+        return {"oneDNN": SDPBackend.OVERRIDEABLE, "SYCL-TLA": SDPBackend.FLASH_ATTENTION}
+    return {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
 
 
 def flash_varlen(q: Tensor, cache: Cache, packing: Packing, tags: Tags | None, scoring: Scoring) -> Peers:
@@ -40,7 +47,8 @@ def flash_varlen(q: Tensor, cache: Cache, packing: Packing, tags: Tags | None, s
     cu, causal = packing.cu_q, tags is not None or scoring.right == 0
     longest = int(cu.diff().max())
     arguments = q, cache.k, cache.v, cu, cu, longest, longest, 0.0, causal, False
-    return {"FlashAttention-2": lambda: torch.ops.aten._flash_attention_forward(*arguments, scale=scoring.scale)[0]}
+    name = "SYCL-TLA" if q.is_xpu else "FlashAttention-2"
+    return {name: lambda: torch.ops.aten._flash_attention_forward(*arguments, scale=scoring.scale)[0]}
 
 
 def decode(q: Tensor, cache: Cache, lengths: Start, leftpad: Tensor | None, scoring: Scoring) -> Peers:

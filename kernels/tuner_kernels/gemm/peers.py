@@ -30,8 +30,18 @@ def peers(a: Tensor, b: Tensor, fusion: Fusion) -> Peers:
         compiled = torch.compile(swiglu, dynamic=False)
         found |= {"torch/eager": found["eager"], "torch/compiled": lambda: compiled(linear())}
     elif bias is not None and act in ("relu", "gelu_tanh"):
-        found["cuBLASLt"] = lambda: torch._addmm_activation(bias, x, w, use_gelu=act == "gelu_tanh")
+        found |= fused_epilogue(x.device, x, w, bias, act)
     return {name: _then_add(call, fusion.residual) for name, call in found.items()}
+
+
+def fused_epilogue(device: torch.device, x: Tensor, w: Tensor, bias: Tensor, act: str) -> Peers:
+    """Returns the vendor library's GEMM with the bias and a ReLU or tanh GELU fused in."""
+    gelu = act == "gelu_tanh"
+    if device.type == "xpu":
+        # On XPU `_addmm_activation` runs the activation as a second kernel, and its GELU is the erf form.
+        post_op, algorithm = ("gelu", "tanh") if gelu else ("relu", "")
+        return {"oneDNN": lambda: torch.ops.mkldnn._linear_pointwise(x, w.T, bias, post_op, [], algorithm)}
+    return {"cuBLASLt": lambda: torch._addmm_activation(bias, x, w, use_gelu=gelu)}
 
 
 def _quantised(x: Tensor, w: Tensor, fusion: Fusion) -> Peers:
