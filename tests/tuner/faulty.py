@@ -1,4 +1,8 @@
-"""Templates that go wrong in the ways that real kernels do."""
+"""Templates that go wrong in the ways that real kernels do.
+
+The kernel's faults are real ones, run by Triton. Two in `launch` stand in for the compiler's: Triton waits for ptxas
+and ocloc as child processes (each backend's compiler.py), and LLVM's report_fatal_error aborts the process.
+"""
 
 import os
 import subprocess

@@ -1,4 +1,8 @@
-"""A worker's server that misbehaves on request. It imports no torch, so it starts at once."""
+"""A worker's server that misbehaves on request. It imports no torch, so it starts at once.
+
+The faults are real signals and processes. The out-of-memory text is that of torch's c10/cuda/CUDACachingAllocator.cpp,
+and SIGKILL is what Linux's OOM killer sends.
+"""
 
 import os
 import signal
@@ -19,7 +23,8 @@ class Server:
     def job(self, act):
         self.jobs += 1
         if act == "abort":
-            print("an illegal memory access", flush=True)
+            # As LLVM's report_fatal_error does. A bad access on a GPU raises an exception instead: that is "poison".
+            print("LLVM ERROR: Cannot select", flush=True)
             os.abort()
         if act == "slow compiler":
             subprocess.run(["sleep", "600"])

@@ -34,7 +34,7 @@ def bowl(config):
 
 
 class Track:
-    """`script` gives a config's true time, or its Outcome."""
+    """Stands in for our own bench, and models no device. `script` gives a config's true time, or its Outcome."""
 
     def __init__(self, script=bowl, noise=0.0, seed=0, width=1):
         self.script, self.noise, self.chance, self.width = script, noise, random.Random(seed), width
@@ -220,6 +220,8 @@ def test_a_gain_in_doubt_gets_more_rounds():
 @pytest.mark.parametrize(("gain", "fewest", "most"), [(0, 0, 0), (0.05, 130, 200)])
 def test_a_power_limited_cards_dips_neither_hide_a_gain_nor_make_one(gain, fewest, most):
     class Dipping(Track):
+        """Slows one turn in four, as docs/measuring.md reports of a power-limited card."""
+
         def race(self, entrants):
             return [[self.sample(config) * self.dip() for _ in range(7)] for config in entrants]
 

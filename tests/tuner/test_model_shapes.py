@@ -113,8 +113,13 @@ def test_bad_input(model, config, options, words):
 
 
 def test_the_hub(monkeypatch):
-    hub = {("meta/llama", "config.json"): str(LLAMA)}
-    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=lambda *file: hub[file]))
+    def hf_hub_download(repo_id, filename):
+        if (repo_id, filename) != ("meta/llama", "config.json"):
+            # huggingface_hub/errors.py derives RepositoryNotFoundError from this.
+            raise OSError("404 Client Error")
+        return str(LLAMA)
+
+    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=hf_hub_download))
     assert tuner_json("shapes", "--model", "meta/llama") == tuner_json("shapes", "--model", LLAMA)
     assert "the Hub did not give" in tuner("shapes", "--model", "meta/lama").stderr
     assert "cannot read meta/config.json" in tuner("shapes", "--model", "meta/config.json").stderr

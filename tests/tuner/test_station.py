@@ -28,7 +28,7 @@ def attempt(marker, request):
     wait_until(lambda: not processes_with(marker))
 
 
-@pytest.mark.parametrize(("act", "words"), [("abort", "an illegal memory access"), ("poison", "context is lost")])
+@pytest.mark.parametrize(("act", "words"), [("abort", "LLVM ERROR"), ("poison", "context is lost")])
 def test_a_crash_costs_one_trial_and_a_new_worker(attempt, act, words):
     outcomes = [attempt(act if number == 3 else "fine") for number in range(1, 11)]
     assert [outcome.status for outcome in outcomes] == ["ok", "ok", "crash"] + ["ok"] * 7

@@ -1,9 +1,14 @@
-"""Scripted devices whose runs take real time and no processor, for several to work side by side."""
+"""Scripted devices whose runs take real time and no processor, for several to work side by side.
+
+They stand in for our own `Device` protocol and keep its contract, which test_devices.py checks on the real devices.
+They model no vendor's timer: fake_xpu.py does that.
+"""
 
 import os
 import time
 
 import torch
+from triton.backends.compiler import GPUTarget
 
 from tuner.devices.base import DeviceInfo
 from tuner.devices.cpu import Interpreter
@@ -20,9 +25,11 @@ class Card(Interpreter):
 
     def open(self):
         hardware = Hardware("cuda", self.model, "90", 100, 200_000, 32)
-        return DeviceInfo(hardware, "", self.driver, "scripted", 2**30, True, None, uid=f"{os.getppid()}{self.label}")
+        target, uid = GPUTarget("cuda", 90, 32), f"{os.getppid()}{self.label}"
+        return DeviceInfo(hardware, "", self.driver, "scripted", 2**30, True, target, uid)
 
     def time(self, call, count, reset):
+        reset()
         size = len(call())
         time.sleep(count * self.us / 1e6)
         if self.log:
