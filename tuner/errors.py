@@ -14,6 +14,14 @@ class BadInput(TunerError):
     exit_status = 2
 
 
+class NoDevice(BadInput):
+    """torch does not see the device that was asked for."""
+
+
+class TimerError(TunerError):
+    """A timer gave no usable time. That says nothing about the config that was being timed."""
+
+
 def unknown(what: str, name: str, known: Iterable[str]) -> BadInput:
     names = {option.lower(): option for option in known}
     close = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)

@@ -2,11 +2,11 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner import shapes, templates
+from tuner import devices, shapes, templates
 from tuner.devices.base import Device
 from tuner.errors import BadInput
 from tuner.export import nearby
@@ -50,17 +50,18 @@ class Verdict:
 
 def run(request: Request, device: Device, watch: Callable[[str], Progress]) -> list[Verdict]:
     try:
-        rows = table_file.read(request.table).rows
+        table = table_file.read(request.table)
     except (OSError, ValueError) as error:
         raise BadInput(
             f"cannot read {request.table} ({error.strerror})" if isinstance(error, OSError) else str(error)
         ) from error
     specs = {name: name for name in TEMPLATES} | {templates.load(spec).name: spec for spec in request.kernels}
     verdicts: list[Verdict] = []
-    for name in dict.fromkeys(row.kernel for row in rows):
-        own = [row for row in rows if row.kernel == name]
+    for name in dict.fromkeys(row.kernel for row in table.rows):
+        own = [row for row in table.rows if row.kernel == name]
         if name in specs:
-            verdicts += _kernel(request, specs[name], own, device, watch)
+            timers = {row.device: table.setups[name, row.device].get("timer") for row in own}
+            verdicts += _kernel(request, specs[name], own, timers, device, watch)
         else:
             verdicts += [Verdict(row, "skipped", "its template is unknown: pass --kernel FILE.py:NAME") for row in own]
     if all(verdict.status == "skipped" for verdict in verdicts):
@@ -73,16 +74,27 @@ def run(request: Request, device: Device, watch: Callable[[str], Progress]) -> l
 
 
 def _kernel(
-    request: Request, spec: str, rows: list[Row], device: Device, watch: Callable[[str], Progress]
+    request: Request,
+    spec: str,
+    rows: list[Row],
+    timers: Mapping[str, str | None],
+    device: Device,
+    watch: Callable[[str], Progress],
 ) -> list[Verdict]:
+    """Verifies one kernel's rows. `timers` gives the timer that each device model's rows were measured with."""
     template, verdicts = templates.load(spec), []
+    if device.timer is None and len(stored := set(timers.values())) == 1:
+        device = devices.with_timer(device, stored.pop())
     with alone(spec, device, _TIMEOUT_S) as bench:
         model = bench.setup.device
         here = (model, tables.alias_of(model))
+        same_timer = timers.get(model) in (None, bench.setup.timer)
+        if not same_timer:
+            log.warning("The table's times for %s are from another timer, and are not compared.", template.name)
         judges = [_Judge(bench, template, row) for row in rows if row.device in here]
         progress = watch(template.name)
         for done, judge in enumerate(judges, 1):
-            verdicts.append(verdict := judge.verdict(request.slack))
+            verdicts.append(verdict := judge.verdict(request.slack, same_timer))
             if request.retune and verdict.status == "ok":
                 judge.store_in(request.db, spec)
             progress(done, len(judges), math.inf)
@@ -115,7 +127,7 @@ class _Judge:
         lent = template.name in TEMPLATES if row.near is None else row.near
         self._nearby = nearby.Check(bench, template, row.shape, self._configs[0]) if lent else None
 
-    def verdict(self, slack: float) -> Verdict:
+    def verdict(self, slack: float, same_timer: bool) -> Verdict:
         row = self._row
         if self._fault:
             return Verdict(row, "wrong", self._fault)
@@ -135,7 +147,7 @@ class _Judge:
         # A row may have been exported slower than the default, to share a config.
         if default_us and us > (1 + slack) * default_us / min(row.gain or 1, 1):
             slower.append(f"{us / default_us - 1:.0%} slower than the default")
-        if row.us and row.device == self._bench.setup.device and us > (1 + slack) * row.us:
+        if same_timer and row.us and row.device == self._bench.setup.device and us > (1 + slack) * row.us:
             slower.append(f"{us / row.us - 1:.0%} slower than the table says")
         reason = "" if self._bench.setup.interpreted else " and ".join(slower)
         return Verdict(row, "regressed" if reason else "ok", reason, us, default_us)

@@ -63,7 +63,7 @@ def read(path: Path) -> Table:
 
 def _setup(setup: dict[str, Any]) -> dict[str, Any]:
     versions = {name: str(setup[name]) for name in ("template", "triton", "driver")}
-    return versions | {name: dict(setup[name]) for name in ("defaults", "same_as")}
+    return versions | {"timer": setup.get("timer")} | {name: dict(setup[name]) for name in ("defaults", "same_as")}
 
 
 def _row(row: dict[str, Any]) -> Row:

@@ -18,7 +18,10 @@ A, B, ODD = {"n": 16}, {"n": 32}, {"n": 17}
 
 
 class Pool:
-    """Shapes specialise alike if they are both multiples of 16. A compile waits for `go`."""
+    """Stands in for our compile pool. A compile waits for `go`.
+
+    Triton specialises an integer argument on whether 16 divides it. The last test here asks Triton itself.
+    """
 
     def __init__(self, size=4):
         self.size, self.compiled, self.go = size, [], threading.Event()
@@ -39,7 +42,7 @@ class Pool:
 
 
 def builds_on(pool):
-    return Builds(pool, SimpleNamespace(hardware=HARDWARE, target=None), 60)
+    return Builds(pool, SimpleNamespace(hardware=HARDWARE, target=None, compile_environment={}), 60)
 
 
 def test_a_binary_is_compiled_once_for_all_like_shapes_and_charged_once():

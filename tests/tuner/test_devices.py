@@ -1,40 +1,55 @@
 """One contract for every device, and what is particular to Intel's."""
 
 import inspect
+import os
 import pickle
 import re
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
+from tests.support import DOUBLE
 from tests.tuner import fake_xpu
+from tests.tuner.fake_xpu import HostXpu as Xpu
 from tuner import devices
+from tuner.devices.base import TIMERS
 from tuner.devices.cpu import Interpreter
-from tuner.devices.xpu import Xpu
+from tuner.measure.builds import Builds
+from tuner.measure.compiler import Compiler
+
+NATIVE = "TRITON_XPU_GEN_NATIVE_CODE"
 
 
 @pytest.fixture
 def card(monkeypatch):
     card = fake_xpu.Card()
     card.install(monkeypatch)
+    monkeypatch.setenv(NATIVE, "0")
     return card
 
 
-@pytest.fixture(params=["interpreter", "xpu profiler", "xpu events", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "interpreter",
+        "xpu profiler",
+        "xpu events",
+        *(pytest.param(f"gpu {timer}", marks=pytest.mark.gpu) for timer in TIMERS),
+    ]
+)
 def subject(request):
     """A device, and a function that keeps it busy for some units of work."""
     if request.param == "interpreter":
         return Interpreter(), lambda units: time.sleep(units / 200)
-    if request.param == "gpu":
-        device = devices.choose("auto")
+    if request.param.startswith("gpu"):
+        device = devices.choose("auto", request.param.split()[1])
         x = torch.randn(2048, 2048, device=device.torch_device)
         return device, lambda units: [x @ x for _ in range(units)]
     card = request.getfixturevalue("card")
-    card.profiler = request.param == "xpu profiler"
-    return Xpu(0), lambda units: [card.work(10.0) for _ in range(units)]
+    return Xpu(0, request.param.split()[1]), lambda units: [card.work(10.0) for _ in range(units)]
 
 
 def test_a_device_travels_to_a_worker_and_says_what_it_is(subject):
@@ -82,22 +97,11 @@ def test_the_stand_in_has_torchs_names_and_signatures():
     stubs = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
     fields = re.findall(r"^    (\w+):", stubs.split("class _XpuDeviceProperties:")[1].split("class ")[0], re.M)
     assert set(fake_xpu.PROPERTIES) - {"last_level_cache_size"} <= set(fields)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-        torch.ones(1)
-    assert all(hasattr(profiler.events()[0], name) for name in ("name", "kernels", "cpu_children"))
-    assert "duration" in torch.autograd.profiler_util.Kernel._fields
 
 
 def test_auto_prefers_an_xpu(card):
     assert devices.choose("auto").label == "xpu:0"
     assert [device.label for device in devices.available()][:2] == ["xpu:0", "xpu:1"]
-
-
-def test_each_worker_sees_one_tile_within_the_users_mask(card, monkeypatch):
-    monkeypatch.delenv("ZE_AFFINITY_MASK", raising=False)
-    assert devices.choose("xpu:1").environment()["ZE_AFFINITY_MASK"] == "1"
-    monkeypatch.setenv("ZE_AFFINITY_MASK", "2, 3.1")
-    assert devices.choose("xpu:1").environment()["ZE_AFFINITY_MASK"] == "3.1"
 
 
 def test_identity(card):
@@ -106,29 +110,9 @@ def test_identity(card):
     assert not info.float64
 
 
-@pytest.mark.parametrize(("profiler", "timer"), [(True, "profiler"), (False, "events")])
-def test_only_kernels_count_and_bad_samples_are_taken_again(card, profiler, timer):
-    card.profiler = profiler
-    device = Xpu(0)
-    assert device.open().timer == timer
-
-    def two_kernels():
-        card.work(3.0)
-        card.work(4.0)
-
-    device.time(two_kernels, 1, print)
-    card.bad_samples, card.wipes = 3, 0
-    assert device.time(two_kernels, 4, print) == pytest.approx([7.0] * 4)
-    assert card.wipes > 4
-    card.bad_samples = 1000
-    with pytest.raises(RuntimeError, match="not positive"):
-        device.time(two_kernels, 4, print)
-
-
 @pytest.mark.parametrize(("us", "ahead"), [(10.0, [0] * 6), (500.0, [0, 0, 1, 2, 3, 4])])
 def test_short_runs_are_timed_alone_and_long_ones_keep_the_card_busy(card, us, ahead):
-    card.profiler = False
-    device, ends, unfinished = Xpu(0), [], []
+    device, ends, unfinished = Xpu(0, "events"), [], []
     device.open()
 
     def run():
@@ -138,11 +122,6 @@ def test_short_runs_are_timed_alone_and_long_ones_keep_the_card_busy(card, us, a
 
     assert device.time(run, 6, lambda: None) == pytest.approx([us] * 6)
     assert unfinished[-6:] == ahead
-
-
-def test_a_profiler_that_reads_nothing_gives_way_to_events(card):
-    card.bad_samples = 2
-    assert Xpu(0).open().timer == "events"
 
 
 def test_an_idle_card_is_warmed_and_a_busy_one_is_not(card):
@@ -158,14 +137,62 @@ def test_intels_errors_are_sorted(card):
     class IntelGPUError(Exception):
         pass
 
-    device = Xpu(0)
-    assert not device.is_fault(IntelGPUError("ZE_RESULT_ERROR_MODULE_BUILD_FAILURE"))
-    assert device.is_fault(IntelGPUError("ZE_RESULT_ERROR_DEVICE_LOST"))
+    # Intel's driver.py puts this before Level Zero's name for the error.
+    device, prefix = Xpu(0), "Error during Intel load_binary: "
+    assert not device.is_fault(IntelGPUError(f"{prefix}ZE_RESULT_ERROR_MODULE_BUILD_FAILURE"))
+    assert device.is_fault(IntelGPUError(f"{prefix}ZE_RESULT_ERROR_DEVICE_LOST"))
     card.lost = True
     assert device.is_fault(RuntimeError("unknown error"))
 
 
-@pytest.mark.parametrize(("echoed", "mode"), [(0, "128"), (128, "128"), (256, "256")])
-def test_spills_are_bytes_and_the_loaded_grf_size_is_pinned(echoed, mode):
-    facts = Xpu(0).facts(SimpleNamespace(n_regs=echoed, n_spills=1472))
-    assert (facts["spills"], facts["options"]) == (1472, {"grf_mode": mode})
+@pytest.mark.parametrize(
+    ("flags", "n_regs", "mode"),
+    # Intel's driver.c in 3.7.2 gives these `n_regs` for these flags of compiler.py.
+    [("", 0, "128"), *((f" -cl-intel-{n}-GRF-per-thread", n % 512, str(n)) for n in (128, 256, 512))],
+)
+def test_spills_are_bytes_and_the_loaded_grf_size_is_pinned(flags, n_regs, mode):
+    facts = Xpu(0).facts(SimpleNamespace(n_regs=n_regs, n_spills=1472, metadata=SimpleNamespace(build_flags=flags)))
+    assert facts == {"regs": int(mode), "spills": 1472, "options": {"grf_mode": mode}}
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"ONEAPI_DEVICE_SELECTOR": "level_zero:2,3"},
+        {"ZE_AFFINITY_MASK": "2,3.1"},
+        {"ONEAPI_DEVICE_SELECTOR": "level_zero:gpu;!level_zero:0", "ZE_AFFINITY_MASK": "4,5,6"},
+    ],
+)
+def test_a_worker_sees_the_devices_that_the_user_or_ray_chose(card, monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert devices.choose("xpu:1").torch_device == "xpu:1"
+    assert not {"ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"} & devices.choose("xpu:1").environment().keys()
+    Xpu(1).open()
+    assert card.current_device == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "ocloc", "native", "warning"),
+    [
+        (None, "works", "1", None),
+        (None, "missing", "0", "not on the PATH"),
+        ("1", "missing", "0", "not on the PATH"),
+        (None, "fails", "0", "error code 223"),
+        ("0", "works", "0", None),
+    ],
+)
+def test_the_pool_builds_native_code_exactly_when_the_timing_worker_does(
+    card, monkeypatch, given, ocloc, native, warning
+):
+    monkeypatch.setenv(NATIVE, given) if given else monkeypatch.delenv(NATIVE)
+    monkeypatch.setattr("shutil.which", lambda name: None if ocloc == "missing" else name)
+    card.ocloc_works = ocloc == "works"
+    info = Xpu(0, "events").open()
+    assert os.environ.pop(NATIVE) == native
+    assert [warning in each for each in info.warnings] == ([True] if warning else [])
+
+    compiler = Compiler(DOUBLE, print)
+    pool = mock.MagicMock(attempt=lambda *_, prepare, **__: compiler.prepare(*prepare), __len__=lambda _: 1)
+    Builds(pool, info, 60).build({"n": 8}, {})
+    assert os.environ[NATIVE] == native

@@ -102,7 +102,7 @@ def test_one_devices_error_ends_the_search():
 
 
 def test_device_lists(monkeypatch):
-    monkeypatch.setattr(devices, "available", lambda: [fake_xpu.xpu.Xpu(0), fake_xpu.xpu.Xpu(1), devices.Interpreter()])
+    fake_xpu.Card().install(monkeypatch)
     for text, labels in (("xpu:all", "01"), ("XPU:1, xpu:0,xpu:1", "10"), ("cpu,cpu", "uu")):
         assert "".join(device.label[-1] for device in devices.choose_several(text)) == labels
     for text, words in (("xpu:0,cpu", "mixes kinds"), ("xpu:0,xpu:2", "no device xpu:2"), ("xpu:0,", "unknown device")):

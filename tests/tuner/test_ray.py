@@ -7,7 +7,9 @@ import uuid
 import pytest
 
 from tests.support import ROOT, processes_with, wait_until
+from tuner.errors import BadInput
 from tuner.fleet import luggage
+from tuner.fleet.actor import Actor
 from tuner_db import Store
 
 TEMPLATE = """
@@ -83,3 +85,8 @@ def test_a_lost_node_costs_only_its_trial_in_flight(spec, tmp_path):
     assert resumed[0] == lost[-1]
     assert {*list(dict.fromkeys(resumed))[:5]} & {*lost} == {lost[-1]}
     wait_until(lambda: not processes_with(marker))
+
+
+def test_an_actor_opens_its_device_with_the_searchs_timer():
+    with pytest.raises(BadInput, match="--timer events needs a GPU"):
+        Actor(luggage.pack("gemm"), "cpu", 60, 1, 1.0, "events").describe()

@@ -16,7 +16,7 @@ from tuner import shapes
 from tuner.errors import BadInput
 from tuner.screen.job import typical_card
 from tuner.serve import client, limits, service, vetting
-from tuner.serve.machine import Site
+from tuner.serve.machine import Machine, Site
 from tuner_db import engine, finding
 from tuner_db.engine import Database
 from tuner_db.jobs import Jobs, QueueFull
@@ -200,3 +200,22 @@ def test_the_client_reads_files_itself(tmp_path):
     assert (result.exit_code, result.stderr) == (1, "error: full\n")
     varlen, gemm = (body["shapes"][0] for _, body in asked)
     assert (varlen["shape"]["lengths"], gemm["shape"]["k"], gemm["count"]) == ("3/4", 32, 5)
+
+
+def test_the_client_names_a_timer_only_when_asked():
+    with scripted(*[(429, {"error": "full"})] * 2) as (url, asked):
+        for options in ([], ["--timer", "profiler"]):
+            tuner("search", "--server", url, "--kernel", "gemm", "--shape", "8x8x8", *options)
+    assert [body.get("timer", "absent") for _, body in asked] == ["absent", "profiler"]
+
+
+def test_a_job_may_ask_only_for_the_servers_own_timer(tmp_path, monkeypatch):
+    machine = Machine("xpu", ("xpu:0",), "Card", False, "profiler", (), b"")
+    entries = [{"kernel": "gemm", "shape": {"m": 8}, "count": 1}]
+    monkeypatch.setattr(service, "Catalogue", lambda *_: mock.Mock(machine=machine, entries=lambda *_: entries))
+    asked = {"shapes": entries, "device": "auto", "settings": {}, "retry": None}
+    with contextlib.closing(service.Service(str(tmp_path / "t.db"), Site("xpu", None), [])) as served:
+        first, second = (served.submit(asked | {"timer": timer})[0] for timer in (None, "profiler"))
+        assert (first.id, "timer" in first.request) == (second.id, False)
+        with pytest.raises(BadInput, match="timer is profiler, not events"):
+            served.submit(asked | {"timer": "events"})

@@ -20,6 +20,8 @@ kernel = click.option("--kernel", required=True, metavar="NAME|FILE.py:NAME", he
 device = click.option(
     "--device", default="auto", metavar="auto|xpu[:N]|cuda[:N]|cpu", help="auto takes the first found."
 )
+TIMERS = click.Choice(["profiler", "events"])
+timer = click.option("--timer", type=TIMERS, help="How a GPU is timed [default: profiler on XPU, events on CUDA].")
 trials = click.option("--trials", type=click.IntRange(min=1), help="Distinct configs per shape, stored ones included.")
 effort = click.option(
     "--effort", type=click.Choice(EFFORTS), help="Stop when more trials are unlikely to pay [default: normal]."

@@ -16,14 +16,15 @@ from tuner_db import gist, spelled
 @click.option("--dump-ir", type=click.Path(path_type=Path), metavar="DIR", help="Write each stage of the compile here.")
 @click.option("--target", default="cuda:90", show_default=True, help="What --dump-ir compiles for, with no GPU.")
 @options.device
+@options.timer
 @options.timeout(60, "Limit on the compile, and on the run.")
 @options.seed
 @options.as_json
-def command(device: str, as_json: bool, **request: Any) -> None:
+def command(device: str, timer: str | None, as_json: bool, **request: Any) -> None:
     """Compile, check and time one config, to reproduce a trial. Nothing is stored."""
     from tuner import devices, reproduce
 
-    chosen = devices.choose(device)
+    chosen = devices.choose(device, timer)
     with display.progress():
         config, outcome = reproduce.run(reproduce.Request(**request), chosen)
     if as_json:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 @click.command("search")
 @options.sources
 @options.devices
+@options.timer
 @options.effort
 @options.trials
 @click.option(
@@ -28,18 +29,20 @@ if TYPE_CHECKING:
 @options.db
 @options.server
 @options.as_json
-def command(device: str, ray: str | None, server: str | None, as_json: bool, **request: Any) -> None:
+def command(device: str, ray: str | None, timer: str | None, server: str | None, as_json: bool, **request: Any) -> None:
     """Find each shape's fastest correct config. Running it again resumes it."""
     if ray and server:
         raise BadInput("a server chooses where its jobs run: give --ray to `tuner serve`, or drop --server")
     sources = {name: request.pop(name) for name in options.SOURCES}
     with display.progress() as watch:
         if server is None:
-            answer = _here(device, ray, sources, request, watch)
+            answer = _here(device, ray, timer, sources, request, watch)
         else:
             from tuner.serve import remote
 
-            answer = remote.search(server, sources, options.for_server(request) | {"device": device}, watch)
+            # An older server refuses a field that it does not know.
+            where = {"device": device} | ({"timer": timer} if timer else {})
+            answer = remote.search(server, sources, options.for_server(request) | where, watch)
     if answer["results"] and as_json:
         display.print_json({"results": answer["results"]})
     elif answer["results"]:
@@ -49,12 +52,12 @@ def command(device: str, ray: str | None, server: str | None, as_json: bool, **r
 
 
 def _here(
-    device: str, ray: str | None, sources: dict[str, Any], request: dict[str, Any], watch: "Watch"
+    device: str, ray: str | None, timer: str | None, sources: dict[str, Any], request: dict[str, Any], watch: "Watch"
 ) -> dict[str, Any]:
     from tuner import fleet
     from tuner.search import job, plan
     from tuner.shapefiles import workload
 
-    chosen = fleet.choose(device, ray)
+    chosen = fleet.choose(device, ray, timer)
     found = job.run_all(plan.requests_for(workload.gather(workload.Sources(**sources)), **request), chosen, watch)
     return answers.of_search([(result.study, result.default, result.measured) for result in found], display.bold)

@@ -12,15 +12,16 @@ from tuner.errors import TunerError
 @click.argument("table", type=click.Path(path_type=Path))
 @click.option("--kernel", "kernels", multiple=True, metavar="FILE.py:NAME", help="A template of your own. Repeatable.")
 @options.device
+@click.option("--timer", type=options.TIMERS, help="How a GPU is timed [default: as the table's rows were].")
 @click.option("--slack", type=click.FloatRange(min=0), default=10, show_default=True, help="Slowdown allowed, in %.")
 @click.option("--retune", is_flag=True, help="Search the rows that fail, and store the others, for a new export.")
 @options.db
 @options.as_json
-def command(device: str, slack: float, as_json: bool, **request: Any) -> None:
+def command(device: str, timer: str | None, slack: float, as_json: bool, **request: Any) -> None:
     """Check and time a table's rows again, after an upgrade. It exits 1 if one is wrong or has regressed."""
     from tuner import devices, verify
 
-    chosen = devices.choose(device)
+    chosen = devices.choose(device, timer)
     with display.progress() as watch:
         verdicts = verify.run(verify.Request(slack=slack / 100, **request), chosen, watch)
     rows = [

@@ -1,12 +1,14 @@
 """What the tuner needs of a device."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tuner_kernels import Hardware
 
 Call = Callable[[], object]
+
+TIMERS = ("profiler", "events")
 
 # A run this short is mostly its cache wipe, and never nears the power limit.
 LIGHT_US = 100
@@ -22,6 +24,9 @@ class DeviceInfo:
     float64: bool
     target: Any  # Triton's GPUTarget, or None where nothing is compiled
     uid: str = ""  # the same for one device whatever a process calls it; empty where searches may share
+    # Variables that are part of Triton's cache key, as the timing worker has them. The compile pool copies them.
+    compile_environment: Mapping[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()  # for the parent to show, since a worker's output is hidden
 
 
 class Device(Protocol):
@@ -30,6 +35,7 @@ class Device(Protocol):
     label: str  # as --device takes it
     torch_device: str  # as the child sees it
     timing: str  # "device" or "interpreter"
+    timer: str | None  # "profiler" or "events"; None leaves the choice to `open`
 
     def environment(self) -> dict[str, str]:
         """What a child's environment must hold before it imports torch or Triton."""

@@ -7,15 +7,18 @@ from typing import Any
 import torch
 
 from tuner.devices.base import Call, DeviceInfo
+from tuner.errors import BadInput
 from tuner_kernels.vendors import hardware_of
 
 
 class Interpreter:
     timing = "interpreter"
     label = torch_device = "cpu"
+    timer: str | None = None
 
-    def __init__(self, index: int = 0) -> None:
-        pass
+    def __init__(self, index: int = 0, timer: str | None = None) -> None:
+        if timer:
+            raise BadInput(f"--timer {timer} needs a GPU, and this would run on Triton's interpreter: drop --timer")
 
     @staticmethod
     def count() -> int:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import triton
 
+from tuner.devices import probe
 from tuner.devices.base import Call, DeviceInfo
-from tuner.devices.timing import Stopwatch
+from tuner.devices.timing import GpuTimer
 from tuner_kernels.vendors import hardware_of
 
 _WARM_S = 0.025
@@ -17,8 +18,9 @@ _WARM_S = 0.025
 class Cuda:
     timing = "device"
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, timer: str | None = None) -> None:
         self.label = self.torch_device = f"cuda:{index}"
+        self.timer = timer
 
     @staticmethod
     def count() -> int:
@@ -31,23 +33,25 @@ class Cuda:
         device = torch.device(self.torch_device)
         torch.cuda.set_device(device)
         card, hardware = torch.cuda.get_device_properties(device), hardware_of(device)
-        self._stopwatch = Stopwatch(torch.cuda, self.torch_device, card.L2_cache_size, _WARM_S)
+        self.gpu_timer = GpuTimer("cuda", self.torch_device, card.L2_cache_size, _WARM_S)
+        warnings = probe.select_profiler(self.gpu_timer, required=True) if self.timer == "profiler" else []
         return DeviceInfo(
             hardware=hardware,
             variant=f"{hardware.backend}:{hardware.arch}, {hardware.cores} multiprocessors",
             driver=_driver_version(),
-            timer="events",
+            timer=self.gpu_timer.method,
             memory_bytes=card.total_memory,
             float64=True,
             target=triton.runtime.driver.active.get_current_target(),
             uid=str(card.uuid),
+            warnings=tuple(warnings),
         )
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
     def time(self, call: Call, count: int, reset: Call) -> list[float]:
-        return self._stopwatch.sample(self._stopwatch.between_events, call, count, reset)
+        return self.gpu_timer.time(call, count, reset)
 
     def facts(self, kernel: Any) -> dict[str, Any]:
         # Triton counts spills in 32-bit words.

@@ -2,75 +2,82 @@
 
 import os
 import re
+import shutil
 from typing import Any
 
 import torch
 import triton
-from torch.profiler import ProfilerActivity, profile, record_function
 
+from tuner.devices import probe
 from tuner.devices.base import Call, DeviceInfo
-from tuner.devices.timing import Stopwatch
-from tuner.errors import with_causes
+from tuner.devices.timing import GpuTimer
+from tuner.errors import TunerError, described, with_causes
+from tuner_db import gist
 from tuner_kernels.vendors import hardware_of
 
+# With this on, Triton runs ocloc as it compiles. Otherwise the driver makes native code at load, one kernel at a time.
+_NATIVE_CODE = "TRITON_XPU_GEN_NATIVE_CODE"
 # Intel's cards reach full speed after 200 to 400 ms of work.
 _WARM_S = 0.3
-_SPAN = "tuner_timed_call"
 _LOST = re.compile(r"DEVICE_LOST|DEVICE_REQUIRES_RESET|0x70000001")
+_GRF_FLAG = re.compile(r"-cl-intel-(\d+)-GRF-per-thread")
 
 
 class Xpu:
-    timing = "device"
-    # The affinity mask leaves the child one card or tile.
-    torch_device = "xpu:0"
+    """Workers inherit ZE_AFFINITY_MASK and ONEAPI_DEVICE_SELECTOR unchanged, so `index` means the same in them."""
 
-    def __init__(self, index: int) -> None:
-        self.label = f"xpu:{index}"
-        # The index counts the devices that the user's own mask lets through.
-        visible = [entry.strip() for entry in os.environ.get("ZE_AFFINITY_MASK", "").split(",") if entry.strip()]
-        self._mask = visible[index] if index < len(visible) else str(index)
+    timing = "device"
+
+    def __init__(self, index: int, timer: str | None = None) -> None:
+        self.label = self.torch_device = f"xpu:{index}"
+        self.timer, self._index = timer, index
 
     @staticmethod
     def count() -> int:
-        return torch.xpu.device_count() if torch.xpu.is_available() else 0
+        if not torch.xpu.is_available():
+            return 0
+        # Before it is initialised, torch 2.13 counts devices without regard to ONEAPI_DEVICE_SELECTOR.
+        torch.xpu.init()
+        return torch.xpu.device_count()
 
     def environment(self) -> dict[str, str]:
-        return {
-            "TRITON_INTERPRET": "0",
-            "ZE_AFFINITY_MASK": self._mask,
-            "ONEAPI_DEVICE_SELECTOR": "level_zero:gpu",
-            # In any other mode the profiler can hang or read zero on PVC.
-            "PTI_COLLECTION_MODE": "0",
-        }
+        # In any other mode the profiler can hang or read zero on PVC.
+        return {"TRITON_INTERPRET": "0", "PTI_COLLECTION_MODE": os.environ.get("PTI_COLLECTION_MODE", "0")}
 
     def open(self) -> DeviceInfo:
-        card = torch.xpu.get_device_properties(0)
+        torch.xpu.set_device(self._index)
+        card = torch.xpu.get_device_properties(self._index)
+        target = triton.runtime.driver.active.get_current_target()
         # Older releases of torch do not say.
         cache_bytes = getattr(card, "last_level_cache_size", 0)
-        self._stopwatch = Stopwatch(torch.xpu, self.torch_device, cache_bytes, _WARM_S)
-        self._profiles = self._profiler_works()
+        self.gpu_timer = GpuTimer("xpu", self.torch_device, cache_bytes, _WARM_S)
+        warnings = self._enable_native_builds()
+        if self.timer != "events":
+            warnings += probe.select_profiler(self.gpu_timer, required=self.timer == "profiler")
         return DeviceInfo(
-            hardware=hardware_of(torch.device("xpu:0")),
+            hardware=hardware_of(torch.device(self.label)),
             variant=f"device id {card.device_id:#06x}, {card.gpu_eu_count} EUs",
             driver=card.driver_version,
-            timer="profiler" if self._profiles else "events",
+            timer=self.gpu_timer.method,
             memory_bytes=card.total_memory,
             float64=card.has_fp64,
-            target=triton.runtime.driver.active.get_current_target(),
-            uid=str(getattr(card, "uuid", f"xpu-{self._mask}")),
+            target=target,
+            uid=str(card.uuid),
+            compile_environment={_NATIVE_CODE: os.environ[_NATIVE_CODE]},
+            warnings=tuple(warnings),
         )
 
     def synchronize(self) -> None:
         torch.xpu.synchronize()
 
     def time(self, call: Call, count: int, reset: Call) -> list[float]:
-        # The two timers read differently, so one result never mixes them.
-        timer = self._profile if self._profiles else self._stopwatch.between_events
-        return self._stopwatch.sample(timer, call, count, reset)
+        return self.gpu_timer.time(call, count, reset)
 
     def facts(self, kernel: Any) -> dict[str, Any]:
-        # Spills are in bytes here. `n_regs` echoes the build flag, and is 0 where the driver's default of 128 held.
-        regs = kernel.n_regs or 128
+        # `n_regs` only echoes the build flag, and up to Triton 3.8 is 0 for 512. With no flag the driver uses 128.
+        flag = _GRF_FLAG.search(kernel.metadata.build_flags)
+        regs = int(flag[1]) if flag else kernel.n_regs or 128
+        # Spills are in bytes here.
         return {"regs": regs, "spills": kernel.n_spills, "options": {"grf_mode": str(regs)}}
 
     def is_fault(self, error: BaseException) -> bool:
@@ -83,28 +90,29 @@ class Xpu:
             return True
         return False
 
-    def _profiler_works(self) -> bool:
+    def check_ocloc(self) -> None:
+        """Builds a kernel with ocloc and runs it. An ocloc older than the card fails here, and not on every config."""
+        if not shutil.which("ocloc"):
+            raise TunerError("ocloc is not on the PATH")
         try:
-            # The first profile of a process is slow and unreliable.
-            profiles = [self._profile(self._stopwatch.wipe_cache, 1, lambda: None) for _ in range(2)]
-        except (AssertionError, RuntimeError):
-            return False
-        return any(us > 0 for us in profiles[-1])
-
-    def _profile(self, call: Call, count: int, reset: Call) -> list[float]:
-        """The summed duration of each run's kernels. Runs of which the profiler lost a record are left out."""
-        with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.XPU]) as profiler:
-            for _ in range(count):
-                reset()
-                self._stopwatch.wipe_cache()
-                torch.xpu.synchronize()
-                with record_function(_SPAN):
-                    call()
+            x = torch.zeros(4096, dtype=torch.int32, device=self.torch_device)
+            probe.compile_and_launch(x, generate_native_code=True)
             torch.xpu.synchronize()
-        runs = [_kernel_times(event) for event in profiler.events() or () if event.name == _SPAN]
-        whole = max(map(len, runs), default=0)
-        return [sum(run) for run in runs if len(run) == whole and min(run, default=0) > 0]
+        except Exception as error:
+            raise TunerError(f"ocloc cannot build for this device ({gist(described(error))})") from error
+
+    def _enable_native_builds(self) -> list[str]:
+        """Turns native builds on if ocloc works and the user has not turned them off. Returns warnings."""
+        if native_builds_disabled():
+            return []
+        try:
+            self.check_ocloc()
+        except TunerError as error:
+            os.environ[_NATIVE_CODE] = "0"
+            return [f"Native code is built one config at a time, since {error}. `tuner doctor` says how to fix that."]
+        os.environ[_NATIVE_CODE] = "1"
+        return []
 
 
-def _kernel_times(event: Any) -> list[float]:
-    return [kernel.duration for kernel in event.kernels] + [us for c in event.cpu_children for us in _kernel_times(c)]
+def native_builds_disabled() -> bool:
+    return os.environ.get(_NATIVE_CODE, "1").lower() not in ("1", "true", "on", "yes", "y")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import as_completed
 
-from tuner import templates
+from tuner import devices, templates
 from tuner.devices.base import Device
 from tuner.export import fewer, nearby, picks
 from tuner.export.picks import Pick
@@ -28,24 +28,37 @@ def run(db: str, spec: str, device: Device, max_configs: int | None, watch: Call
         log.warning("The rows of %s are not checked on other shapes: pass --kernel FILE.py:NAME.", spec)
         return
     template = templates.load(spec)
-    with Store(db) as store, alone(spec, device, _TIMEOUT_S) as bench:
+    with Store(db) as store:
+        setups = {study.setup for study in store.studies(template.name) if not study.stale}
+        # New times are stored beside the search's, so they must come from its timer. Models may differ in that.
+        for timer in sorted({setup.timer for setup in setups if setup.timing == device.timing}):
+            with alone(spec, devices.with_timer(device, timer), _TIMEOUT_S) as bench:
+                if _check_rows(store, bench, template, max_configs, watch):
+                    return
+    log.warning("No row of %s was measured with this device and these versions, so none is checked.", spec)
 
-        def current() -> list[Pick]:
-            return picks.winners([study for study in store.studies(template.name) if study.setup == bench.setup], True)
 
-        if not (chosen := current()):
-            log.warning("No row of %s was measured with this device and these versions, so none is checked.", spec)
-            return
-        if max_configs and len({canonical(pick.trial.device_knobs) for pick in chosen}) > max_configs:
-            _cross(store, bench, template, chosen, watch(f"{template.name} winners on each other's shapes"))
-            chosen = [pick for cut in fewer.cuts(current(), max_configs) for pick in cut.kept]
-        unchecked = [pick for pick in chosen if "near" not in pick.trial.outcome.facts]
-        checks = [nearby.Check(bench, template, pick.study.key, pick.trial.config) for pick in unchecked]
-        progress = watch(f"{template.name} rows on odd shapes")
-        for done, (pick, check) in enumerate(zip(unchecked, checks, strict=True), 1):
-            near, fault = check.verdict()
-            store.add_facts(pick.study.id, pick.trial.config, {"near": near, "near_fault": fault})
-            progress(done, len(checks), math.inf)
+def _check_rows(
+    store: Store, bench: Bench, template: Template, max_configs: int | None, watch: Callable[[str], Progress]
+) -> bool:
+    """Checks the rows that were measured under the bench's setup, and returns whether there are any."""
+
+    def current() -> list[Pick]:
+        return picks.winners([study for study in store.studies(template.name) if study.setup == bench.setup], True)
+
+    if not (chosen := current()):
+        return False
+    if max_configs and len({canonical(pick.trial.device_knobs) for pick in chosen}) > max_configs:
+        _cross(store, bench, template, chosen, watch(f"{template.name} winners on each other's shapes"))
+        chosen = [pick for cut in fewer.cuts(current(), max_configs) for pick in cut.kept]
+    unchecked = [pick for pick in chosen if "near" not in pick.trial.outcome.facts]
+    checks = [nearby.Check(bench, template, pick.study.key, pick.trial.config) for pick in unchecked]
+    progress = watch(f"{template.name} rows on odd shapes")
+    for done, (pick, check) in enumerate(zip(unchecked, checks, strict=True), 1):
+        near, fault = check.verdict()
+        store.add_facts(pick.study.id, pick.trial.config, {"near": near, "near_fault": fault})
+        progress(done, len(checks), math.inf)
+    return True
 
 
 def _cross(store: Store, bench: Bench, template: Template, chosen: list[Pick], progress: Progress) -> None:

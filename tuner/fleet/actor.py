@@ -19,8 +19,10 @@ from tuner_kernels.template import Config, Shape
 class Actor:
     """Ray may start it afresh on another node between any two calls, so each call says all that it needs."""
 
-    def __init__(self, luggage: Luggage, kind: str, timeout_s: float, trials: float, share: float) -> None:
-        self._recipe = luggage, kind, timeout_s, trials, share
+    def __init__(
+        self, luggage: Luggage, kind: str, timeout_s: float, trials: float, share: float, timer: str | None = None
+    ) -> None:
+        self._recipe = luggage, kind, timeout_s, trials, share, timer
         self._stack = contextlib.ExitStack()
         self._lock = threading.Lock()
         self._bench: Bench | None = None
@@ -48,16 +50,18 @@ class Actor:
         # Not in the constructor, whose errors Ray would report as a dead actor.
         with self._lock:
             if self._bench is None:
-                luggage, kind, timeout_s, trials, share = self._recipe
+                luggage, kind, timeout_s, trials, share, timer = self._recipe
                 spec = luggage.unpack(Path(self._stack.enter_context(tempfile.TemporaryDirectory())))
-                device = devices.choose(kind)
+                device = devices.choose(kind, timer)
                 shop = self._stack.enter_context(Workshop(spec, [device], timeout_s, trials, share=share))
                 self._bench = self._stack.enter_context(Bench(shop, device))
             return self._bench
 
     def _checked(self, setup: Setup) -> Bench:
         if (bench := self._opened()).setup != setup:
-            raise TunerError("a worker came back on another kind of device, driver or Triton: run the search again")
+            raise TunerError(
+                "a worker came back on another kind of device, driver, timer or Triton: run the search again"
+            )
         return bench
 
     def _track(self, setup: Setup, shape: Shape, seed: int) -> Track:

@@ -33,8 +33,8 @@ _QUIET_S = 10
 
 
 class Cluster:
-    def __init__(self, address: str, device: str) -> None:
-        self._kind = device.lower().removesuffix(":all")
+    def __init__(self, address: str, device: str, timer: str | None = None) -> None:
+        self._kind, self._timer = device.lower().removesuffix(":all"), timer
         if self._kind not in ("auto", "xpu", "cuda", "cpu"):
             raise BadInput(f"Ray chooses among the devices, so --device cannot be {device}: use auto, xpu, cuda or cpu")
         _connect(address)
@@ -65,7 +65,8 @@ class Cluster:
                 resources={model: 0.001} if model else {}, scheduling_strategy="SPREAD",
                 max_concurrency=_CALLS_AT_ONCE, max_restarts=-1, max_task_retries=-1,
             )  # fmt: skip
-            handle = actor.remote(packed, self._kind, timeout_s, shapes * trials, 1 / self._densest[model])
+            share = 1 / self._densest[model]
+            handle = actor.remote(packed, self._kind, timeout_s, shapes * trials, share, self._timer)
             return RemoteBench(handle, f"a device ({model.removeprefix(_MODEL) or self._kind})")
 
         with contextlib.ExitStack() as stack:
@@ -90,6 +91,8 @@ class RemoteBench:
         self._queued_s = time.monotonic() - start
         self.setup, self.info, self.check, self.width = self.wait(self.actor.describe.remote())
         self._ready = True
+        for warning in self.info.warnings:
+            log.warning("%s", warning)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, Self
 
-from tuner.devices.base import Device, DeviceInfo
+from tuner.devices.base import TIMERS, Device, DeviceInfo
 from tuner.errors import TunerError
 from tuner.measure.ceilings import Ceilings
 from tuner.measure.claim import Claim
@@ -19,6 +20,8 @@ from tuner.measure.worker import START_TIMEOUT_S
 from tuner.measure.workshop import Workshop
 from tuner_db import Outcome, Setup
 from tuner_kernels.template import Config, Shape
+
+log = logging.getLogger(__name__)
 
 
 class Bench:
@@ -30,7 +33,7 @@ class Bench:
 
     def __init__(self, shop: Workshop, device: Device) -> None:
         self.shop, self.pool, self.label = shop, shop.pool, device.label
-        self.device_lock = threading.Lock()
+        self._device, self.device_lock = device, threading.Lock()
         self.threads = ThreadPoolExecutor(2 * len(shop.pool) + 2)
         self._claim, self._closed = Claim("", self.label), False
         variables = {**device.environment(), **shop.environment}
@@ -45,6 +48,11 @@ class Bench:
         except BaseException:
             self.__exit__()
             raise
+        for warning in self.info.warnings:
+            log.warning("%s", warning)
+        if self.info.timer in TIMERS:
+            # A worker that replaces a crashed one must not choose another timer.
+            self._device.timer = self.info.timer
         self.builds = self.shop.builds_for(self.info)
         return self
 

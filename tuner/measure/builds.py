@@ -117,7 +117,7 @@ class Builds:
         return self._binaries[self._kinds[key]]
 
     def _attempt(self, method: str, shape: Shape, *args: object) -> Any:
-        key, prepare = canonical(shape), (self._info.target, shape)
+        key, prepare = canonical(shape), (self._info.target, shape, self._info.compile_environment)
         return self._pool.attempt(
             method, *args, timeout_s=self._timeout_s, prepare=prepare, wanted=lambda: key not in self._ended
         )

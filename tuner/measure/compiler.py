@@ -1,7 +1,8 @@
 """A compile worker: fills Triton's cache by calling `launch` on meta tensors, and holds no device memory."""
 
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +34,8 @@ class Compiler:
         # Hashing Triton's own files takes a second, which is start-up and not any config's compile.
         triton_key()
 
-    def prepare(self, target: Any, shape: Shape) -> None:
+    def prepare(self, target: Any, shape: Shape, environment: Mapping[str, str] = {}) -> None:
+        os.environ.update(environment)
         if (target, shape) != self._prepared:
             compile_for(target)
             self._prepared = target, shape

@@ -10,7 +10,7 @@ import triton
 
 from tuner import templates
 from tuner.devices.base import Call, Device, DeviceInfo
-from tuner.errors import with_causes
+from tuner.errors import TimerError, with_causes
 from tuner.measure import ceilings, turns
 from tuner.measure.launches import intercepted
 from tuner.measure.problem import Problem, poisoned
@@ -139,4 +139,8 @@ class Runner:
         self._report(phase)
 
     def _failure(self, error: Exception) -> Outcome:
-        return Outcome("crash" if self._device.is_fault(error) else "invalid", self._phase, with_causes(error))
+        if self._device.is_fault(error):
+            return Outcome("crash", self._phase, with_causes(error))
+        if isinstance(error, TimerError):
+            raise TimerError(f"{error}: try the other --timer, and run `tuner doctor`") from error
+        return Outcome("invalid", self._phase, with_causes(error))

@@ -13,6 +13,7 @@ class Site(NamedTuple):
 
     device: str
     ray: str | None
+    timer: str | None = None
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Machine:
     # The rest is the first device's.
     model: str
     interpreted: bool
+    timer: str
     versions: tuple[str, ...]
     hardware: bytes  # pickled, since reading it would bring torch into the server
 
@@ -53,6 +55,7 @@ class _Probe:
             labels=() if site.ray else tuple(group[0].label for group in groups),
             model=setup.device,
             interpreted=setup.interpreted,
+            timer=setup.timer,
             versions=(setup.variant, setup.driver, setup.timer, setup.triton),
             hardware=pickle.dumps(hardware),
         )

@@ -27,6 +27,7 @@ class Search(_Asked):
 
     shapes: list[Entry] = Field(min_length=1)
     device: Name = Field("auto", description="Refuse the job unless the server's device is this one")
+    timer: Literal["profiler", "events"] | None = Field(None, description="Refuse the job unless the server uses it")
     effort: Literal["quick", "normal", "thorough"] | None = None
     trials: Count | None = None
     time_s: Seconds | None = None

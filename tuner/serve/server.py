@@ -20,7 +20,14 @@ _GRACE_S = 3
 
 
 def run(
-    db: str, device: str, ray: str | None, kernels: Sequence[str], host: str, port: int, allowed_hosts: Sequence[str]
+    db: str,
+    device: str,
+    ray: str | None,
+    kernels: Sequence[str],
+    host: str,
+    port: int,
+    allowed_hosts: Sequence[str],
+    timer: str | None = None,
 ) -> None:
     token = client.token()
     # Templates and compilers have no use for it, and what they print can reach a client.
@@ -37,7 +44,8 @@ def run(
     from tuner.serve.machine import Site
     from tuner.serve.service import Service
 
-    with _listener(family, address) as listener, contextlib.closing(Service(db, Site(device, ray), kernels)) as service:
+    site = Site(device, ray, timer)
+    with _listener(family, address) as listener, contextlib.closing(Service(db, site, kernels)) as service:
         names = [host, *allowed_hosts, *([] if local else [socket.gethostname()])]
         settings = uvicorn.Config(
             app.build(service, token, names),

@@ -47,7 +47,10 @@ class Service:
         """The job that does this work, and whether it is new."""
         limits.check_shapes(len(asked["shapes"]))
         self._check_device(asked["device"])
-        request = {name: value for name, value in asked.items() if name != "device"}
+        # A job with another timer would make everyone else's results stale.
+        if (timer := asked.get("timer")) not in (None, own := self.catalogue.machine.timer):
+            raise BadInput(f"this server's timer is {own}, not {timer}: drop --timer, or give it to `tuner serve`")
+        request = {name: value for name, value in asked.items() if name not in ("device", "timer")}
         request["shapes"] = self.catalogue.entries(asked["shapes"], asked["settings"])
         model = self.catalogue.machine.model
         key = hashlib.sha256(canonical(request | {"device": model}).encode()).hexdigest()
