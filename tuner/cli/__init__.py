@@ -13,6 +13,7 @@ from tuner.cli import (
     best,
     db,
     devices,
+    doctor,
     export,
     kernels,
     replay,
@@ -83,5 +84,21 @@ def main() -> None:
     """Search Triton kernel configs, check every one, and export the winners as pinned tables."""
 
 
-for module in (search, shapes, best, export, verify, report, run, bench, screen, replay, serve, db, kernels, devices):
+for module in (
+    search,
+    shapes,
+    best,
+    export,
+    verify,
+    report,
+    run,
+    bench,
+    screen,
+    replay,
+    serve,
+    db,
+    kernels,
+    devices,
+    doctor,
+):
     main.add_command(module.command)

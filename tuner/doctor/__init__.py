@@ -1,0 +1,1 @@
+"""`tuner doctor`: tries each stage of the main job on one device."""

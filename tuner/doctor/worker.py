@@ -1,0 +1,72 @@
+"""The stages that touch the device. They run in a child process, since a broken driver can crash or hang it."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+
+import tuner_kernels
+from tuner import devices
+from tuner.devices import probe
+from tuner.devices.base import Device
+from tuner.devices.cuda import Cuda
+from tuner.devices.xpu import Xpu
+from tuner.errors import TunerError
+from tuner_kernels.vendors import hardware_of
+
+
+class DeviceChecks:
+    """Each method returns a line that describes what it found, or raises."""
+
+    def __init__(self, device: Device, report: Callable[[str], None]) -> None:
+        self._device = device
+
+    def driver(self) -> str:
+        if self._device.timing == "interpreter":
+            return "Triton's interpreter. If you expected a GPU, name it with --device xpu or --device cuda"
+        device = self._select()
+        if (total := torch.ones(1024, device=device).sum().item()) != 1024:
+            raise TunerError(f"torch summed 1024 ones to {total}")
+        return f"torch runs on {getattr(torch, device.type).get_device_name(device)}"
+
+    def headers(self) -> str:
+        self._select()
+        # Triton builds its driver module on first use, and the doctor's cache starts empty.
+        driver = triton.runtime.driver.active
+        driver.utils.get_device_properties(driver.get_current_device())
+        card = hardware_of(torch.device(self._device.label))
+        return f"Triton built its driver module, and sees {card.backend}:{card.arch} with {card.cores} cores"
+
+    def ocloc(self) -> str:
+        assert isinstance(self._device, Xpu)
+        self._select()
+        self._device.check_ocloc()
+        return "a kernel that ocloc built loads and runs"
+
+    def timer(self, method: str) -> str:
+        device = devices.with_timer(self._device, "events")
+        assert isinstance(device, Cuda | Xpu)
+        info = device.open()
+        if method == "events":
+            found = f"{probe.time_kernel(device.gpu_timer, method):,.1f} us for a Triton kernel"
+        else:
+            us, events_us = probe.check_profiler(device.gpu_timer)
+            found = f"{us:,.1f} us for a Triton kernel" + (
+                f", {us / events_us - 1:+.1%} on events" if events_us else ""
+            )
+        return f"{found} ({info.variant}, driver {info.driver})"
+
+    def lookup(self, table: str, size: int) -> str:
+        tuner_kernels.use_table(table)
+        a, b = torch.randn(2, size, size, dtype=torch.float16, device=self._select())
+        product = tuner_kernels.fused_gemm(a, b.T)
+        if (served := tuner_kernels.stats())["exact"] != 1:
+            raise TunerError(f"the op did not run the exported row: {served}")
+        torch.testing.assert_close(product.cpu().float(), a.cpu().float() @ b.cpu().float().T, rtol=0.01, atol=0.01)
+        return "fused_gemm ran the exported row, and matches torch"
+
+    def _select(self) -> torch.device:
+        device = torch.device(self._device.torch_device)
+        if device.index is not None:
+            torch.accelerator.set_device_index(device.index)
+        return device
