@@ -25,7 +25,7 @@ class Reader:
     def __init__(self, registered: Sequence[str], offered: Mapping[str, str]) -> None:
         """`offered` is what `open` gave before an edit. One of those that no longer loads stops only itself."""
         before = set(sys.modules)
-        self._templates = dict(TEMPLATES)
+        self._templates: dict[str, Template] = dict(TEMPLATES)
         self._specs = {name: name for name in TEMPLATES}
         self._files: dict[str, Path] = {}
         self._broken: dict[str, str] = {}
