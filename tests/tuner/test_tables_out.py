@@ -89,11 +89,11 @@ def card(tmp_path, monkeypatch):
 
 
 def searched(*sizes, **options):
-    job.run(job.Request(SPEC, [f"n={n}" for n in sizes], "tuner.db", **options), fake_xpu.HostXpu(0), quiet)
+    job.run(job.Request(SPEC, [f"n={n}" for n in sizes], "tuner.db", **options), fake_xpu.HostXpu(0, "events"), quiet)
 
 
 def exported(tmp_path, max_configs=None):
-    examine.run("tuner.db", SPEC, fake_xpu.HostXpu(0), max_configs, quiet)
+    examine.run("tuner.db", SPEC, fake_xpu.HostXpu(0, "events"), max_configs, quiet)
     limit = ["--max-configs", max_configs] if max_configs else []
     result = tuner("export", "--out", "t.json", "--device", "none", *limit)
     assert result.exit_code == 0, result.stderr
@@ -110,7 +110,7 @@ def test_a_config_that_is_wrong_on_odd_shapes_is_not_lent(tmp_path):
 
 
 def test_a_users_config_is_checked_with_all_its_sizes_grown_together(tmp_path):
-    spec, device = f"{__file__}:one_block", fake_xpu.HostXpu(0)
+    spec, device = f"{__file__}:one_block", fake_xpu.HostXpu(0, "events")
     job.run(job.Request(spec, ["8x8"], "tuner.db"), device, quiet)
     examine.run("tuner.db", spec, device, None, quiet)
     assert "wrong on m=31,n=31" in tuner("export", "--out", "t.json", "--device", "none").stderr
@@ -139,7 +139,7 @@ def test_the_few_configs_come_from_cross_measured_times_and_the_loss_is_told(tmp
     rows, result = exported(tmp_path, max_configs=1)
     assert [(row.config["TILE"], row.us) for row in rows] == [(256, 12), (256, 10), (256, 11)]
     assert "1 config(s) lose 6.3% (geomean), and at worst 20.0% on tiled n=256" in result.stdout
-    verdicts = verify.run(verify.Request(tmp_path / "t.json", "new.db", [SPEC]), fake_xpu.HostXpu(0), quiet)
+    verdicts = verify.run(verify.Request(tmp_path / "t.json", "new.db", [SPEC]), fake_xpu.HostXpu(0, "events"), quiet)
     assert [verdict.status for verdict in verdicts] == ["ok"] * 3
     assert "2 config(s) lose 0.0%" in exported(tmp_path, max_configs=2)[1].stdout
 
@@ -166,7 +166,7 @@ def test_the_subset_is_the_best_or_in_a_large_choice_near_it(monkeypatch, most_s
 def test_verify_finds_wrong_and_regressed_rows_and_retunes_just_those(tmp_path, card, monkeypatch):
     searched(64, 256, 1024)
     exported(tmp_path)
-    monkeypatch.setattr("tuner.devices.choose", lambda text, timer: fake_xpu.HostXpu(0))
+    monkeypatch.setattr("tuner.devices.choose", lambda text, timer: fake_xpu.HostXpu(0, "events"))
     command = "verify", "t.json", "--kernel", SPEC, "--db", "new.db"
     assert [row["status"] for row in tuner_json(*command)["results"]] == ["ok"] * 3
 
@@ -186,7 +186,7 @@ def test_a_retune_remembers_which_configs_must_not_be_lent(tmp_path, lent):
     searched(64, 1024)
     exported(tmp_path)
     (tmp_path / "t.json").write_text((tmp_path / "t.json").read_text().replace('"near": []', f'"near": {lent}'))
-    verify.run(verify.Request(tmp_path / "t.json", "new.db", [SPEC], retune=True), fake_xpu.HostXpu(0), quiet)
+    verify.run(verify.Request(tmp_path / "t.json", "new.db", [SPEC], retune=True), fake_xpu.HostXpu(0, "events"), quiet)
     tuner("export", "--db", "new.db", "--out", "new.json", "--device", "none")
     assert [row.near for row in read(tmp_path / "new.json").rows] == [(), ("n",)]
 
@@ -199,5 +199,5 @@ def test_verify_refuses_what_it_cannot_check(tmp_path, card):
         assert (result.exit_code, words in result.stderr) == (2, True)
     request = verify.Request(tmp_path / "t.json", "new.db", [SPEC])
     (tmp_path / "t.json").write_text((tmp_path / "t.json").read_text().replace('"TILE"', '"OLD"'))
-    (verdict,) = verify.run(request, fake_xpu.HostXpu(0), quiet)
+    (verdict,) = verify.run(request, fake_xpu.HostXpu(0, "events"), quiet)
     assert dataclasses.astuple(verdict)[1:3] == ("wrong", "the template has no knob OLD")
