@@ -19,8 +19,9 @@ BSHD: Axes = (0, 2, 1, 3)
 THD: Axes = (None, 1, 0, 2)
 
 _ALIGNMENT = 16
-# Intel's block loads want rows, and a pitch, of at least this many bytes.
-NARROWEST_ROW = 64
+# Intel's block loads need rows of at least 64 bytes, and wrap silently past 2^24 rows or bytes in a row.
+# The compiler may widen a row by up to 64 bytes, to align its start.
+_MIN_ROW_BYTES, _MAX_ROW_BYTES, _MAX_ROWS = 64, 2**24 - 64, 2**24
 _LAYOUTS_KEPT = 4096
 
 
@@ -28,7 +29,7 @@ class _Layout(NamedTuple):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # of the three outer axes
     aligned: bool
-    narrow: bool
+    block_loadable: bool
 
 
 class Operand:
@@ -62,9 +63,14 @@ def load_style(wanted: str, *operands: Operand) -> str:
         for operand in operands:
             if not operand.layout.aligned or operand.tensor.data_ptr() % _ALIGNMENT:
                 return "pointers"
-            if operand.layout.narrow and wanted == "descriptors":
+            if wanted == "descriptors" and not operand.layout.block_loadable:
                 return "pointers"
     return wanted
+
+
+def block_loadable(rows: int, row_bytes: int, pitch_bytes: int) -> bool:
+    """Return whether a matrix is within the size limits of Intel's 2D block loads."""
+    return rows <= _MAX_ROWS and _MIN_ROW_BYTES <= row_bytes <= pitch_bytes <= _MAX_ROW_BYTES
 
 
 def head_blocks(d: int, dv: int) -> tuple[int, int]:
@@ -101,7 +107,7 @@ def _layout(shape: tuple[int, ...], stride: tuple[int, ...], itemsize: int, axes
     unused = cdiv(sizes[3], _ALIGNMENT) * _ALIGNMENT
     strides = tuple(unused if axis is None or shape[axis] == 1 else stride[axis] for axis in axes[:3])
     aligned = 0 not in (*sizes, *strides) and all(span * itemsize % _ALIGNMENT == 0 for span in (*strides, sizes[3]))
-    return _Layout(sizes, strides, aligned, narrow=sizes[3] * itemsize < NARROWEST_ROW or strides[2] < sizes[3])
+    return _Layout(sizes, strides, aligned, block_loadable(sizes[2], sizes[3] * itemsize, strides[2] * itemsize))
 
 
 @functools.lru_cache(_LAYOUTS_KEPT)

@@ -132,7 +132,7 @@ def test_a_config_that_outgrows_shared_memory_gives_way_to_one_that_fits(device,
 
     monkeypatch.setattr(dispatch, "hardware_of", lambda _: PVC)
     with intercepted(launch):
-        fused_gemm(*[torch.ones(size, 64, device=device) for size in (16, 64)])
+        fused_gemm(*[torch.ones(size, device=device).half() for size in ((16, 64), (64, 32768))])
     assert (tried[0], tried[-1]) == (512, 128)
 
 

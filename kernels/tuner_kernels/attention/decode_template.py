@@ -31,7 +31,9 @@ def _host_knobs(shape: Shape, hardware: Hardware) -> Space:
     group = shape["h"] // shape["hkv"]
     programs = shape["b"] * shape["hkv"] * cdiv(shape["sq"] * group, 64)
     seen = min(shape["window"] or shape["sk"], shape["sk"])
-    return {"PACK": [1, 0] if group > 1 else [1], "SPLITS": splits.counts(programs, seen, hardware)}
+    # Intel's decode configs have one or two warps, and an Xe core runs 32 of them.
+    per_core = 8 if hardware.backend == "xpu" else 1
+    return {"PACK": [1, 0] if group > 1 else [1], "SPLITS": splits.counts(programs, seen, hardware, per_core)}
 
 
 def _inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
@@ -51,6 +53,7 @@ def _bytes(s: Shape) -> int:
 attn_decode = BuiltinTemplate(
     name="attn-decode",
     version=1,
+    revisions={"xpu": 1, "hip": 1},
     shape={
         "b": Key(int, 1),
         **keys.HEADS,

@@ -77,6 +77,7 @@ def _sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
 attn = BuiltinTemplate(
     name="attn",
     version=1,
+    revisions={"xpu": 1, "hip": 1},
     shape={
         "b": Key(int, 1),
         **keys.HEADS,

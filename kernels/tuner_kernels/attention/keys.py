@@ -25,9 +25,12 @@ def check_heads(shape: Shape) -> None:
 
 
 def aligned(config: Config, shape: Shape, hardware: Hardware) -> bool:
-    """Descriptors need rows that are a multiple of 16 bytes, and a cache that is not paged."""
-    row_bytes = (shape.get(name, 0) * itemsize(shape["dtype"]) for name in HEAD_SIZES)
-    return config["LOADS"] == "pointers" or (not shape.get("page") and all(size % 16 == 0 for size in row_bytes))
+    """Descriptors need rows that are a multiple of 16 bytes. In a paged cache, each key tile needs its own."""
+    if config["LOADS"] == "pointers":
+        return True
+    if shape.get("page") and (config["LOADS"] == "tma" or shape["page"] % config["BLOCK_N"]):
+        return False
+    return all(shape.get(name, 0) * itemsize(shape["dtype"]) % 16 == 0 for name in HEAD_SIZES)
 
 
 def scoring_of(shape: Shape, causal: bool) -> Scoring:

@@ -69,7 +69,7 @@ def varlen(
     out = q.new_empty((tokens, h, dv))
     q, scoring = positive_scale(q, scoring)
     outputs, axes = Operand(out, THD), BSHD if cache.page else THD
-    config = config | {"LOADS": "pointers"} if cache.page else config
+    config = config | {"LOADS": _cache_load_style(config, cache)}
     knobs, inputs = _tiled(config, Operand(q, THD), Operand(cache.k, axes), Operand(cache.v, axes), outputs)
     programs, widths = (tokens // knobs["BLOCK_M"] + seqs) * h, (d, dv, *head_blocks(d, dv))
     common = (*inputs, *outputs.pointers(), lse, *packing)
@@ -98,7 +98,7 @@ def decode(
     out = q.new_empty((b, sq, h, dv))
     q, scoring = positive_scale(q, scoring)
     k, v, (wide, v_wide) = Operand(cache.k, BSHD), Operand(cache.v, BSHD), head_blocks(d, dv)
-    knobs: Config = config | {"LOADS": "pointers" if cache.page else load_style(config["LOADS"], k, v)}
+    knobs: Config = config | {"LOADS": load_style(_cache_load_style(config, cache, leftpad), k, v)}
     count, packed = splits.checked(knobs.pop("SPLITS")), h // hkv if knobs.pop("PACK") else 1
     parts = parts or (splits.parts_for(q, dv, count) if count > 1 else None)
     count, loads, n = len(parts.out) if parts else 1, knobs["LOADS"], knobs["BLOCK_N"]
@@ -106,7 +106,7 @@ def decode(
         *Operand(q, BSHD).pointers(), *k.tiled(loads, n, wide), *v.tiled(loads, n, v_wide), *(parts or (out, lse)),
         lengths.table, cache.rows, leftpad, *cache.page_arguments, lengths.offset, cache.capacity,
         b, sq, h, h // hkv, packed, count, *kernel_arguments(scoring, sq, cache.capacity),
-        d, dv, wide, v_wide, cache.page, ptx.capability() if parts else 0, **knobs,
+        d, dv, wide, v_wide, cache.page, ptx.capability() if parts else 0, _query_row_axis(q, packed, loads), **knobs,
     )  # fmt: skip
     if parts:
         splits.combine(parts, out, lse)
@@ -138,6 +138,20 @@ def sparse(
     if parts:
         splits.combine(parts, out, None)
     return out, cache.k, cache.v
+
+
+def _cache_load_style(config: Config, cache: Cache, leftpad: Tensor | None = None) -> str:
+    """Return the config's load style, or pointers for a paged cache where a key tile could span two pages."""
+    within_pages = config["LOADS"] == "descriptors" and cache.page % config["BLOCK_N"] == 0 and leftpad is None
+    return config["LOADS"] if within_pages or not cache.page else "pointers"
+
+
+def _query_row_axis(q: Tensor, packed: int, loads: str) -> int:
+    """Return the axis that a descriptor reads a decode tile's queries along: 1 for heads, 2 for tokens, or 0."""
+    if loads != "descriptors" or (packed > 1 and q.shape[1] > 1) or q.stride(-1) != 1:
+        return 0
+    axis, axes = (1, (0, 1, 2, 3)) if packed > 1 else (2, BSHD)
+    return axis if load_style(loads, Operand(q, axes)) == loads else 0
 
 
 def _tiled(config: Config, q: Operand, k: Operand, v: Operand, *others: Operand) -> tuple[Config, tuple[Any, ...]]:

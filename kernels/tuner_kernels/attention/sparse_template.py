@@ -78,6 +78,7 @@ def _bytes(s: Shape) -> float:
 attn_sparse = BuiltinTemplate(
     name="attn-sparse",
     version=1,
+    revisions={"xpu": 1, "hip": 1},
     shape={
         "b": Key(int, 1),
         **keys.HEADS,

@@ -42,8 +42,8 @@ def combine(parts: Parts, out: Tensor, lse: Tensor | None) -> None:
     )
 
 
-def counts(programs: int, keys: int, hardware: Hardware) -> list[int]:
+def counts(programs: int, keys: int, hardware: Hardware, per_core: int = 1) -> list[int]:
     """Split counts that fill the device a whole number of times, the likeliest first."""
     most = min(max(keys // _FEWEST_KEYS, 1), MOST_SPLITS)
-    wanted = [waves * hardware.cores // programs for waves in (2, 1, 3, 4, 6, 8)] + [1]
+    wanted = [waves * per_core * hardware.cores // programs for waves in (2, 1, 3, 4, 6, 8)] + [1]
     return list(dict.fromkeys(min(max(count, 1), most) for count in wanted))

@@ -62,6 +62,7 @@ def _sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
 attn_varlen = BuiltinTemplate(
     name="attn-varlen",
     version=1,
+    revisions={"xpu": 1, "hip": 1},
     shape={
         "tokens": int,
         "seqs": int,

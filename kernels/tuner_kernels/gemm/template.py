@@ -8,7 +8,7 @@ from tuner_kernels.gemm.launch import launch
 from tuner_kernels.gemm.peers import peers
 from tuner_kernels.gemm.reference import ACTIVATIONS, reference
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.operands import NARROWEST_ROW, cdiv
+from tuner_kernels.operands import block_loadable, cdiv
 from tuner_kernels.template import Config, Key, Shape, Space
 from tuner_kernels.vendors import Planner, footprint
 from tuner_kernels.version import BuiltinTemplate
@@ -59,11 +59,13 @@ def _legal(config: Config, shape: Shape, hardware: Hardware) -> bool:
 def _describable(config: Config, shape: Shape, size: int) -> bool:
     """Descriptors need stored rows, and a tile's rows, that are a multiple of 16 bytes."""
     a_order, b_order = shape["layout"]
-    a_row = shape["m" if a_order == "t" else "k"]
-    b_row = shape["k" if b_order == "t" else "n"]
-    spans = a_row * size, b_row * size, shape["n"] * itemsize(shape["out"])
-    wide = config["LOADS"] != "descriptors" or min(spans) >= NARROWEST_ROW
-    return wide and all(span % 16 == 0 for span in (*spans, config["BLOCK_M" if a_order == "t" else "BLOCK_K"] * size))
+    m, n, k = shape["m"], shape["n"], shape["k"]
+    a_rows, a_row = (k, m) if a_order == "t" else (m, k)
+    b_rows, b_row = (n, k) if b_order == "t" else (k, n)
+    spans = a_row * size, b_row * size, n * itemsize(shape["out"])
+    if config["LOADS"] == "descriptors" and not all(map(block_loadable, (a_rows, b_rows, m), spans, spans)):
+        return False
+    return all(span % 16 == 0 for span in (*spans, config["BLOCK_M" if a_order == "t" else "BLOCK_K"] * size))
 
 
 def _splittable(config: Config, shape: Shape, hardware: Hardware) -> bool:
@@ -80,6 +82,7 @@ def _splittable(config: Config, shape: Shape, hardware: Hardware) -> bool:
 gemm = BuiltinTemplate(
     name="gemm",
     version=1,
+    revisions={"xpu": 1, "hip": 1},
     shape={
         "m": int,
         "n": int,

@@ -6,7 +6,7 @@ import triton.language as tl
 from tuner_kernels.jit.band import attend
 from tuner_kernels.jit.combine import store_rows
 from tuner_kernels.jit.ptx import let_next_kernel_start
-from tuner_kernels.jit.tiles import cached
+from tuner_kernels.jit.tiles import cached, load, matrix
 
 
 @triton.jit(
@@ -19,11 +19,15 @@ def decode_attention_kernel(
     Q, q_strides, K, k_strides, V, v_strides, Out, Lse, Lengths, Rows, Leftpad, Pages, pages_stride, added, capacity,
     batch, sq, heads, group, packed, splits, left, right, chunk, scale, softcap,
     D: tl.constexpr, DV: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, PAGE: tl.constexpr,
-    SM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr,
+    SM: tl.constexpr, Q_ROW_AXIS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr,
 ):  # fmt: skip
-    """A tile's row r is token r // packed of one of `packed` heads that share keys. Lengths + added keys are valid."""
+    """A tile's row r is token r // packed of one of `packed` heads that share keys. Lengths + added keys are valid.
+
+    With Q_ROW_AXIS, a tile's rows all lie along that axis of `q_strides`, so a descriptor can load them.
+    """
     let_next_kernel_start(SM)
-    KV_LOADS: tl.constexpr = "paged" if PAGE else LOADS
+    KV_LOADS: tl.constexpr = ("paged_descriptors" if LOADS == "descriptors" else "paged") if PAGE else LOADS
     tiles, teams = tl.cdiv(sq * packed, BLOCK_M), heads // packed
     # Heads are the fastest axis, because their keys lie side by side in memory.
     index = tl.program_id(0)
@@ -48,8 +52,14 @@ def decode_attention_kernel(
 
     r, c = row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     token, h = r // packed, head + r % packed
-    starts = b.to(tl.int64) * q_strides[0] + h.to(tl.int64) * q_strides[1] + token.to(tl.int64) * q_strides[2]
-    q = tl.load(Q + starts[:, None] + c, (token < sq)[:, None] & (c < D), 0.0)
+    if Q_ROW_AXIS:
+        # Intel's compiler keeps gathered queries in shared memory, and reads them again for each key tile.
+        strides = (q_strides[0], q_strides[1], q_strides[Q_ROW_AXIS])
+        view = matrix(Q, strides, b, head, 0, sq * packed, D, BLOCK_M, BLOCK_D, LOADS)
+        q = load(view, row, 0, BLOCK_M, BLOCK_D, LOADS, True)
+    else:
+        starts = b.to(tl.int64) * q_strides[0] + h.to(tl.int64) * q_strides[1] + token.to(tl.int64) * q_strides[2]
+        q = tl.load(Q + starts[:, None] + c, (token < sq)[:, None] & (c < D), 0.0)
     shift = keys - sq
     rows = (token + shift, row // packed + shift, tl.minimum((row + BLOCK_M - 1) // packed, sq - 1) + shift)
     out, lse = attend(

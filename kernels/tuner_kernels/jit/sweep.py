@@ -30,6 +30,9 @@ def take(
             s = HIDE(s, n, mask)
     elif WHICH != "none":
         s = HIDE(s, n, mask)
+    if LOADS == "descriptors" or LOADS == "paged_descriptors":
+        # With the factor fused into the exponent, Intel's compiler keeps the raw scores live and spills V's tile.
+        s, factor = s * factor, 1.0
     p, rescaled = softmax.step(state, s, factor)
     v = load(source[1], row, 0, N, state[0].shape[1], LOADS, WHICH != "none")
     if WHICH == "tail":

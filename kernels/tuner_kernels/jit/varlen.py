@@ -17,7 +17,7 @@ def varlen_attention_kernel(
 ):  # fmt: skip
     # A host-made descriptor spans all sequences, so a store through it would run into the next one.
     STORES: tl.constexpr = "pointers" if LOADS == "tma" else LOADS
-    KV_LOADS: tl.constexpr = "paged" if PAGE else LOADS
+    KV_LOADS: tl.constexpr = ("paged_descriptors" if LOADS == "descriptors" else "paged") if PAGE else LOADS
     b, h, row = place(CuQ, seqs, heads, BLOCK_M, True)
     q_start, sq = extent(CuQ, UsedQ, b)
     if row < sq:

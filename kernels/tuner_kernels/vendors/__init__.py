@@ -55,8 +55,9 @@ class Planner:
         return list(self._picks(shape, hardware))
 
     def default(self, shape: Shape, hardware: Hardware) -> Config:
-        picks, rivals = self._picks(shape, hardware), self._plan(hardware).rivals
-        return min(filter(rivals, picks), key=lambda pick: self.cost(pick, shape, hardware)) if rivals else next(picks)
+        plan = self._plan(hardware)
+        picks = (pick for pick in self._picks(shape, hardware) if plan.may_be_default(pick, shape, hardware))
+        return min(picks, key=lambda pick: self.cost(pick, shape, hardware)) if plan.default_by_cost else next(picks)
 
     def _picks(self, shape: Shape, hardware: Hardware) -> Iterator[Config]:
         more = {name: values[0] for name, values in self.more_knobs(shape, hardware).items()}

@@ -7,19 +7,22 @@ import torch
 import triton
 
 from tuner_kernels.hardware import Hardware
+from tuner_kernels.operands import cdiv
 from tuner_kernels.template import Config, Shape, Space
 from tuner_kernels.vendors import footprint, grf
 from tuner_kernels.vendors.plan import Core, Plan, configs
 
 _ARCH_BY_ID_BYTE = {0x0B: "pvc", 0xE2: "bmg"}
 _REGISTER_BYTES = 64
+# From this length on, tiles of 256 queries win in the results that Intel has published for PVC.
+_LONG_SEQUENCE = 4096
 
 # Each plan fills in the device's own GRF modes.
 _ATTENTION: Space = {
-    "BLOCK_M": [16, 32, 64, 128, 256],
+    "BLOCK_M": [8, 16, 32, 64, 128, 256],
     "BLOCK_N": [16, 32, 64, 128],
     "num_stages": [1, 2, 3, 4],
-    "num_warps": [2, 4, 8, 16, 32, 64],
+    "num_warps": [1, 2, 4, 8, 16, 32, 64],
     "grf_mode": [],
     "LOADS": ["pointers", "descriptors"],
     "PEEL": [0, 1],
@@ -27,9 +30,9 @@ _ATTENTION: Space = {
 _GEMM: Space = {
     "BLOCK_M": [8, 16, 32, 64, 128, 256],
     "BLOCK_N": [32, 64, 128, 256, 512, 1024],
-    "BLOCK_K": [16, 32, 64],
+    "BLOCK_K": [16, 32, 64, 128],
     "num_stages": [1, 2, 3, 4],
-    "num_warps": [4, 8, 16, 32, 64],
+    "num_warps": [2, 4, 8, 16, 32, 64],
     "grf_mode": [],
     "LOADS": ["pointers", "descriptors"],
     "GROUP_M": [1, 4, 8, 16],
@@ -69,50 +72,90 @@ def core(config: Config, hardware: Hardware) -> Core:
 
 @functools.cache
 def plan(family: str, hardware: Hardware) -> Plan:
-    space, picks, tiles = _FAMILIES[family]
-    return Plan({**space, "grf_mode": hardware.grf_modes}, picks, lambda c, s, h: _fits(c, h, tiles(c, s)))
+    space, picks, tiles, may_be_default = _FAMILIES[family]
+
+    def fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
+        # Only the hopeless is ruled out: some of Intel's own choices spill.
+        return grf.allows(config, hardware) and _register_share(config, tiles(config, shape)) <= 2
+
+    return Plan({**space, "grf_mode": hardware.grf_modes}, picks, fits, may_be_default=may_be_default)
 
 
-def _fits(config: Config, hardware: Hardware, tiles: footprint.Footprint) -> bool:
-    # Only the hopeless is ruled out: some of Intel's own choices spill.
-    register_bytes = int(config["grf_mode"]) * _REGISTER_BYTES * config["num_warps"]
-    return grf.allows(config, hardware) and 4 * tiles.accumulators <= 2 * register_bytes
+def _register_share(config: Config, tiles: footprint.Footprint) -> float:
+    """Return the share of a program's registers that its accumulators take."""
+    return 4 * tiles.accumulators / (int(config["grf_mode"]) * _REGISTER_BYTES * config["num_warps"])
 
 
 def _attention_picks(shape: Shape, hardware: Hardware) -> list[Config]:
-    """The configs of Intel's attention benchmarks, then some that need no alignment."""
-    narrow, wide = (128, 64, 3, 8), (128, 32, 3, 16)
-    leaders = [narrow, wide] if shape["d"] <= 64 else [wide, narrow]
-    others = [row for row in itertools.product((128, 256), (32, 64), (2, 3, 4), (8, 16, 32)) if row not in leaders]
-    return configs(
+    """Intel's published winners, Inductor's defaults, the rest of Intel's benchmark configs, then small tiles."""
+    # BLOCK_M, BLOCK_N, stages, warps
+    long, short = [(256, 64, 2, 16), (256, 32, 2, 16)], [(128, 64, 3, 8), (128, 32, 3, 16)]
+    # Tags take registers too.
+    tagged = shape.get("mask", "").startswith("tags")
+    if shape["d"] > 64 or tagged:
+        long, short = long[::-1], short[::-1]
+    is_long = shape.get("sq", shape.get("max", 0)) >= _LONG_SEQUENCE
+    rows = long + short if is_long and not tagged else short + long
+    rows += [(128, 64, 1, 16), (128, 64, 2, 16), (128, 16, 3, 16)]
+    rows += itertools.product((128, 256), (32, 64), (2, 3, 4), (8, 16, 32))
+    rows += [(64, 32, 3, 8), (64, 16, 3, 8), (32, 32, 3, 4), (32, 16, 3, 4), (16, 16, 3, 2)]
+    rows += [(m, 16, 3, m // 4) for m in (128, 64, 32, 16)]
+    return _fp32_attention_picks(shape) + configs(
         _ATTENTION,
-        *((*row, "256", "descriptors", 1) for row in leaders + others),
+        *((*row, "256", "descriptors", 1) for row in dict.fromkeys(rows)),
         (64, 32, 2, 8, "256", "pointers", 1),
-        *((side, side, 3, side // 8, "256", "descriptors", 1) for side in (64, 32)),
         (16, 16, 1, 4, "256", "pointers", 1),
     )
 
 
 def _decode_picks(shape: Shape, hardware: Hardware) -> list[Config]:
-    tiles = [(16, 64, 3, 4, "256", loads, 0) for loads in ("descriptors", "pointers")]
-    return configs(_ATTENTION, *tiles, (16, 16, 1, 4, "256", "pointers", 0))
+    """Configs of one or two warps, as Inductor uses for decoding."""
+    m = 8 if shape["sq"] * shape["h"] <= 8 * shape["hkv"] else 16
+    # BLOCK_N, stages, warps
+    rows = [(n, stages, m // 8) for stages in (2, 1) for n in (64, 32, 16)] + [(16, 2, m // 4)]
+    rows += [(n, stages, warps) for n in (64, 32) for stages in (1, 2) for warps in (1, 2)]
+    return _fp32_attention_picks(shape) + configs(
+        _ATTENTION,
+        *((m, *row, "256", "descriptors", 1) for row in dict.fromkeys(rows)),
+        (16, 32, 2, 2, "256", "pointers", 1),
+        (16, 16, 1, 4, "256", "pointers", 1),
+    )
+
+
+def _fp32_attention_picks(shape: Shape) -> list[Config]:
+    """fp32 dots run as unrolled FMAs, which spill unless each warp has about one row."""
+    rows = [(16, 16, 1, 16, "256", loads, 1) for loads in ("descriptors", "pointers")]
+    return configs(_ATTENTION, *rows) if shape["dtype"] == "fp32" else []
+
+
+def _attention_may_be_default(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    tiles = footprint.attention(config, shape)
+    # Each warp holds a whole tile of K, and then of V.
+    fits_a_warp = tiles.stage_bytes <= int(config["grf_mode"]) * _REGISTER_BYTES or config["BLOCK_N"] == 16
+    return _register_share(config, tiles) <= 0.5 and fits_a_warp
 
 
 def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
-    """The configs of Intel's GEMM benchmarks, then some that need no alignment."""
+    """The configs of Intel's GEMM benchmarks and of Inductor, then some that need no alignment."""
     # BLOCK_M, BLOCK_N, BLOCK_K, warps, registers, GROUP_M
     large = [(256, 256, 32, 32, "256", 4), (256, 128, 32, 32, "256", 4), (256, 128, 32, 64, "128", 4)]
-    medium = [(64, 128, 32, 32, "256", 4)]
-    thin = [(8, 512, 64, 32, "256", 1), (8, 512, 64, 64, "128", 1)]
-    batched = [(128, 1024, 16, 32, "256", 4), (8, 128, 64, 4, "256", 1)] if shape["b"] > 1 else []
+    medium = [(64, 128, 32, 32, "256", 4), (64, 64, 32, 8, "256", 4), (32, 64, 128, 2, "256", 4)]
+    thin = [(8, 512, 64, 32, "256", 1), (8, 512, 64, 64, "128", 1), (8, 128, 64, 4, "256", 1)]
+    thin += [(8, 64, 64, 4, "256", 1)]
+    batched = [(128, 1024, 16, 32, "256", 4)] if shape["b"] > 1 else []
     if shape["m"] <= 16:
         tiles = thin + medium + large
     elif shape["m"] < 256 or shape["b"] * shape["m"] * shape["n"] < hardware.cores * 256 * 128:
         tiles = medium + large + thin
     else:
         tiles = large + medium + thin
+    # fp32 dots run as unrolled FMAs, which spill on the tiles above.
+    fp32 = [
+        (8 if shape["m"] <= 16 else 64, 64, 16, 2, 16, "256", loads, 4, 0, 1) for loads in ("descriptors", "pointers")
+    ]
     return configs(
         _GEMM,
+        *(fp32 if shape["dtype"] == "fp32" else []),
         *(
             (m, n, k, stages, warps, registers, "descriptors", group, 0, 1)
             for stages in (2, 3, 4, 1)
@@ -123,8 +166,20 @@ def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
     )
 
 
+def _gemm_may_be_default(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    """A default leaves half of the registers for operands, and has a tile for each core where it can."""
+    programs = shape["b"] * cdiv(shape["m"], config["BLOCK_M"]) * cdiv(shape["n"], config["BLOCK_N"])
+    idles_cores = programs < hardware.cores and config["BLOCK_N"] > 64
+    # Both spill about 20 KB with Triton XPU 3.3, though their accumulators fit.
+    wide_swiglu = shape["act"] == "swiglu" and config["BLOCK_N"] > 128
+    gathered_tf32 = shape["dtype"] == "tf32" and shape["layout"][0] == "t" and config["BLOCK_M"] > 64
+    return _register_share(config, footprint.gemm(config, shape)) <= 0.5 and not (
+        idles_cores or wide_swiglu or gathered_tf32
+    )
+
+
 _FAMILIES = {
-    "attention": (_ATTENTION, _attention_picks, footprint.attention),
-    "decode": (_ATTENTION, _decode_picks, footprint.attention),
-    "gemm": (_GEMM, _gemm_picks, footprint.gemm),
+    "attention": (_ATTENTION, _attention_picks, footprint.attention, _attention_may_be_default),
+    "decode": (_ATTENTION, _decode_picks, footprint.attention, _attention_may_be_default),
+    "gemm": (_GEMM, _gemm_picks, footprint.gemm, _gemm_may_be_default),
 }

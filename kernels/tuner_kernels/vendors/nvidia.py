@@ -225,5 +225,7 @@ _PLANS = {
     "attention": Plan(_ATTENTION, _attention_picks, _attention_fits),
     "decode": Plan(_DECODE, _decode_picks, _attention_fits),
     # The approximate tanh is never the default, so it runs only where a search has checked it.
-    "gemm": Plan(_GEMM, _gemm_picks, _gemm_fits, _gemm_narrowed, rivals=lambda pick: not pick["APPROX"]),
+    "gemm": Plan(
+        _GEMM, _gemm_picks, _gemm_fits, _gemm_narrowed, lambda pick, *_: not pick["APPROX"], default_by_cost=True
+    ),
 }

@@ -11,13 +11,14 @@ from tuner_kernels.template import Config, Shape, Space, Value
 @dataclass(frozen=True)
 class Plan:
     space: Space
-    # Configs known to be good, best first. The first legal one is the default, so the last must fit anywhere.
+    # Configs known to be good, best first. The default is one of them, so the last must fit anywhere.
     picks: Callable[[Shape, Hardware], Sequence[Config]]
     fits: Callable[[Config, Shape, Hardware], bool]
     # The knobs that have fewer values worth a trial on this shape.
     narrowed: Callable[[Shape, Hardware], Space] = lambda shape, hardware: {}
-    # Where the cost model has been checked on the vendor's cards, the default is the cheapest pick that passes this.
-    rivals: Callable[[Config], bool] | None = None
+    may_be_default: Callable[[Config, Shape, Hardware], bool] = lambda config, shape, hardware: True
+    # The default is the first pick that may be. Where the cost model was checked on real cards, it is the cheapest.
+    default_by_cost: bool = False
 
 
 class Core(NamedTuple):
