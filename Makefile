@@ -3,7 +3,7 @@ VENV ?= .venv
 # Which Triton to install where torch brings none.
 TRITON ?= triton
 
-.PHONY: search report test test-service lint
+.PHONY: search report test test-service test-xpu lint
 
 search: $(VENV)/.installed
 	scripts/first-search $(VENV)/bin/tuner
@@ -14,8 +14,11 @@ report: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2
 
-test-service: $(VENV)/.service
-	$(VENV)/bin/pytest -q -m service
+test-service: $(VENV)/.service test-xpu
+	$(VENV)/bin/pytest -q -m service --ignore tests/xpu
+
+test-xpu: $(VENV)/.opencl
+	$(VENV)/bin/pytest -q -m service -n 2 --dist worksteal tests/xpu
 
 lint: $(VENV)/.service
 	$(VENV)/bin/pip install -q ruff mypy
@@ -25,6 +28,11 @@ lint: $(VENV)/.service
 
 $(VENV)/.service: $(VENV)/.installed
 	$(VENV)/bin/pip install -q -e '.[postgres,ray,serve]' httpx
+	touch $@
+
+# Intel's OpenCL CPU runtime, which exists only for x86-64.
+$(VENV)/.opencl: $(VENV)/.installed
+	[ "$$(uname -m)" != x86_64 ] || $(VENV)/bin/pip install -q intel-opencl-rt intel-cmplr-lib-rt pyopencl
 	touch $@
 
 $(VENV)/.installed: pyproject.toml

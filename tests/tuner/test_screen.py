@@ -11,6 +11,7 @@ import torch
 import triton
 
 from tests.support import DOUBLE, tuner, tuner_json
+from tests.xpu.support import needs_intel
 from tuner import shapes
 from tuner.measure import launches
 from tuner.measure.station import Station
@@ -20,11 +21,6 @@ from tuner.screen.job import choose_target
 from tuner.screen.screener import Screener
 from tuner_db import Screened, Store
 from tuner_kernels.registry import TEMPLATES
-
-# CI must run these, so there a missing toolchain fails them.
-needs_intel = pytest.mark.skipif(
-    not (os.environ.get("CI") or (intel.toolchain_folder() / "ocloc").exists()), reason="run scripts/xpu-toolchain"
-)
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,104 @@
+"""What Intel's compiler makes of each template's default config, on shapes of real models."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.xpu.kernels import matmul
+from tests.xpu.support import default_config, needs_intel
+from tuner import shapes
+from tuner.measure.launches import intercepted
+from tuner.measure.station import Station
+from tuner.screen.job import choose_target
+from tuner.screen.screener import Screener
+from tuner_kernels.registry import TEMPLATES
+
+pytestmark = [pytest.mark.service, needs_intel]
+
+MAX_GEMM_SPILL_BYTES = 2048
+VARLEN = "tokens=16384,seqs=16,max=4096"
+WITH_BLOCK_LOADS = [
+    ("gemm", "4096x4096x4096"),
+    ("gemm", "4096x4096x4096,layout=nn,dtype=fp16"),
+    ("gemm", "4096x4096x4104"),
+    ("gemm", "4096x4104x4096,layout=nn"),
+    ("gemm", "4096x14336x4096,act=swiglu"),
+    ("gemm", "4096x4096x14336,bias=1,act=gelu_tanh,residual=1"),
+    ("gemm", "4096x4096x4096,bias=1,act=gelu"),
+    ("gemm", "512x512x128,b=32"),
+    ("gemm", "128x4096x4096"),
+    ("gemm", "1x4096x4096"),
+    ("gemm", "1x14336x4096,act=swiglu"),
+    ("gemm", "4096x4096x4096,dtype=tf32"),
+    ("gemm", "4096x4096x4096,dtype=int8,scales=row,layout=nn"),
+    ("attn", "4x32x4096x64"),
+    ("attn", "1x32x4096x128,hkv=8,causal=1"),
+    ("attn", "1x16x4096x256,causal=1"),
+    ("attn-varlen", f"{VARLEN},h=32,hkv=8,d=128,mask=causal"),
+    ("attn-varlen", f"{VARLEN},h=8,d=64,mask=tags-upper"),
+    ("attn-varlen", f"{VARLEN},h=32,hkv=8,d=128,mask=causal,page=16"),
+    ("attn-varlen", f"{VARLEN},h=32,hkv=8,d=128,mask=causal,page=64"),
+    ("attn-decode", "16x32x8192x128,hkv=8"),
+    ("attn-decode", "16x32x8192x128,hkv=8,page=16"),
+    ("attn-decode", "16x32x8192x128,hkv=8,page=64"),
+    ("attn-sparse", "h=32,hkv=8,s=8192,d=128"),
+]
+# Intel's Triton 3.3 and 3.6 use no block loads for a transposed A, or for a column-major 8-bit B.
+# See MaterializeBlockPointer.cpp there.
+WITH_DPAS_ONLY = [
+    ("gemm", "4096x4096x4096,layout=tn"),
+    ("gemm", "4096x4096x4096,dtype=int8,scales=row"),
+    ("gemm", "4096x4096x4096,dtype=fp8,scales=tensor"),
+]
+# DPAS has no full-precision fp32.
+WITH_NEITHER = [("gemm", "4096x4096x4096,dtype=fp32")]
+
+
+class Builder:
+    def __init__(self, report):
+        self.report = report
+
+    def screen(self, name, shape, target, config):
+        return Screener(name, shapes.parse(TEMPLATES[name], shape), choose_target(target), self.report).screen(config)
+
+    def build_matmul(self, changes):
+        target, built = choose_target("xpu:pvc"), []
+        with intercepted(lambda kernel, _, launch: built.append(target.build(kernel, launch))):
+            matmul(*[torch.empty(32, 32, dtype=torch.float16)] * 3, **changes)
+        return built[0]
+
+
+@pytest.fixture(scope="module")
+def ask():
+    worker = Station(Builder, {"TRITON_INTERPRET": "0"})
+    yield functools.partial(worker.ask, timeout_s=600)
+    worker.close()
+
+
+@pytest.mark.parametrize("target", ["xpu:pvc", "xpu:bmg"])
+@pytest.mark.parametrize(("name", "shape"), WITH_BLOCK_LOADS + WITH_DPAS_ONLY + WITH_NEITHER)
+def test_the_default_builds_with_dpas_and_block_loads_and_a_gemm_hardly_spills(ask, name, shape, target):
+    outcome = ask("screen", name, shape, target, default_config(name, shape, target))
+    assert outcome.message == ""
+    dpas, block_loads = (name, shape) not in WITH_NEITHER, (name, shape) in WITH_BLOCK_LOADS
+    assert (outcome.facts["matrix_unit"], outcome.facts["block_loads"]) == (dpas, block_loads)
+    if name == "gemm":
+        assert outcome.facts["spills"] <= MAX_GEMM_SPILL_BYTES
+
+
+def test_every_template_is_built():
+    assert {name for name, _ in WITH_BLOCK_LOADS} == set(TEMPLATES)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("gemm", "128x4096x4096"), ("attn-decode", "16x32x8192x64,hkv=8")])
+def test_the_pointer_style_has_no_block_loads(ask, name, shape):
+    config = default_config(name, shape, "xpu:pvc") | {"LOADS": "pointers"}
+    facts = ask("screen", name, shape, "xpu:pvc", config).facts
+    assert (facts["matrix_unit"], facts["block_loads"]) == (True, False)
+
+
+@pytest.mark.parametrize(("k_step", "pitch_step", "expected"), [(2, 8, True), (1, 8, False), (2, 4, False)])
+def test_a_users_descriptors_get_block_loads_if_provably_aligned(ask, k_step, pitch_step, expected):
+    usage = ask("build_matmul", {"K_STEP": k_step, "LD_STEP": pitch_step})
+    assert (usage.matrix_unit, usage.block_loads) == (True, expected)

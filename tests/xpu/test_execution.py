@@ -1,0 +1,130 @@
+"""Kernels as Intel's Triton compiles them for PVC, run on the CPU and judged by the product's accuracy check.
+
+This shows that the arithmetic and the addresses in the SPIR-V are right. It shows nothing of native code or of speed.
+"""
+
+import pytest
+import torch
+
+from tests.xpu import cpu_runtime
+from tests.xpu.kernels import matmul
+from tests.xpu.support import default_config, needs, needs_intel
+from tuner import shapes
+from tuner.errors import TunerError
+from tuner.measure.problem import Problem, poisoned
+from tuner.measure.station import Station
+from tuner_kernels.registry import TEMPLATES
+
+pytestmark = [pytest.mark.service, needs_intel, needs(cpu_runtime.LIBRARY, "run make test-xpu")]
+
+# What the kernels must call, so that a fall back to pointers cannot pass unnoticed.
+DPAS = {"dpas"}
+NT = {"dpas", "read", "read_transpose"}
+NN = {"dpas", "read", "read_transform"}
+QKV = {"dpas", "read_transpose", "read_transform"}
+
+
+@pytest.fixture(scope="module")
+def run():
+    worker = Station(cpu_runtime.CpuRuntime, cpu_runtime.ENVIRONMENT)
+    yield lambda function, *args: worker.ask("call", function, *args, timeout_s=900)
+    worker.close()
+
+
+def problem_of(name, shape):
+    template = TEMPLATES[name]
+    return Problem(template, shapes.parse(template, shape), torch.device("cpu"), seed=0, float64=True)
+
+
+def template_fault(name, shape, config):
+    problem = problem_of(name, shape)
+    with poisoned():
+        return problem.fault(TEMPLATES[name].launch(config, *problem.inputs))
+
+
+def case(name, shape, builtins, default_of=None, **knobs):
+    """`default_of` is a shape too large to run here, whose default config is wanted."""
+    label = "-".join([name, shape, *(f"{knob}={value}" for knob, value in knobs.items())])
+    return pytest.param(name, shape, builtins, default_of or shape, knobs, id=label)
+
+
+# No size is a multiple of its tile.
+CASES = [
+    case("gemm", "300x288x96", NT, default_of="4096x4096x4096"),
+    case("gemm", "100x160x96,layout=nn,dtype=fp16", NN),
+    case("gemm", "104x160x96,layout=tn", {"dpas", "read_transform"}),
+    case("gemm", "100x160x96,b=2,bias=1,act=gelu_tanh,residual=1", NT),
+    case("gemm", "100x160x96,act=swiglu", NT),
+    case("gemm", "100x160x416,bias=1", NT, SPLIT_K=4),
+    case("gemm", "100x168x104", NT),
+    case("gemm", "1x544x160", NT, default_of="1x4096x4096"),
+    case("gemm", "100x160x160,dtype=int8,scales=row", {"dpas", "read"}),
+    case("gemm", "100x160x160,dtype=fp8,scales=tensor,layout=nn", DPAS),
+    case("gemm", "100x160x40,dtype=tf32", NT),
+    case("gemm", "100x160x40,dtype=fp32", set()),
+    case("attn", "h=4,hkv=2,sq=150,sk=210,d=64,causal=1", QKV),
+    case("attn", "b=2,h=1,sq=270,sk=77,d=128,dtype=fp16", QKV, default_of="1x32x4096x128,dtype=fp16"),
+    case("attn-varlen", "lengths=150/0/70,h=2,hkv=1,d=64,mask=causal", QKV),
+    case("attn-varlen", "lengths=290/70,h=1,d=64,mask=tags-upper,groups=2", QKV),
+    case("attn-varlen", "lengths=150/70,h=2,hkv=1,d=64,mask=causal,page=64", QKV),
+    case("attn-decode", "b=2,h=4,hkv=2,sk=300,d=64,fill=0.9", QKV, SPLITS=1),
+    case("attn-decode", "b=2,h=4,hkv=2,sk=320,d=128,fill=0.9,page=16", QKV, SPLITS=1),
+    case("attn-decode", "b=2,h=4,hkv=2,sq=3,sk=640,d=64,fill=0.9,page=64", QKV, SPLITS=3),
+    case("attn-sparse", "h=2,hkv=1,s=420,d=64,local=2,stride=3", QKV),
+]
+
+
+@pytest.mark.parametrize(("name", "shape", "builtins", "default_of", "knobs"), CASES)
+def test_the_default_config_is_correct(run, name, shape, builtins, default_of, knobs):
+    fault, called = run(template_fault, name, shape, default_config(name, default_of, "xpu:pvc") | knobs)
+    assert fault is None
+    assert called >= builtins
+
+
+def test_every_template_is_run():
+    assert {each.values[0] for each in CASES} == set(TEMPLATES)
+
+
+def matmul_fault(changes):
+    problem = problem_of("gemm", "32x32x96")
+    (a,), (b,) = problem.inputs[:2]
+    with poisoned():
+        return problem.fault(matmul(a, b.mT, a.new_empty(32, 32), **changes)[None])
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"first": 2}, "off by more than"), ({"k": 94}, "off by more than"), ({"m": 31}, "unwritten")],
+)
+def test_a_wrong_kernel_fails_the_check(run, changes, words):
+    assert run(matmul_fault, {}) == (None, NT | {"write", "prefetch"})
+    assert words in run(matmul_fault, changes)[0]
+
+
+def access(a_offset, c_offset, changes):
+    a, c = (torch.zeros(64 * 64, dtype=torch.bfloat16)[at:][:2048].view(32, 64) for at in (a_offset, c_offset))
+    # With one stage nothing is prefetched, and it is the reads that are judged.
+    matmul(a, a, c, **{"num_stages": 1} | changes)
+
+
+@pytest.mark.parametrize(
+    ("a_offset", "c_offset", "changes", "message"),
+    [
+        (0, 8, {}, "aligned to 64 bytes.* write has base % 64 = 16"),
+        (8, 0, {"num_stages": 2}, "aligned to 64 bytes.* prefetch has base % 64 = 16"),
+        (1, 0, {}, "multiples of 4 bytes.* read.* base % 64 = 2"),
+        (0, 0, {"k": 30}, "width must be 64 to.* width = 60"),
+        (0, 0, {"k": 2**23 + 2, "first": 2**23}, "width must be 64 to.* width = 16777220"),
+        (0, 0, {"n": 33}, "multiples of 4 bytes.* write.* width = 66"),
+        (0, 0, {"m": 0}, "height must be.* height = 0"),
+        (0, 0, {"m": 2**24 + 1}, "height must be.* height = 16777217"),
+        (0, 0, {"lda": 56}, "pitch must be from.* pitch = 112"),
+        (0, 0, {"lda": 2**23 + 8}, "pitch must be from.* pitch = 16777232"),
+        (0, 0, {"ldc": 36}, "pitch must be a multiple of 16.* pitch = 72"),
+        (0, 0, {"first": 1}, "x must be a multiple of 4 bytes.* read has"),
+    ],
+)
+def test_each_rule_of_block_io_is_enforced(run, a_offset, c_offset, changes, message):
+    run(access, 0, 0, {})
+    with pytest.raises(TunerError, match=message):
+        run(access, a_offset, c_offset, changes)
