@@ -6,6 +6,7 @@ import itertools
 import torch
 import triton
 
+from tuner_kernels.dtypes import itemsize
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.operands import cdiv
 from tuner_kernels.template import Config, Shape, Space
@@ -157,7 +158,18 @@ def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
         _GEMM,
         *(fp32 if shape["dtype"] == "fp32" else []),
         *(
-            (m, n, k, stages, warps, registers, "descriptors", group, 0, 1)
+            (
+                m,
+                n,
+                max(k // 2, 16) if shape["dtype"] == "tf32" else k,
+                stages,
+                warps,
+                registers,
+                "descriptors",
+                group,
+                0,
+                1,
+            )
             for stages in (2, 3, 4, 1)
             for m, n, k, warps, registers, group in tiles + batched
         ),
@@ -167,15 +179,16 @@ def _gemm_picks(shape: Shape, hardware: Hardware) -> list[Config]:
 
 
 def _gemm_may_be_default(config: Config, shape: Shape, hardware: Hardware) -> bool:
-    """A default leaves half of the registers for operands, and has a tile for each core where it can."""
-    programs = shape["b"] * cdiv(shape["m"], config["BLOCK_M"]) * cdiv(shape["n"], config["BLOCK_N"])
-    idles_cores = programs < hardware.cores and config["BLOCK_N"] > 64
-    # Both spill about 20 KB with Triton XPU 3.3, though their accumulators fit.
-    wide_swiglu = shape["act"] == "swiglu" and config["BLOCK_N"] > 128
-    gathered_tf32 = shape["dtype"] == "tf32" and shape["layout"][0] == "t" and config["BLOCK_M"] > 64
-    return _register_share(config, footprint.gemm(config, shape)) <= 0.5 and not (
-        idles_cores or wide_swiglu or gathered_tf32
-    )
+    """A default has a tile for each core where it can, and hardly spills with Triton XPU 3.3."""
+    m, n = config["BLOCK_M"], config["BLOCK_N"]
+    if n > 64 and shape["b"] * cdiv(shape["m"], m) * cdiv(shape["n"], n) < hardware.cores:
+        return False
+    # Transposed, 8-bit and TF32 operands take more registers, and so does erf.
+    plain_operands = itemsize(shape["dtype"]) == 2 and shape["layout"][0] == "n"
+    if shape["act"] == "swiglu" and n > (128 if plain_operands else 64):
+        return False
+    share = _register_share(config, footprint.gemm(config, shape))
+    return share <= (0.25 if shape["act"] == "gelu" or shape["dtype"] == "tf32" else 0.5)
 
 
 _FAMILIES = {
