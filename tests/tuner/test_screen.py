@@ -19,8 +19,9 @@ from tuner.screen import intel
 from tuner.screen.block_loads import uses_block_loads
 from tuner.screen.job import choose_target
 from tuner.screen.screener import Screener
-from tuner_db import Screened, Store
+from tuner_db import Screened, Screening, Store
 from tuner_kernels.registry import TEMPLATES
+from tuner_reports.details import of_screening
 
 
 @pytest.fixture(autouse=True)
@@ -121,6 +122,30 @@ def test_stored_rows_are_served_unless_they_lack_a_figure():
             ((screening, _),) = store.screenings()
             store.record_screened(screening, Screened(row["config"], facts, ""))
         assert again() == [row | expected]
+
+
+@pytest.mark.service
+@needs_intel
+def test_the_offline_compiler_is_kept_after_an_error_and_replaced_after_a_crash(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    compiler = intel._OfflineCompiler(intel.toolchain_folder() / "venv/bin/python")
+
+    def error_of(name, code):
+        (file := tmp_path / f"{name}.py").write_text(f"import os\n{code}")
+        return compiler.ask({"target": {}, "packages": {}, "module": name, "file": str(file), "kernel": "k"})["error"]
+
+    first, second = (error_of(name, "raise ValueError(os.getpid())").split()[-1] for name in "ab")
+    assert first == second
+    assert (
+        error_of("c", "os.write(1, b'last words: '); os._exit(3)") == "last words: the compiler crashed with status 3"
+    )
+    assert int(error_of("d", "raise ValueError(os.getpid())").split()[-1]) != int(first)
+
+
+def test_the_dashboard_counts_block_loads_only_where_they_were_checked():
+    facts = [{}, {"block_loads": None}, {"block_loads": True}, {"block_loads": False}]
+    rows = [Screened({"B": 1}, {"shared": 0, "spills": 0} | each, "") for each in facts]
+    assert of_screening(Screening("gemm", "abc", "xpu:pvc", "ocloc", {}), rows)["block_loads"] == [True, False]
 
 
 # As Intel's Triton spells them: TritonGENToLLVMPass.cpp in 3.6.0, 3.7.2 and main, and its tests in test/TritonGEN.
