@@ -15,7 +15,7 @@ import triton
 
 import tuner_kernels
 from tuner import shapes
-from tuner.measure.launches import intercepted
+from tuner.backends.triton_hooks import intercepted
 from tuner_kernels import lookup
 from tuner_kernels.jit.gemm import gemm_kernel
 from tuner_kernels.registry import TEMPLATES

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import tuner_kernels
-from tuner import devices
+from tuner import backends
 from tuner.measure import turns
 from tuner.shapefiles import workload
 from tuner_kernels import lookup, tables
@@ -47,7 +47,7 @@ def main(folder: Path) -> None:
     # Only the rows that were just tuned may serve.
     tables.SHIPPED = folder / "none"
     tuner_kernels.use_table(folder / "table.json")
-    device, losses = devices.choose("auto"), []
+    device, losses = backends.choose_device("auto"), []
     hardware = device.open().hardware
     for result in found:
         template = TEMPLATES[result["kernel"]]

@@ -8,7 +8,7 @@ import statistics
 import time
 
 from tuner import shapes
-from tuner.screen.job import typical_card
+from tuner.backends import typical_card
 from tuner.search import space
 from tuner.search.proposer import SAMPLERS, Proposer
 from tuner_kernels.registry import TEMPLATES

@@ -17,7 +17,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from tuner import shapes
-from tuner.screen.job import typical_card
+from tuner.backends import typical_card
 from tuner.search import crew, space
 from tuner_db import Final, Finalist, Race, Setup, Store, canonical
 from tuner_kernels.registry import TEMPLATES

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 import triton
 
-from tuner import devices, shapes
+from tuner import backends, shapes
+from tuner.backends.triton_hooks import intercepted
 from tuner.measure import turns
-from tuner.measure.launches import intercepted
 from tuner.search import job, plan
 from tuner_kernels.jit.gemm import gemm_kernel
 from tuner_kernels.operands import cdiv
@@ -52,13 +52,13 @@ def ours(db: str, seconds: str = "") -> dict[str, Any]:
     # Time is shared by count times cost, and these counts share it evenly.
     costs = plan.planned(request, "device").weights
     request = dataclasses.replace(request, counts=[round(100 * max(costs) / cost) for cost in costs])
-    found = job.run(request, devices.choose("auto"), watch)
+    found = job.run(request, backends.choose_device("auto"), watch)
     trials = sum(each.measured for each in found)
     return {"winners": [each.study.best.config for each in found], "starts": starts, "trials": trials}
 
 
 def autotuned() -> dict[str, Any]:
-    device = torch.device(devices.choose("auto").torch_device)
+    device = torch.device(backends.choose_device("auto").torch_device)
 
     def resize(args: dict[str, Any]) -> None:
         m, n, k = (args[name] for name in KNOBS[:3])
@@ -107,7 +107,7 @@ def main(folder: str) -> None:
     print(f"trials: {runs['ours']['trials']}, and {runs['longer']['trials']} in {runs['longer']['seconds']:.0f} s")
 
     os.environ["TRITON_CACHE_DIR"] = f"{folder}/ours"
-    device, ratios = devices.choose("auto"), []
+    device, ratios = backends.choose_device("auto"), []
     device.open()
     for index, text in enumerate(TEXTS):
         inputs = GEMM.inputs(shapes.parse(GEMM, text), torch.device(device.torch_device))

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import torch
 
-from tuner import devices, shapes
-from tuner.devices import probe, profiler
-from tuner.devices.base import Call, Device, DeviceInfo
+from tuner import backends, shapes
+from tuner.backends import probe, profiler
+from tuner.backends.base import Call, Device, DeviceInfo
 from tuner.measure import turns
 from tuner_kernels.registry import TEMPLATES
 
@@ -46,9 +46,9 @@ def calls(device: Device, info: DeviceInfo) -> Iterator[tuple[str, Call]]:
 
 
 def main() -> None:
-    device = devices.choose("auto", "profiler")
+    device = backends.choose_device("auto", "profiler")
     info = device.open()
-    by_events = devices.with_timer(device, "events")
+    by_events = backends.with_timer(device, "events")
     by_events.open()
     print(f"{info.hardware.name}\n{'profiler':>10} {'events':>10} {'differ':>7} {'records':>8} {'overlap':>8}  call")
     for label, call in calls(device, info):

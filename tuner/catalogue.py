@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from tuner import shapes, templates
-from tuner.devices import available, choose
+from tuner.backends import available_devices, choose_device
 from tuner_db import spelled
 from tuner_kernels import Hardware, Key, Template
 from tuner_kernels.registry import TEMPLATES
@@ -13,7 +13,7 @@ from tuner_kernels.vendors import hardware_of
 
 
 def kernels(spec: str | None, device: str) -> Iterator[str]:
-    hardware = hardware_of(torch.device(choose(device).label))
+    hardware = hardware_of(torch.device(choose_device(device).label))
     for template in [templates.load(spec)] if spec else TEMPLATES.values():
         yield template.name
         yield "  shape keys"
@@ -28,7 +28,7 @@ def kernels(spec: str | None, device: str) -> Iterator[str]:
 
 
 def devices() -> Iterator[str]:
-    for device in available():
+    for device in available_devices():
         if device.timing == "interpreter":
             yield f"{device.label:<8}Triton's interpreter: checks configs, and its times say nothing about a GPU"
         else:

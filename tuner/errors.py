@@ -22,20 +22,20 @@ class TimerError(TunerError):
     """A timer gave no usable time. That says nothing about the config that was being timed."""
 
 
-def unknown(what: str, name: str, known: Iterable[str]) -> BadInput:
+def unknown_name(what: str, name: str, known: Iterable[str]) -> BadInput:
     names = {option.lower(): option for option in known}
     close = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     guess = f"did you mean {names[close[0]]}? " if close else ""
     return BadInput(f"unknown {what} {name!r}: {guess}Choose from {', '.join(names.values()) or 'nothing yet'}")
 
 
-def described(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().removesuffix(":")
 
 
-def with_causes(error: BaseException, limit: int = 2000) -> str:
+def describe_with_causes(error: BaseException, limit: int = 2000) -> str:
     """For a trial's record. Triton wraps the error of a nested function in one for each caller."""
-    message, cause = described(error), error.__cause__
-    while cause and described(cause) not in message:
-        message, cause = f"{message}\n{described(cause)}", cause.__cause__
+    message, cause = describe_error(error), error.__cause__
+    while cause and describe_error(cause) not in message:
+        message, cause = f"{message}\n{describe_error(cause)}", cause.__cause__
     return message if len(message) <= limit else f"{message[: limit // 2]}\n...\n{message[-limit // 2 :]}"

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tuner.errors import BadInput, unknown
+from tuner.errors import BadInput, unknown_name
 from tuner_db import Store, Study, shown
 from tuner_reports import Comparison, render, tabulate
 
@@ -42,6 +42,6 @@ def _side(studies: list[Study], name: str) -> list[Study]:
         return found
     if not _is_database(name):
         known = [study.setup.device for study in studies] + [study.setup.triton for study in studies]
-        raise unknown("device, Triton version or database", shown(name), known)
+        raise unknown_name("device, Triton version or database", shown(name), known)
     with Store(name) as store:
         return [study for study in store.studies() if not study.stale]

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner import shapes, templates
-from tuner.devices.base import Device
-from tuner.errors import BadInput, unknown
+from tuner.backends import choose_target
+from tuner.backends.base import Device
+from tuner.errors import BadInput, unknown_name
 from tuner.measure.bench import alone
 from tuner.measure.pool import Pool
-from tuner.screen.job import choose_target
 from tuner.screen.screener import Screener
 from tuner.search import limits, space
 from tuner_db import Outcome, gist
@@ -44,7 +44,7 @@ def run(request: Request, device: Device) -> tuple[Config, Outcome]:
         config, names = dict(configs.default), {name.lower(): name for name in configs.knobs}
         for name, text in given.items():
             if (knob := names.get(name.lower())) is None:
-                raise unknown("knob", name, configs.knobs)
+                raise unknown_name("knob", name, configs.knobs)
             config[knob] = space.parse_value(knob, text, configs.knobs[knob])
         config = space.stored(config, hardware)
         if not configs.allows(config):

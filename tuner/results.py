@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tuner.errors import BadInput, TunerError, unknown
+from tuner.errors import BadInput, TunerError, unknown_name
 from tuner_db import Store, Study, gist, shown, spelled
 
 INTERPRETER_NOTE = "Interpreter times say nothing about a GPU: they only show that these configs are correct."
@@ -18,7 +18,7 @@ def read(db: str, kernel: str | None) -> list[Study]:
             # `search` takes file.py:name, and a built-in's name in any case.
             name = kernel.rpartition(":")[2]
             if not (found := [each for each in known if each.lower() == name.lower()]):
-                raise unknown(f"kernel in {shown(db)}", kernel, known)
+                raise unknown_name(f"kernel in {shown(db)}", kernel, known)
             kernel = found[0]
         return store.studies(kernel)
 
@@ -30,7 +30,7 @@ def of_one_setup(studies: list[Study], device: str | None) -> list[Study]:
         raise TunerError("there are no results yet: run `tuner search`")
     chosen = [study for study in current if device is None or study.setup.device.lower() == device.lower()]
     if not chosen:
-        raise unknown("device", str(device), (study.setup.device for study in current))
+        raise unknown_name("device", str(device), (study.setup.device for study in current))
     for field in ("kernel", "device"):
         if len(names := sorted({getattr(study.setup, field) for study in chosen})) > 1:
             raise BadInput(f"there are results for {' and '.join(names)}: choose one with --{field}")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tuner.errors import BadInput, unknown
+from tuner.errors import BadInput, unknown_name
 from tuner_kernels import Key, Template
 from tuner_kernels.template import Shape
 
@@ -46,7 +46,7 @@ def complete(template: Template, given: Mapping[str, Any]) -> Shape:
     names = {name.lower(): name for name in kinds}
     for name in given:
         if name.lower() not in names:
-            raise unknown(f"{template.name} shape key", name, names.values())
+            raise unknown_name(f"{template.name} shape key", name, names.values())
     values = {names[name.lower()]: value for name, value in given.items()}
     for shorthand in values.keys() - keys.keys():
         if all(name in values for name, key in keys.items() if key.same_as == shorthand):
@@ -110,7 +110,7 @@ def value_of(name: str, key: Key, given: Any) -> Any:
     else:
         value = _number(name, key, text)
     if key.choices and value not in key.choices:
-        raise unknown(name, text, map(str, key.choices))
+        raise unknown_name(name, text, map(str, key.choices))
     return value
 
 

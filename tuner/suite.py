@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from tuner.devices.base import Device
-from tuner.errors import BadInput, TunerError, unknown
+from tuner.backends.base import Device
+from tuner.errors import BadInput, TunerError, unknown_name
 from tuner.search import job, loop
 from tuner_db import Study, spelled
 from tuner_kernels.suites import suites
@@ -15,7 +15,7 @@ from tuner_kernels.suites import suites
 def run(name: str, device: Device, watch: Callable[[str], loop.Progress], **options: Any) -> dict[str, Any]:
     """`options` are those of a search."""
     if name not in (known := suites()):
-        raise unknown("suite", name, known)
+        raise unknown_name("suite", name, known)
     if device.timing != "device":
         raise BadInput("a benchmark needs a GPU, since interpreter times say nothing about one: see `tuner devices`")
     studies = [result.study for result in job.run(job.Request(*known[name], peers=True, **options), device, watch)]

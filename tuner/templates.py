@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from tuner.errors import BadInput, described, unknown
+from tuner.errors import BadInput, describe_error, unknown_name
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
 
@@ -14,7 +14,7 @@ def load(spec: str) -> Template:
     file, colon, name = spec.rpartition(":")
     if not colon and not spec.endswith(".py"):
         if spec.lower() not in TEMPLATES:
-            raise unknown("kernel", spec, [*TEMPLATES, "FILE.py:NAME"])
+            raise unknown_name("kernel", spec, [*TEMPLATES, "FILE.py:NAME"])
         return TEMPLATES[spec.lower()]
     path = Path(file if colon else spec).expanduser()
     found = {key: value for key, value in vars(_import(path)).items() if isinstance(value, Template)}
@@ -23,7 +23,7 @@ def load(spec: str) -> Template:
     if not colon:
         raise BadInput(f"{spec} names no template: write {spec}:{next(iter(found))}")
     if name not in found:
-        raise unknown(f"template in {path}", name, found)
+        raise unknown_name(f"template in {path}", name, found)
     template = found[name]
     if TEMPLATES.get(template.name, template).launch is not template.launch:
         raise BadInput(
@@ -46,5 +46,5 @@ def _import(path: Path) -> ModuleType:
         # Compiled from the text: a cached .pyc can miss an edit made within the same second.
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
-        raise BadInput(f"{path} cannot be imported ({described(error)}): mend the file") from error
+        raise BadInput(f"{path} cannot be imported ({describe_error(error)}): mend the file") from error
     return module

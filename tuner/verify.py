@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner import devices, shapes, templates
-from tuner.devices.base import Device
+from tuner import backends, shapes, templates
+from tuner.backends.base import Device
 from tuner.errors import BadInput
 from tuner.export import nearby
 from tuner.measure.bench import Bench, alone
@@ -84,7 +84,7 @@ def _kernel(
     """Verifies one kernel's rows. `timers` gives the timer that each device model's rows were measured with."""
     template, verdicts = templates.load(spec), []
     if device.timer is None and len(stored := set(timers.values())) == 1:
-        device = devices.with_timer(device, stored.pop())
+        device = backends.with_timer(device, stored.pop())
     with alone(spec, device, _TIMEOUT_S) as bench:
         model = bench.setup.device
         here = (model, tables.alias_of(model))

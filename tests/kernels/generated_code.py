@@ -49,8 +49,8 @@ def digests(names=CASES):
     from triton.backends.compiler import GPUTarget
 
     from tuner import shapes
+    from tuner.backends.triton_hooks import compile_for, intercepted
     from tuner.measure.compiler import meta_inputs
-    from tuner.measure.launches import compile_for, intercepted
     from tuner_kernels.registry import TEMPLATES
     from tuner_kernels.version import template_version
 

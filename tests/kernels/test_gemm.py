@@ -10,9 +10,9 @@ from tests.kernels.test_tables import launched
 from tests.kernels.test_templates import CARDS
 from tests.support import store_winner, tuner
 from tuner import shapes
+from tuner.backends import typical_card
 from tuner.errors import BadInput
 from tuner.measure.problem import Problem, poisoned
-from tuner.screen.job import typical_card
 from tuner_kernels import dispatch, fused_gemm, use_table
 from tuner_kernels.dtypes import OPERANDS
 from tuner_kernels.gemm.reference import ACTIVATIONS

@@ -7,10 +7,10 @@ import torch
 
 from tests.kernels.support import assert_matches, wide
 from tuner import shapes
+from tuner.backends import typical_card
+from tuner.backends.triton_hooks import intercepted
 from tuner.measure.compiler import meta_inputs
-from tuner.measure.launches import intercepted
 from tuner.measure.problem import poisoned
-from tuner.screen.job import typical_card
 from tuner_kernels.attention.cache import Start
 from tuner_kernels.attention.samples import indices
 from tuner_kernels.operands import cdiv

@@ -12,8 +12,8 @@ import triton.language as tl
 from tests.kernels.test_templates import CALLS, example
 from tests.support import python, tuner, tuner_json
 from tuner import shapes
-from tuner.measure.launches import intercepted
-from tuner.screen.job import typical_card
+from tuner.backends import typical_card
+from tuner.backends.triton_hooks import intercepted
 from tuner_kernels import (
     flash_attn_func,
     flash_attn_varlen_func,
@@ -185,7 +185,7 @@ def test_with_no_table_the_default_fits_a_small_card(tmp_path):
 from tuner import shapes
 from triton.backends.compiler import GPUTarget
 from tuner.measure.compiler import Compiler
-from tuner.screen.job import typical_card
+from tuner.backends import typical_card
 from tuner_kernels import lookup
 from tuner_kernels.registry import TEMPLATES
 

@@ -4,7 +4,7 @@ import dataclasses
 
 from tests.support import ROOT
 from tuner import shapes
-from tuner.screen.job import typical_card
+from tuner.backends import typical_card
 from tuner.shapefiles import workload
 from tuner_kernels import lookup, stats, table_file, tables
 from tuner_kernels.registry import TEMPLATES

@@ -6,9 +6,9 @@ import torch
 from tests.kernels.support import assert_matches, wide
 from tests.support import store_winner, tuner
 from tuner import shapes
+from tuner.backends import choose_target
 from tuner.measure.compiler import as_tuple
 from tuner.measure.problem import Problem, poisoned
-from tuner.screen.job import choose_target
 from tuner.search import space
 from tuner_kernels import (
     Hardware,

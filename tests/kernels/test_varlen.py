@@ -14,8 +14,8 @@ from tests.kernels.support import (
     wide,
 )
 from tuner import shapes
+from tuner.backends.triton_hooks import intercepted
 from tuner.errors import BadInput
-from tuner.measure.launches import intercepted
 from tuner.measure.problem import poisoned
 from tuner_kernels import flash_attn_varlen_func, segment_attention
 from tuner_kernels.attention import lengths, reference

@@ -14,7 +14,8 @@ from torch.autograd import DeviceType, ProfilerActivity
 from torch.autograd import profiler as torch_profiler
 from triton.backends.compiler import GPUTarget
 
-from tuner.devices import probe, timing, xpu
+from tuner.backends import gpu_timer, probe
+from tuner.backends.intel import device as xpu
 from tuner_kernels import vendors
 
 # The fields are those of torch's _XpuDeviceProperties, which a test checks. The id and counts are a Max 1100's.
@@ -118,8 +119,8 @@ class Card:
         patch.setattr(triton.runtime.driver, "_active", SimpleNamespace(get_current_target=lambda: target))
         patch.setattr(xpu, "hardware_of", lambda device: vendors.hardware_of.__wrapped__(torch.device("xpu")))
         patch.setattr(xpu, "_WARM_S", 0.001)
-        patch.setattr(timing, "_FLUSH_BYTES", 1024)
-        patch.setattr(timing.GpuTimer, "flush_l2", lambda _: self._flush())
+        patch.setattr(gpu_timer, "_FLUSH_BYTES", 1024)
+        patch.setattr(gpu_timer.GpuTimer, "flush_l2", lambda _: self._flush())
         patch.setattr(probe.increment_kernel, "run", self._run_probe)
         self._install_profiler(patch)
 
@@ -192,7 +193,7 @@ class _Like:
         return (lambda: self._values[name]) if name in self._values else getattr(self._real, name)
 
 
-class HostXpu(xpu.Xpu):
+class HostXpu(xpu.XpuDevice):
     """The real device class with its tensors in host memory. A Card must be installed."""
 
     def __init__(self, index, timer=None):

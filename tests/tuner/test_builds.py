@@ -105,7 +105,7 @@ def test_triton_itself_says_which_shapes_share_a_binary(tmp_path):
 from triton.backends.compiler import GPUTarget
 from tuner import shapes
 from tuner.measure.compiler import Compiler
-from tuner.screen.job import typical_card
+from tuner.backends import typical_card
 from tuner_kernels.registry import TEMPLATES
 
 compiler, gemm, keys = Compiler("gemm", print), TEMPLATES["gemm"], []

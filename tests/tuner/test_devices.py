@@ -15,9 +15,9 @@ import torch
 from tests.support import DOUBLE
 from tests.tuner import fake_xpu
 from tests.tuner.fake_xpu import HostXpu as Xpu
-from tuner import devices
-from tuner.devices.base import TIMERS
-from tuner.devices.cpu import Interpreter
+from tuner import backends
+from tuner.backends.base import TIMERS
+from tuner.backends.interpreter import Interpreter
 from tuner.measure.builds import Builds
 from tuner.measure.compiler import Compiler
 
@@ -45,7 +45,7 @@ def subject(request):
     if request.param == "interpreter":
         return Interpreter(), lambda units: time.sleep(units / 200)
     if request.param.startswith("gpu"):
-        device = devices.choose("auto", request.param.split()[1])
+        device = backends.choose_device("auto", request.param.split()[1])
         x = torch.randn(2048, 2048, device=device.torch_device)
         return device, lambda units: [x @ x for _ in range(units)]
     card = request.getfixturevalue("card")
@@ -100,8 +100,8 @@ def test_the_stand_in_has_torchs_names_and_signatures():
 
 
 def test_auto_prefers_an_xpu(card):
-    assert devices.choose("auto").label == "xpu:0"
-    assert [device.label for device in devices.available()][:2] == ["xpu:0", "xpu:1"]
+    assert backends.choose_device("auto").label == "xpu:0"
+    assert [device.label for device in backends.available_devices()][:2] == ["xpu:0", "xpu:1"]
 
 
 def test_identity(card):
@@ -151,7 +151,9 @@ def test_intels_errors_are_sorted(card):
     [("", 0, "128"), *((f" -cl-intel-{n}-GRF-per-thread", n % 512, str(n)) for n in (128, 256, 512))],
 )
 def test_spills_are_bytes_and_the_loaded_grf_size_is_pinned(flags, n_regs, mode):
-    facts = Xpu(0).facts(SimpleNamespace(n_regs=n_regs, n_spills=1472, metadata=SimpleNamespace(build_flags=flags)))
+    facts = Xpu(0).kernel_metadata(
+        SimpleNamespace(n_regs=n_regs, n_spills=1472, metadata=SimpleNamespace(build_flags=flags))
+    )
     assert facts == {"regs": int(mode), "spills": 1472, "options": {"grf_mode": mode}}
 
 
@@ -166,8 +168,8 @@ def test_spills_are_bytes_and_the_loaded_grf_size_is_pinned(flags, n_regs, mode)
 def test_a_worker_sees_the_devices_that_the_user_or_ray_chose(card, monkeypatch, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert devices.choose("xpu:1").torch_device == "xpu:1"
-    assert not {"ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"} & devices.choose("xpu:1").environment().keys()
+    assert backends.choose_device("xpu:1").torch_device == "xpu:1"
+    assert not {"ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"} & backends.choose_device("xpu:1").environment().keys()
     Xpu(1).open()
     assert card.current_device == 1
 

@@ -9,7 +9,7 @@ from tests.support import tuner, wait_until
 from tests.tuner import fake_xpu, timed_devices
 from tests.tuner.test_tables_out import card, quiet  # noqa: F401
 from tests.tuner.timed_devices import Card
-from tuner import devices
+from tuner import backends
 from tuner.errors import BadInput, TunerError
 from tuner.fleet.local import Local
 from tuner.measure.bench import Bench
@@ -104,10 +104,10 @@ def test_one_devices_error_ends_the_search():
 def test_device_lists(monkeypatch):
     fake_xpu.Card().install(monkeypatch)
     for text, labels in (("xpu:all", "01"), ("XPU:1, xpu:0,xpu:1", "10"), ("cpu,cpu", "uu")):
-        assert "".join(device.label[-1] for device in devices.choose_several(text)) == labels
+        assert "".join(device.label[-1] for device in backends.choose_devices(text)) == labels
     for text, words in (("xpu:0,cpu", "mixes kinds"), ("xpu:0,xpu:2", "no device xpu:2"), ("xpu:0,", "unknown device")):
         with pytest.raises(BadInput, match=words):
-            devices.choose_several(text)
+            backends.choose_devices(text)
 
 
 @pytest.mark.service

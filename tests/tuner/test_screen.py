@@ -13,11 +13,10 @@ import triton
 from tests.support import DOUBLE, tuner, tuner_json
 from tests.xpu.support import needs_intel
 from tuner import shapes
-from tuner.measure import launches
+from tuner.backends import choose_target, triton_hooks
+from tuner.backends.intel import target as intel
+from tuner.backends.intel.block_loads import uses_block_loads
 from tuner.measure.station import Station
-from tuner.screen import intel
-from tuner.screen.block_loads import uses_block_loads
-from tuner.screen.job import choose_target
 from tuner.screen.screener import Screener
 from tuner_db import Screened, Screening, Store
 from tuner_kernels.registry import TEMPLATES
@@ -220,16 +219,16 @@ def test_an_installed_intel_triton_is_preferred(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     kernel = SimpleNamespace(fn=runpy.run_path(DOUBLE.split(":")[0], run_name="tests")["double_kernel"].fn)
     launch = functools.partial(print, kernel, *[torch.empty(64)] * 2, 64, BLOCK=64, grf_mode="256")
-    compiled = intel.Intel("pvc").compile(kernel, launch)
+    compiled = intel.IntelTarget("pvc").compile(kernel, launch)
     compiled.metadata.shared = 96
     monkeypatch.setitem(intel.backends, "intel", None)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(triton.runtime.driver, "_active", None)
 
-    target = intel.Intel("pvc")
+    target = intel.IntelTarget("pvc")
     target.open()
 
-    assert isinstance(triton.runtime.driver.active, launches._Driver)
+    assert isinstance(triton.runtime.driver.active, triton_hooks._Driver)
     assert os.environ["TRITON_INTEL_DEVICE_ARCH"] == "pvc"
     assert target.build(kernel, functools.partial(lambda warmup: compiled)) == intel.Usage(96, 256, 0, False, False)
 

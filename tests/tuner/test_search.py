@@ -15,8 +15,8 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support import DOUBLE, ROOT, processes_with, python, tuner, tuner_json, wait_until
 from tuner import templates
-from tuner.devices.base import DeviceInfo
-from tuner.devices.cpu import Interpreter
+from tuner.backends.base import DeviceInfo
+from tuner.backends.interpreter import Interpreter
 from tuner.search import job
 from tuner_db import Store
 from tuner_kernels import Hardware
@@ -53,7 +53,7 @@ def test_search_export_and_run_from_the_table(on):
     code = f"""
 import json, torch, tuner_kernels
 from torch.nn.functional import gelu, scaled_dot_product_attention as sdpa
-from tuner.measure.launches import intercepted
+from tuner.backends.triton_hooks import intercepted
 device = "cpu" if {"cpu" in on} else torch.accelerator.current_accelerator()
 sizes = (1, 40, 2, 16), (1, 40, 1, 16), (24, 32), (32, 32), (32,)
 q, k, a, w, bias = (torch.randn(size, device=device).bfloat16() for size in sizes)

@@ -13,8 +13,8 @@ import pytest
 from tests.support import store_winner, tuner
 from tests.tuner import faulty
 from tuner import shapes
+from tuner.backends import typical_card
 from tuner.errors import BadInput
-from tuner.screen.job import typical_card
 from tuner.serve import client, limits, service, vetting
 from tuner.serve.machine import Machine, Site
 from tuner_db import engine, finding

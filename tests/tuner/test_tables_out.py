@@ -12,10 +12,10 @@ import torch
 from tests.support import store_winner, tuner, tuner_json
 from tests.tuner import fake_xpu
 from tuner import shapes, verify
-from tuner.devices.base import DeviceInfo
+from tuner.backends import typical_card
+from tuner.backends.base import DeviceInfo
 from tuner.export import examine, fewer, nearby
 from tuner.measure import bench, runner, workshop
-from tuner.screen.job import typical_card
 from tuner.search import job
 from tuner_db import Outcome, Store
 from tuner_kernels import Template
@@ -166,7 +166,7 @@ def test_the_subset_is_the_best_or_in_a_large_choice_near_it(monkeypatch, most_s
 def test_verify_finds_wrong_and_regressed_rows_and_retunes_just_those(tmp_path, card, monkeypatch):
     searched(64, 256, 1024)
     exported(tmp_path)
-    monkeypatch.setattr("tuner.devices.choose", lambda text, timer: fake_xpu.HostXpu(0, "events"))
+    monkeypatch.setattr("tuner.backends.choose_device", lambda text, timer: fake_xpu.HostXpu(0, "events"))
     command = "verify", "t.json", "--kernel", SPEC, "--db", "new.db"
     assert [row["status"] for row in tuner_json(*command)["results"]] == ["ok"] * 3
 

@@ -12,8 +12,8 @@ import triton.language as tl
 from tests.support import DOUBLE, python, tuner, tuner_json
 from tests.tuner import fake_xpu
 from tests.tuner.fake_xpu import HostXpu, ScriptedXpu
-from tuner import devices, verify
-from tuner.devices import probe, profiler
+from tuner import backends, verify
+from tuner.backends import probe, profiler
 from tuner.errors import TimerError, TunerError
 from tuner.export import examine
 from tuner.measure.bench import alone
@@ -190,7 +190,7 @@ def test_the_interpreter_refuses_a_gpu_timer(command, tmp_path, monkeypatch):
 
 def test_the_timer_reaches_every_chosen_device(card):
     for text in ("auto", "xpu:all", "xpu:0,xpu:1"):
-        assert {device.timer for device in devices.choose_several(text, "events")} == {"events"}
+        assert {device.timer for device in backends.choose_devices(text, "events")} == {"events"}
 
 
 @pytest.fixture
@@ -237,8 +237,8 @@ def test_the_probes_kernel_compiles(tmp_path):
     code = """
 import torch
 from triton.backends.compiler import GPUTarget
-from tuner.devices import probe
-from tuner.measure.launches import compile_for, intercepted
+from tuner.backends import probe
+from tuner.backends.triton_hooks import compile_for, intercepted
 
 compile_for(GPUTarget("cuda", 90, 32))
 with intercepted(lambda kernel, kwargs, run: print("st.global" in run(warmup=True).asm["ptx"])):

@@ -13,8 +13,8 @@ from tests.tuner import fake_xpu
 from tests.tuner.test_loop import HARDWARE as NVIDIA
 from tests.tuner.test_loop import Track, configs, search  # noqa: F401
 from tuner import shapes
+from tuner.backends.triton_hooks import intercepted
 from tuner.errors import BadInput
-from tuner.measure.launches import intercepted
 from tuner.search import job, leads, space
 from tuner_db import Screened, Screening, Store
 from tuner_kernels import Hardware, Template, dispatch, fused_gemm

@@ -10,8 +10,8 @@ import time
 import torch
 from triton.backends.compiler import GPUTarget
 
-from tuner.devices.base import DeviceInfo
-from tuner.devices.cpu import Interpreter
+from tuner.backends.base import DeviceInfo
+from tuner.backends.interpreter import Interpreter
 from tuner_kernels import Hardware, Template
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tuner.measure.launches import intercepted
-from tuner.screen.intel import Intel
+from tuner.backends.intel.target import IntelTarget
+from tuner.backends.triton_hooks import intercepted
 
 # From the intel-opencl-rt wheel.
 LIBRARY = Path(sys.prefix, "lib", "libintelocl.so")
@@ -62,7 +62,7 @@ class CpuRuntime:
         # The CPU device shares this process's memory, so the stand-ins write here by address.
         self._report = np.zeros((len(RULES), 8), np.int64)
         self._programs = {}
-        self._target = Intel("pvc")
+        self._target = IntelTarget("pvc")
         self._target.open()
 
     def call(self, function, *args):

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from tuner import shapes
-from tuner.screen.intel import toolchain_folder
-from tuner.screen.job import typical_card
+from tuner.backends import typical_card
+from tuner.backends.intel.target import toolchain_folder
 from tuner_kernels.registry import TEMPLATES
 
 

@@ -8,9 +8,9 @@ import torch
 from tests.xpu.kernels import matmul
 from tests.xpu.support import default_config, needs_intel
 from tuner import shapes
-from tuner.measure.launches import intercepted
+from tuner.backends import choose_target
+from tuner.backends.triton_hooks import intercepted
 from tuner.measure.station import Station
-from tuner.screen.job import choose_target
 from tuner.screen.screener import Screener
 from tuner_kernels.registry import TEMPLATES
 

@@ -25,7 +25,7 @@ from tuner.cli import (
     shapes,
     verify,
 )
-from tuner.errors import TunerError, described
+from tuner.errors import TunerError, describe_error
 from tuner_db import StoreError
 
 _INTERRUPTED = 130
@@ -74,7 +74,7 @@ def _explained(error: Exception) -> tuple[str, int]:
             return str(error), 2
         case ModuleNotFoundError(name="triton"):
             return "Triton is not installed: install torch's build for your GPU, or with none `pip install triton`", 2
-    return f"{described(error)} (--debug shows the traceback)", 1
+    return f"{describe_error(error)} (--debug shows the traceback)", 1
 
 
 @click.group(cls=_Tuner, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

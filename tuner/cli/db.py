@@ -44,10 +44,10 @@ def merge(others: tuple[str, ...], db: str) -> None:
 @options.db
 def examine(kernel: str, device: str, max_configs: int | None, db: str) -> None:
     """The process in which `export` uses a device. It is not for users."""
-    from tuner import devices
+    from tuner import backends
     from tuner.export import examine
 
-    chosen = devices.choose(device)
+    chosen = backends.choose_device(device)
     # A graphics card that torch cannot use is no reason to start the interpreter.
     if device != "auto" or chosen.timing == "device":
         with display.progress() as watch:

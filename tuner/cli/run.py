@@ -22,9 +22,9 @@ from tuner_db import gist, spelled
 @options.as_json
 def command(device: str, timer: str | None, as_json: bool, **request: Any) -> None:
     """Compile, check and time one config, to reproduce a trial. Nothing is stored."""
-    from tuner import devices, reproduce
+    from tuner import backends, reproduce
 
-    chosen = devices.choose(device, timer)
+    chosen = backends.choose_device(device, timer)
     with display.progress():
         config, outcome = reproduce.run(reproduce.Request(**request), chosen)
     if as_json:

@@ -21,13 +21,13 @@ from tuner.errors import TunerError
 @options.as_json
 def command(as_json: bool, **request: Any) -> None:
     """Compile configs with no GPU, and list the shared memory, registers, spills and block loads of each."""
+    from tuner.backends.base import USAGE_FIELDS
     from tuner.screen import job
-    from tuner.screen.target import FIGURES
 
     with display.progress() as watch:
         update = watch(request["target"])
         screened = job.run(job.Request(**request), lambda done, total: update(done, total, math.inf))
-    figures = dict.fromkeys(FIGURES)
+    figures = dict.fromkeys(USAGE_FIELDS)
     rows = [{"config": each.config, **figures, **each.facts, "error": each.error or None} for each in screened]
     if as_json:
         display.print_json(rows)

@@ -19,9 +19,9 @@ from tuner.errors import TunerError
 @options.as_json
 def command(device: str, timer: str | None, slack: float, as_json: bool, **request: Any) -> None:
     """Check and time a table's rows again, after an upgrade. It exits 1 if one is wrong or has regressed."""
-    from tuner import devices, verify
+    from tuner import backends, verify
 
-    chosen = devices.choose(device, timer)
+    chosen = backends.choose_device(device, timer)
     with display.progress() as watch:
         verdicts = verify.run(verify.Request(slack=slack / 100, **request), chosen, watch)
     rows = [

@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from tuner import devices, shapes, templates
-from tuner.devices import xpu
-from tuner.devices.base import TIMERS, Device
+from tuner import backends, shapes, templates
+from tuner.backends.base import TIMERS, Device
+from tuner.backends.intel import device as xpu
 from tuner.doctor.report import StageResult
 from tuner.doctor.worker import DeviceChecks
-from tuner.errors import BadInput, NoDevice, TunerError, described
+from tuner.errors import BadInput, NoDevice, TunerError, describe_error
 from tuner.measure.bench import Bench, alone
 from tuner.measure.station import Station
 from tuner.search import space
@@ -56,7 +56,7 @@ def _run_stage(name: str, stage: Callable[[], str], needs: Sequence[StageResult]
         # A mistyped --device is bad input, and says nothing about the machine.
         if name == "driver" and isinstance(error, BadInput) and not isinstance(error, NoDevice):
             raise
-        message = str(error) if isinstance(error, TunerError) else described(error)
+        message = str(error) if isinstance(error, TunerError) else describe_error(error)
         return StageResult(name, "failed", message, time.monotonic() - start, failed_stage=name)
 
 
@@ -87,7 +87,7 @@ class Doctor:
         yield "lookup", ("export",), self.lookup
 
     def driver(self) -> str:
-        self._device: Device = devices.choose(self._wanted)
+        self._device: Device = backends.choose_device(self._wanted)
         self._size = _SIZES[self._device.timing]
         self._shape_text = f"m={self._size},n={self._size},k={self._size},dtype=fp16"
         environment = self._device.environment() | self._environment
@@ -96,7 +96,7 @@ class Doctor:
         return self._worker.ask("driver", timeout_s=_TIMEOUT_S)
 
     def ocloc(self) -> str:
-        if not isinstance(self._device, xpu.Xpu):
+        if not isinstance(self._device, xpu.XpuDevice):
             raise _Skipped("only Intel GPUs use it")
         if xpu.native_builds_disabled():
             raise _Skipped("TRITON_XPU_GEN_NATIVE_CODE turns it off")
@@ -136,7 +136,7 @@ class Doctor:
         return "the timing worker loaded the pool's binary"
 
     def grf_modes(self) -> str:
-        if not isinstance(self._device, xpu.Xpu):
+        if not isinstance(self._device, xpu.XpuDevice):
             raise _Skipped("only Intel GPUs have them")
         found, modes = [], self._bench.info.hardware.grf_modes
         # The larger register files allow at most 32 warps.
@@ -166,7 +166,7 @@ class Doctor:
     def _bench(self) -> Bench:
         device = self._device
         if len(self._working_timers) == 1:
-            device = devices.with_timer(device, self._working_timers[0])
+            device = backends.with_timer(device, self._working_timers[0])
         bench = self._stack.enter_context(alone(_KERNEL, device, _TIMEOUT_S, 1, self._environment))
         template = templates.load(_KERNEL)
         self._shape = shapes.parse(template, self._shape_text)

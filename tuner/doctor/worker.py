@@ -6,11 +6,11 @@ import torch
 import triton
 
 import tuner_kernels
-from tuner import devices
-from tuner.devices import probe
-from tuner.devices.base import Device
-from tuner.devices.cuda import Cuda
-from tuner.devices.xpu import Xpu
+from tuner import backends
+from tuner.backends import probe
+from tuner.backends.base import Device
+from tuner.backends.intel.device import XpuDevice
+from tuner.backends.nvidia import CudaDevice
 from tuner.errors import TunerError
 from tuner_kernels.vendors import hardware_of
 
@@ -38,14 +38,14 @@ class DeviceChecks:
         return f"Triton built its driver module, and sees {card.backend}:{card.arch} with {card.cores} cores"
 
     def ocloc(self) -> str:
-        assert isinstance(self._device, Xpu)
+        assert isinstance(self._device, XpuDevice)
         self._select()
         self._device.check_ocloc()
         return "a kernel that ocloc built loads and runs"
 
     def timer(self, method: str) -> str:
-        device = devices.with_timer(self._device, "events")
-        assert isinstance(device, Cuda | Xpu)
+        device = backends.with_timer(self._device, "events")
+        assert isinstance(device, CudaDevice | XpuDevice)
         info = device.open()
         if method == "events":
             found = f"{probe.time_kernel(device.gpu_timer, method):,.1f} us for a Triton kernel"

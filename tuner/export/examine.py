@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import as_completed
 
-from tuner import devices, templates
-from tuner.devices.base import Device
+from tuner import backends, templates
+from tuner.backends.base import Device
 from tuner.export import fewer, nearby, picks
 from tuner.export.picks import Pick
 from tuner.measure.bench import Bench, alone
@@ -32,7 +32,7 @@ def run(db: str, spec: str, device: Device, max_configs: int | None, watch: Call
         setups = {study.setup for study in store.studies(template.name) if not study.stale}
         # New times are stored beside the search's, so they must come from its timer. Models may differ in that.
         for timer in sorted({setup.timer for setup in setups if setup.timing == device.timing}):
-            with alone(spec, devices.with_timer(device, timer), _TIMEOUT_S) as bench:
+            with alone(spec, backends.with_timer(device, timer), _TIMEOUT_S) as bench:
                 if _check_rows(store, bench, template, max_configs, watch):
                     return
     log.warning("No row of %s was measured with this device and these versions, so none is checked.", spec)

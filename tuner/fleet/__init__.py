@@ -2,7 +2,7 @@
 
 import os
 
-from tuner import devices
+from tuner import backends
 from tuner.errors import BadInput
 from tuner.fleet.base import Fleet
 from tuner.fleet.local import Local
@@ -10,7 +10,7 @@ from tuner.fleet.local import Local
 
 def choose(device: str, ray: str | None = None, timer: str | None = None) -> Fleet:
     if ray is None:
-        return Local(devices.choose_several(device, timer))
+        return Local(backends.choose_devices(device, timer))
     # Ray prints the messages that it has held back as repeats when the process ends, into the results.
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
     try:

@@ -6,8 +6,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from tuner import devices
-from tuner.devices.base import DeviceInfo
+from tuner import backends
+from tuner.backends.base import DeviceInfo
 from tuner.errors import TunerError
 from tuner.fleet.luggage import Luggage
 from tuner.measure.bench import Bench, Track
@@ -52,7 +52,7 @@ class Actor:
             if self._bench is None:
                 luggage, kind, timeout_s, trials, share, timer = self._recipe
                 spec = luggage.unpack(Path(self._stack.enter_context(tempfile.TemporaryDirectory())))
-                device = devices.choose(kind, timer)
+                device = backends.choose_device(kind, timer)
                 shop = self._stack.enter_context(Workshop(spec, [device], timeout_s, trials, share=share))
                 self._bench = self._stack.enter_context(Bench(shop, device))
             return self._bench

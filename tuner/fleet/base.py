@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from tuner.devices.base import DeviceInfo
+from tuner.backends.base import DeviceInfo
 from tuner.measure.ceilings import Ceilings
 from tuner.search import loop
 from tuner_db import Setup

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import ray
 
-from tuner.devices.base import DeviceInfo
-from tuner.errors import BadInput, TunerError, described
+from tuner.backends.base import DeviceInfo
+from tuner.errors import BadInput, TunerError, describe_error
 from tuner.fleet import luggage
 from tuner.fleet.actor import Actor
 from tuner.measure.ceilings import Ceilings
@@ -127,7 +127,9 @@ class RemoteBench:
             return ray.get(call)
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", error)
-            raise cause if isinstance(cause, TunerError) else TunerError(f"{self.label}: {described(cause)}") from error
+            raise (
+                cause if isinstance(cause, TunerError) else TunerError(f"{self.label}: {describe_error(cause)}")
+            ) from error
 
 
 class RemoteTrack:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tuner.devices.base import Device
+from tuner.backends.base import Device
 from tuner.measure.bench import Bench
 from tuner.measure.workshop import Workshop
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, Self
 
-from tuner.devices.base import TIMERS, Device, DeviceInfo
+from tuner.backends.base import TIMERS, Device, DeviceInfo
 from tuner.errors import TunerError
 from tuner.measure.ceilings import Ceilings
 from tuner.measure.claim import Claim

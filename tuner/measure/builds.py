@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from typing import Any
 
-from tuner.devices.base import DeviceInfo
+from tuner.backends.base import DeviceInfo
 from tuner.errors import TunerError
 from tuner.measure.compiler import Unbuilt
 from tuner.measure.pool import Pool

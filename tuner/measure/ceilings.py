@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tuner.devices.base import Call, Device
+from tuner.backends.base import Call, Device
 
 _SIDE = 8192
 _COPY_BYTES = 2**30

@@ -6,7 +6,7 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
-from tuner.errors import TunerError, described
+from tuner.errors import TunerError, describe_error
 
 
 def serve(pipe: Connection) -> None:
@@ -26,7 +26,7 @@ def serve(pipe: Connection) -> None:
 
 def _portable(error: Exception) -> TunerError:
     """An error that the parent can unpickle, with this side's traceback for --debug."""
-    portable = type(error)(str(error)) if isinstance(error, TunerError) else TunerError(described(error))
+    portable = type(error)(str(error)) if isinstance(error, TunerError) else TunerError(describe_error(error))
     portable.add_note(traceback.format_exc())
     return portable
 

@@ -11,8 +11,8 @@ import triton
 from triton.runtime.cache import triton_key
 
 from tuner import templates
-from tuner.errors import described
-from tuner.measure.launches import compile_for, intercepted
+from tuner.backends.triton_hooks import compile_for, intercepted
+from tuner.errors import describe_error
 from tuner_db import Outcome
 from tuner_kernels.template import Config, Shape
 from tuner_kernels.vendors import grf
@@ -42,7 +42,7 @@ class Compiler:
             try:
                 self._inputs = meta_inputs(self._template.inputs, shape)
             except Exception as error:
-                self._inputs = Unbuilt(described(error), reached_compiler=False)
+                self._inputs = Unbuilt(describe_error(error), reached_compiler=False)
 
     def build(self, config: Config, shared_limit: int) -> Outcome | Unbuilt:
         if isinstance(self._inputs, Unbuilt):
@@ -59,7 +59,7 @@ class Compiler:
             with intercepted(only_compile):
                 self._template.launch(grf.spelled(dict(config), triton.__version__), *self._inputs)
         except Exception as error:
-            return Unbuilt(described(error), reached_compiler=bool(kernels))
+            return Unbuilt(describe_error(error), reached_compiler=bool(kernels))
         seconds = time.perf_counter() - start
         shared = max((kernel.metadata.shared for kernel in kernels), default=0)
         if message := over_limit(shared, shared_limit):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from tuner.errors import BadInput, described
+from tuner.errors import BadInput, describe_error
 from tuner.measure.check import Expected
 from tuner.measure.compiler import as_tuple
 from tuner_kernels import Template
@@ -130,4 +130,4 @@ def _blamed(template: Template, field: str) -> Iterator[None]:
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise BadInput(f"the shape's {field} cannot fit the device: use a smaller shape, or free its memory") from error
     except Exception as error:
-        raise BadInput(f"`{field}` of template {template.name} failed ({described(error)}): mend it") from error
+        raise BadInput(f"`{field}` of template {template.name} failed ({describe_error(error)}): mend it") from error

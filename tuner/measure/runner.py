@@ -9,10 +9,10 @@ import torch
 import triton
 
 from tuner import templates
-from tuner.devices.base import Call, Device, DeviceInfo
-from tuner.errors import TimerError, with_causes
+from tuner.backends.base import Call, Device, DeviceInfo
+from tuner.backends.triton_hooks import intercepted
+from tuner.errors import TimerError, describe_with_causes
 from tuner.measure import ceilings, turns
-from tuner.measure.launches import intercepted
 from tuner.measure.problem import Problem, poisoned
 from tuner.measure.watch import Watch
 from tuner_db import Outcome, Setup
@@ -108,7 +108,7 @@ class Runner:
                 try:
                     call()
                 except Exception as error:
-                    failed[name] = with_causes(error)
+                    failed[name] = describe_with_causes(error)
             names = [name for name in peers if name not in failed]
             ours()
             self._reset = self._problem.restorer()
@@ -140,7 +140,7 @@ class Runner:
 
     def _failure(self, error: Exception) -> Outcome:
         if self._device.is_fault(error):
-            return Outcome("crash", self._phase, with_causes(error))
+            return Outcome("crash", self._phase, describe_with_causes(error))
         if isinstance(error, TimerError):
             raise TimerError(f"{error}: try the other --timer, and run `tuner doctor`") from error
-        return Outcome("invalid", self._phase, with_causes(error))
+        return Outcome("invalid", self._phase, describe_with_causes(error))

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tuner.devices.base import LIGHT_US, Call
+from tuner.backends.base import SHORT_KERNEL_US, Call
 
 _LIGHT_RUNS = 32
 
@@ -18,7 +18,9 @@ class Pace(NamedTuple):
 
     def runs(self, us: float) -> int:
         """In one turn. The wipes between them are part of its time."""
-        return min(int(self.turn_s * 1e6 / (us + LIGHT_US)) + 1, self.most_runs if us > LIGHT_US else _LIGHT_RUNS)
+        return min(
+            int(self.turn_s * 1e6 / (us + SHORT_KERNEL_US)) + 1, self.most_runs if us > SHORT_KERNEL_US else _LIGHT_RUNS
+        )
 
 
 # A power-limited card takes about 100 ms to find a kernel's own clocks. Finalists get that long, since the fastest

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tuner.devices.base import Device
-from tuner.measure.launches import main_launch
+from tuner.backends.base import Device
+from tuner.backends.triton_hooks import main_launch
 from tuner_kernels.template import Config
 
 _OPTIONS = ("num_warps", "num_stages")
@@ -43,6 +43,6 @@ class Watch:
         kwargs, compiled = main_launch(self._launches, config)
         if compiled is None:
             return facts | {"options": {name: kwargs[name] for name in _OPTIONS if name in kwargs}}
-        loaded = device.facts(compiled)
+        loaded = device.kernel_metadata(compiled)
         options = {name: getattr(compiled.metadata, name) for name in _OPTIONS} | loaded.get("options", {})
         return facts | loaded | {"shared": compiled.metadata.shared, "options": options}

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Self
 
-from tuner.devices.base import Device, DeviceInfo
+from tuner.backends.base import Device, DeviceInfo
 from tuner.measure.builds import Builds
 from tuner.measure.compiler import Compiler
 from tuner.measure.pool import Pool, room_for_workers

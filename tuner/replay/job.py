@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from tuner import shapes, templates
+from tuner.backends import typical_card
 from tuner.errors import BadInput
 from tuner.replay import landscape
 from tuner.replay.landscape import Row
-from tuner.screen.job import typical_card
 from tuner.search import leads, loop, space
 from tuner.search.budget import EFFORTS, Budget
 from tuner.search.candidates import Candidates

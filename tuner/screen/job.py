@@ -8,21 +8,15 @@ from concurrent.futures import as_completed
 from dataclasses import dataclass, field
 
 from tuner import shapes, templates
-from tuner.errors import unknown
+from tuner.backends import choose_target
+from tuner.backends.base import USAGE_FIELDS
 from tuner.measure.pool import Pool, room_for_workers
-from tuner.screen.amd import Amd
-from tuner.screen.intel import Intel
-from tuner.screen.nvidia import Nvidia
 from tuner.screen.screener import Screener
-from tuner.screen.target import FIGURES, Target
 from tuner.search import space
 from tuner_db import Outcome, Screened, Screening, Store, canonical
-from tuner_kernels import Hardware
 from tuner_kernels.template import Config
 
 log = logging.getLogger(__name__)
-
-_VENDORS: dict[str, type[Intel | Nvidia | Amd]] = {"xpu": Intel, "cuda": Nvidia, "hip": Amd}
 
 
 @dataclass(frozen=True)
@@ -35,23 +29,6 @@ class Request:
     timeout_s: float = 300.0
     settings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     seed: int = 0
-
-
-def choose_target(text: str) -> Target:
-    vendor, arch = _parsed(text)
-    return vendor(arch)
-
-
-def typical_card(text: str) -> Hardware:
-    vendor, arch = _parsed(text)
-    return vendor.card(arch)
-
-
-def _parsed(text: str) -> tuple[type[Intel | Nvidia | Amd], str]:
-    backend, _, arch = text.lower().partition(":")
-    if backend not in _VENDORS or arch not in _VENDORS[backend].archs:
-        raise unknown("target", text, (f"{name}:{arch}" for name, kind in _VENDORS.items() for arch in kind.archs))
-    return _VENDORS[backend], arch
 
 
 def run(request: Request, progress: Callable[[int, int], None]) -> list[Screened]:
@@ -76,7 +53,7 @@ def run(request: Request, progress: Callable[[int, int], None]) -> list[Screened
             for found, entries in stored
             for each in entries
             # Failures are compiled again, and so are rows from before a figure was added.
-            if found == screening and each.facts.keys() >= set(FIGURES)
+            if found == screening and each.facts.keys() >= set(USAGE_FIELDS)
         }
 
         def screen(config: Config) -> Screened:

@@ -10,10 +10,10 @@ import triton
 from triton.runtime.cache import triton_key
 
 from tuner import templates
-from tuner.errors import BadInput, described, with_causes
+from tuner.backends.base import Target, Usage
+from tuner.backends.triton_hooks import intercepted, main_launch
+from tuner.errors import BadInput, describe_error, describe_with_causes
 from tuner.measure.compiler import meta_inputs, over_limit
-from tuner.measure.launches import intercepted, main_launch
-from tuner.screen.target import Target, Usage
 from tuner_db import Outcome
 from tuner_kernels.template import Config, Shape
 from tuner_kernels.vendors import grf
@@ -28,7 +28,7 @@ class Screener:
             self._inputs = meta_inputs(self._template.inputs, shape)
         except Exception as error:
             raise BadInput(
-                f"`inputs` fails on meta tensors ({described(error)}): screening needs it to work"
+                f"`inputs` fails on meta tensors ({describe_error(error)}): screening needs it to work"
             ) from error
         target.open()
         triton_key()
@@ -48,7 +48,7 @@ class Screener:
             with intercepted(build):
                 self._template.launch(grf.spelled(dict(config), triton.__version__), *self._inputs)
         except Exception as error:
-            return Outcome("invalid", "compile", with_causes(error))
+            return Outcome("invalid", "compile", describe_with_causes(error))
         if not built:
             return Outcome("invalid", "compile", "`launch` started no Triton kernel")
         problem = over_limit(max(usage.shared for _, usage in built), self._target.hardware.shared_bytes)

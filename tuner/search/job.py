@@ -6,7 +6,7 @@ import queue
 import threading
 from collections.abc import Sequence
 
-from tuner.devices.base import Device
+from tuner.backends.base import Device
 from tuner.fleet.base import Fleet, Seat
 from tuner.fleet.local import Local
 from tuner.search.budget import Budget

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Protocol
 
-from tuner.devices.base import LIGHT_US
+from tuner.backends.base import SHORT_KERNEL_US
 from tuner.search import final
 from tuner.search.agenda import Agenda, reached
 from tuner.search.budget import Budget
@@ -85,7 +85,7 @@ def _conclude(store: Store, study: Study, space: SearchSpace, track: Track, budg
             store.record_final(study.id, dataclasses.replace(held, reach=reach))
         return
     entrants = [trial for trial in study.trials if space.allows(trial.config)]
-    most = effort.finalists if effort and track.best_us > LIGHT_US else final.MOST_ENTRANTS
+    most = effort.finalists if effort and track.best_us > SHORT_KERNEL_US else final.MOST_ENTRANTS
     if finalists := final.hold(track, entrants, space.default, lambda *trial: store.record(study.id, *trial), most):
         store.record_final(study.id, Final(finalists, space.default, study.trials[-1].finished_at, reach))
 

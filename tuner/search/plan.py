@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tuner import shapes, templates
-from tuner.devices.base import DeviceInfo
+from tuner.backends.base import DeviceInfo
 from tuner.errors import BadInput
 from tuner.search import limits, space
 from tuner.search.budget import EFFORTS, Budget

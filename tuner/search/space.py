@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tuner.errors import BadInput, described, unknown
+from tuner.errors import BadInput, describe_error, unknown_name
 from tuner.search.candidates import Candidates
 from tuner_kernels import Hardware, Template
 from tuner_kernels.template import Config, Shape, Value
@@ -54,7 +54,7 @@ def cost_of(template: Template, hardware: Hardware, config: Config, shape: Shape
     try:
         estimate = float(template.cost(config, shape, hardware)) if template.cost else 1.0
     except Exception as error:
-        raise BadInput(f"`cost` of template {template.name} failed ({described(error)}): mend it") from error
+        raise BadInput(f"`cost` of template {template.name} failed ({describe_error(error)}): mend it") from error
     if not estimate > 0:
         raise BadInput(f"`cost` of template {template.name} gives {estimate} for {config}: make it positive")
     return estimate
@@ -68,7 +68,7 @@ def _blamed(template: Template) -> Iterator[None]:
         raise
     except Exception as error:
         raise BadInput(
-            f"the space of template {template.name} cannot be built ({described(error)}): mend it"
+            f"the space of template {template.name} cannot be built ({describe_error(error)}): mend it"
         ) from error
 
 
@@ -104,7 +104,7 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
     names = {name.lower(): name for name in knobs}
     for given, texts in settings.items():
         if given.lower() not in names:
-            raise unknown("knob", given, knobs)
+            raise unknown_name("knob", given, knobs)
         name = names[given.lower()]
         knobs[name] = list(texts) if name == grf.KNOB else [parse_value(name, text, knobs[name]) for text in texts]
     for name, values in knobs.items():

@@ -11,7 +11,7 @@ import time
 import urllib.parse
 from typing import Any
 
-from tuner.errors import BadInput, TunerError, described
+from tuner.errors import BadInput, TunerError, describe_error
 from tuner.serve import limits
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Client:
             except (ssl.SSLCertVerificationError, http.client.InvalidURL) as error:
                 raise BadInput(f"cannot use {self.url} ({error}): check --server") from error
             except (OSError, http.client.HTTPException) as error:
-                cause = described(error)
+                cause = describe_error(error)
             if away_since is None:
                 away_since = time.monotonic()
                 if self._patience_s > _FIRST_PATIENCE_S:

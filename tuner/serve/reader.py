@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner import templates
-from tuner.errors import BadInput, unknown
+from tuner.errors import BadInput, unknown_name
 from tuner.serve import vetting
 from tuner_db import canonical
 from tuner_kernels import Template
@@ -91,7 +91,7 @@ class Reader:
                 return template
         if ":" in name or "/" in name or name.endswith(".py"):
             raise BadInput(f"a server runs no file that a request names: choose from {', '.join(self._templates)}")
-        raise unknown("kernel", name, self._templates)
+        raise unknown_name("kernel", name, self._templates)
 
     def _register(self, spec: str) -> None:
         template = templates.load(spec)

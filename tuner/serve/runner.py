@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Any
 
-from tuner.errors import TunerError, described
+from tuner.errors import TunerError, describe_error
 from tuner.measure.worker import Worker, WorkerLost
 from tuner.serve.catalogue import Catalogue
 from tuner.serve.machine import Site
@@ -61,7 +61,7 @@ class Runner:
                     continue
             except Exception as error:
                 # A job that was taken falls silent, and is taken again.
-                log.warning("The queue is held up, and will be tried again: %s", described(error))
+                log.warning("The queue is held up, and will be tried again: %s", describe_error(error))
                 self._wake.wait(10 * _POLL_S)
             self._wake.wait(_POLL_S)
 

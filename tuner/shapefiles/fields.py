@@ -3,7 +3,7 @@
 from typing import Any
 
 from tuner import shapes
-from tuner.errors import BadInput, unknown
+from tuner.errors import BadInput, unknown_name
 from tuner.shapefiles import cells, columns
 from tuner.shapefiles.source import Pairs, Row, Source
 from tuner_kernels import Key, Template
@@ -75,7 +75,7 @@ def _completed(template: Template, given: Pairs, delimiter: str) -> Shape:
     names: dict[str, str] = {}
     for name, value in given:
         if (key := columns.key_for(template, name)) is None:
-            raise unknown(f"{template.name} shape key", name, keys)
+            raise unknown_name(f"{template.name} shape key", name, keys)
         value = _translated(name, keys[key], cells.plain(name, keys[key], value, delimiter))
         value = shapes.value_of(key, keys[key], value)
         if values.setdefault(key, value) != value:

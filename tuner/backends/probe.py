@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tuner.devices.timing import GpuTimer
+from tuner.backends.gpu_timer import GpuTimer
 from tuner.errors import TimerError, TunerError
 
 _BLOCK = 1024

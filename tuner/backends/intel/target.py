@@ -11,18 +11,17 @@ import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import triton
-from elftools.elf.elffile import ELFFile
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 
+from tuner.backends.base import Usage
+from tuner.backends.intel.block_loads import uses_block_loads
+from tuner.backends.triton_hooks import compile_for
 from tuner.errors import BadInput
-from tuner.measure.launches import compile_for
-from tuner.screen.block_loads import uses_block_loads
-from tuner.screen.target import Usage
 from tuner_kernels import Hardware
 from tuner_kernels.vendors import grf
 
@@ -48,11 +47,11 @@ def toolchain_folder() -> Path:
     return Path(os.environ.get("TUNER_XPU_TOOLCHAIN") or Path(cache, "tuner", "xpu-toolchain")).absolute()
 
 
-class Intel:
-    archs = tuple(_CARDS)
+class IntelTarget:
+    archs: ClassVar[tuple[str, ...]] = tuple(_CARDS)
 
-    def __init__(self, name: str) -> None:
-        self._card, self.hardware = _CARDS[name], self.card(name)
+    def __init__(self, arch: str) -> None:
+        self._card, self.hardware = _CARDS[arch], self.card(arch)
         folder, self._installed = toolchain_folder(), "intel" in backends
         self._python = folder / "venv" / "bin" / "python"
         self._ocloc = shutil.which(folder / "ocloc") or shutil.which("ocloc")
@@ -70,9 +69,9 @@ class Intel:
             self.compiler += f" ({self._card.ocloc_device})"
 
     @staticmethod
-    def card(name: str) -> Hardware:
-        card = _CARDS[name]
-        return Hardware("xpu", f"xpu:{name}", card.arch, card.cores, 128 * 1024, 64, grf_modes=("128", "256"))
+    def card(arch: str) -> Hardware:
+        card = _CARDS[arch]
+        return Hardware("xpu", f"xpu:{arch}", card.arch, card.cores, 128 * 1024, 64, grf_modes=("128", "256"))
 
     def open(self) -> None:
         if self._installed:
@@ -149,11 +148,11 @@ class Intel:
 
 
 class _OfflineCompiler:
-    """A process that runs intel_offline.py. It stays for the next kernel, and is replaced if it crashes."""
+    """A process that runs offline_compiler.py. It stays for the next kernel, and is replaced if it crashes."""
 
     def __init__(self, python: Path) -> None:
         # Isolated, so that this environment's Triton stays out of its way.
-        self._command = [str(python), "-I", str(Path(__file__).with_name("intel_offline.py"))]
+        self._command = [str(python), "-I", str(Path(__file__).with_name("offline_compiler.py"))]
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - lives as long as this process
         self._process: Any = None
 
@@ -180,6 +179,9 @@ _offline_compiler = functools.cache(_OfflineCompiler)
 
 
 def _notes(binary: bytes) -> str:
+    # Imported here, since a search does not need it.
+    from elftools.elf.elffile import ELFFile
+
     elf: Any = ELFFile(io.BytesIO(binary))
     for symbol in elf.get_section_by_name(".symtab").iter_symbols():
         if symbol["st_shndx"] == "SHN_UNDEF" and symbol.name and not symbol.name.startswith("__INTEL_"):

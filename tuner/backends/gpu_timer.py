@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tuner.devices import profiler
-from tuner.devices.base import LIGHT_US, Call
-from tuner.errors import TimerError, described
+from tuner.backends import profiler
+from tuner.backends.base import SHORT_KERNEL_US, Call
+from tuner.errors import TimerError, describe_error
 
 _FLUSH_BYTES = 256 * 2**20
 _IDLE_S = 0.25
@@ -69,7 +69,7 @@ class GpuTimer:
             try:
                 return [start.elapsed_time(end) * 1e3 for start, end in queued]
             except RuntimeError as error:
-                raise TimerError(f"the events timer failed ({described(error)})") from error
+                raise TimerError(f"the events timer failed ({describe_error(error)})") from error
 
         def alone() -> float:
             # From idle, one flush is seldom lead enough for Python.
@@ -78,7 +78,10 @@ class GpuTimer:
         # A run reads up to 1 µs longer with others queued behind it, which counts against whichever rival launches
         # quicker. So short runs go one at a time. Long ones must follow each other, to keep the card under load.
         first = alone()
-        return [first, *(batch(count - 1, _FLUSHES) if first > LIGHT_US else (alone() for _ in range(count - 1)))]
+        return [
+            first,
+            *(batch(count - 1, _FLUSHES) if first > SHORT_KERNEL_US else (alone() for _ in range(count - 1))),
+        ]
 
     def _queue_ahead(self, call: Call, reset: Call, flushes: Sequence[int]) -> tuple[Any, Any]:
         # As few flushes as will do: a power-limited card rests during them, and then runs faster than it can keep up.

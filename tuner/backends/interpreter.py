@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tuner.devices.base import Call, DeviceInfo
+from tuner.backends.base import Call, DeviceInfo
 from tuner.errors import BadInput
 from tuner_kernels.vendors import hardware_of
 
@@ -50,7 +50,7 @@ class Interpreter:
             times.append((time.perf_counter() - start) * 1e6)
         return times
 
-    def facts(self, kernel: Any) -> dict[str, Any]:
+    def kernel_metadata(self, kernel: Any) -> dict[str, Any]:
         return {}
 
     def is_fault(self, error: BaseException) -> bool:

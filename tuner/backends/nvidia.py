@@ -1,21 +1,29 @@
 """NVIDIA GPUs, and AMD's under ROCm's torch."""
 
+import functools
 import re
+import subprocess
+import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import triton
+from triton.backends.compiler import GPUTarget
 
-from tuner.devices import probe
-from tuner.devices.base import Call, DeviceInfo
-from tuner.devices.timing import GpuTimer
+from tuner.backends import probe
+from tuner.backends.base import Call, DeviceInfo, Usage
+from tuner.backends.gpu_timer import GpuTimer
+from tuner.backends.triton_hooks import compile_for
+from tuner_kernels import Hardware
 from tuner_kernels.vendors import hardware_of
 
 _WARM_S = 0.025
+# The multiprocessors of a typical card, and the KiB of shared memory that a program may use.
+_CARDS = {"80": (108, 163), "86": (84, 99), "89": (142, 99), "90": (132, 227), "100": (148, 227), "120": (170, 99)}
 
 
-class Cuda:
+class CudaDevice:
     timing = "device"
 
     def __init__(self, index: int, timer: str | None = None) -> None:
@@ -53,7 +61,7 @@ class Cuda:
     def time(self, call: Call, count: int, reset: Call) -> list[float]:
         return self.gpu_timer.time(call, count, reset)
 
-    def facts(self, kernel: Any) -> dict[str, Any]:
+    def kernel_metadata(self, kernel: Any) -> dict[str, Any]:
         # Triton counts spills in 32-bit words.
         return {"regs": kernel.n_regs, "spills": 4 * kernel.n_spills}
 
@@ -74,3 +82,29 @@ def _driver_version() -> str:
         if found := re.search(r"(?:Kernel Module.*?\s|libcuda\.so\.)(\d{3,}\.[\d.]+)", text):
             return found[1]
     return f"CUDA {torch.version.cuda}"
+
+
+class NvidiaTarget:
+    archs: ClassVar[tuple[str, ...]] = tuple(_CARDS)
+
+    def __init__(self, arch: str) -> None:
+        self.hardware = self.card(arch)
+        self.compiler = triton.__version__
+
+    @staticmethod
+    def card(arch: str) -> Hardware:
+        cores, shared_kib = _CARDS[arch]
+        return Hardware("cuda", f"cuda:{arch}", arch, cores, shared_kib * 1024, 32, descriptors=int(arch) >= 90)
+
+    def open(self) -> None:
+        compile_for(GPUTarget("cuda", int(self.hardware.arch), 32))
+
+    def build(self, kernel: Any, launch: functools.partial[Any]) -> Usage:
+        compiled = launch(warmup=True)
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(compiled.asm["cubin"])
+            cubin.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+            ((regs, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))
+        matrix_unit = re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", compiled.asm["ptx"])
+        return Usage(compiled.metadata.shared, int(regs), int(stack), bool(matrix_unit))

@@ -2,18 +2,18 @@
 
 import functools
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tuner.measure.launches import compile_for
-from tuner.screen.target import Usage
+from tuner.backends.base import Usage
+from tuner.backends.triton_hooks import compile_for
 from tuner_kernels import Hardware
 
 
-class Amd:
-    archs = ("gfx942",)
+class AmdTarget:
+    archs: ClassVar[tuple[str, ...]] = ("gfx942",)
 
     def __init__(self, arch: str) -> None:
         self.hardware = self.card(arch)

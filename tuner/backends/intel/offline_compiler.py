@@ -35,7 +35,7 @@ def _prepare_triton() -> None:
     # The backend would build a SYCL library only to name the architecture.
     parser = SimpleNamespace(parse_device_arch=lambda _: "")
     backends["intel"].compiler.__init__.__globals__["compile_module_from_src"] = lambda *_: parser
-    _import("intel_descriptors", Path(__file__).with_name("intel_descriptors.py")).install()
+    _import("offline_descriptors", Path(__file__).with_name("offline_descriptors.py")).install()
     # A scheduling hint that newer kernels give.
     start_range = tl.range.__init__
     tl.range.__init__ = lambda self, *args, flatten=False, **kwargs: start_range(self, *args, **kwargs)

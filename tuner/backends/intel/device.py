@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import triton
 
-from tuner.devices import probe
-from tuner.devices.base import Call, DeviceInfo
-from tuner.devices.timing import GpuTimer
-from tuner.errors import TunerError, described, with_causes
+from tuner.backends import probe
+from tuner.backends.base import Call, DeviceInfo
+from tuner.backends.gpu_timer import GpuTimer
+from tuner.errors import TunerError, describe_error, describe_with_causes
 from tuner_db import gist
 from tuner_kernels.vendors import hardware_of
 
@@ -23,7 +23,7 @@ _LOST = re.compile(r"DEVICE_LOST|DEVICE_REQUIRES_RESET|0x70000001")
 _GRF_FLAG = re.compile(r"-cl-intel-(\d+)-GRF-per-thread")
 
 
-class Xpu:
+class XpuDevice:
     """Workers inherit ZE_AFFINITY_MASK and ONEAPI_DEVICE_SELECTOR unchanged, so `index` means the same in them."""
 
     timing = "device"
@@ -73,7 +73,7 @@ class Xpu:
     def time(self, call: Call, count: int, reset: Call) -> list[float]:
         return self.gpu_timer.time(call, count, reset)
 
-    def facts(self, kernel: Any) -> dict[str, Any]:
+    def kernel_metadata(self, kernel: Any) -> dict[str, Any]:
         # `n_regs` only echoes the build flag, and up to Triton 3.8 is 0 for 512. With no flag the driver uses 128.
         flag = _GRF_FLAG.search(kernel.metadata.build_flags)
         regs = int(flag[1]) if flag else kernel.n_regs or 128
@@ -82,7 +82,7 @@ class Xpu:
 
     def is_fault(self, error: BaseException) -> bool:
         # Triton raises IntelGPUError for a build that failed too, which harms nothing.
-        if _LOST.search(with_causes(error)):
+        if _LOST.search(describe_with_causes(error)):
             return True
         try:
             torch.xpu.synchronize()
@@ -99,7 +99,7 @@ class Xpu:
             probe.compile_and_launch(x, generate_native_code=True)
             torch.xpu.synchronize()
         except Exception as error:
-            raise TunerError(f"ocloc cannot build for this device ({gist(described(error))})") from error
+            raise TunerError(f"ocloc cannot build for this device ({gist(describe_error(error))})") from error
 
     def _enable_native_builds(self) -> list[str]:
         """Turns native builds on if ocloc works and the user has not turned them off. Returns warnings."""

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType
 
-from tuner.devices.base import Call
-from tuner.errors import TimerError, described
+from tuner.backends.base import Call
+from tuner.errors import TimerError, describe_error
 
 Interval = tuple[int, int]  # start and end, in nanoseconds
 
@@ -78,4 +78,4 @@ def _as_timer_error() -> Iterator[None]:
     try:
         yield
     except (AssertionError, RuntimeError) as error:
-        raise TimerError(f"the profiler failed ({described(error)})") from error
+        raise TimerError(f"the profiler failed ({describe_error(error)})") from error

@@ -1,0 +1,1 @@
+"""Intel GPUs. docs/xpu.md says which parts have been checked, and how."""
