@@ -27,7 +27,7 @@ lint: $(VENV)/.service
 	$(VENV)/bin/mypy
 
 $(VENV)/.service: $(VENV)/.installed
-	$(VENV)/bin/pip install -q -e '.[postgres,ray,serve]' httpx
+	$(VENV)/bin/pip install -q -e '.[postgres,ray,serve]'
 	touch $@
 
 # Intel's OpenCL CPU runtime, which exists only for x86-64.

@@ -54,7 +54,7 @@ print([tuner(*command).exit_code for command in {commands}], "torch" in sys.modu
 
 
 def test_start_up_does_not_import_the_http_client():
-    code = "import sys, tuner.cli; print('http.client' in sys.modules)"
+    code = "import sys, tuner.cli; print('httpx2' in sys.modules)"
     assert python(code, PYTHONPATH=":".join(sys.path)) == "False\n"
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import http.server
 import json
+import socket
 import sys
 import threading
 from unittest import mock
@@ -14,7 +15,7 @@ from tests.support import store_winner, tuner
 from tests.tuner import faulty
 from tuner import shapes
 from tuner.backends import typical_card
-from tuner.errors import BadInput
+from tuner.errors import BadInput, TunerError
 from tuner.serve import client, limits, service, vetting
 from tuner.serve.machine import Machine, Site
 from tuner_db import engine, finding
@@ -189,6 +190,23 @@ def test_the_client_waits_for_a_server_but_follows_no_redirect(monkeypatch):
         result = tuner("search", "--server", url, "--kernel", "gemm", "--shape", "8x8x8")
     assert result.exit_code == 2 and "redirects" in result.stderr
     assert [token for token, _ in asked] == ["Bearer secret"] * 2
+
+
+def test_the_client_uses_no_proxy(monkeypatch):
+    with scripted() as (proxy, proxied), scripted((429, {"error": "full"})) as (url, asked):
+        monkeypatch.delenv("no_proxy", raising=False)
+        monkeypatch.delenv("NO_PROXY", raising=False)
+        monkeypatch.setenv("http_proxy", proxy)
+        result = tuner("search", "--server", url, "--kernel", "gemm", "--shape", "8x8x8")
+    assert (result.stderr, len(asked), proxied) == ("error: full\n", 1, [])
+
+
+def test_the_client_names_why_a_server_is_unreachable(monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_CONTACT_WAIT_S", 0)
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        with pytest.raises(TunerError, match=r"cannot reach .* \(ConnectionRefusedError"):
+            client.Client(f"http://127.0.0.1:{not_listening.getsockname()[1]}").call("GET", "/v1/jobs")
 
 
 def test_the_client_reads_files_itself(tmp_path):

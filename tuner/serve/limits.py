@@ -1,7 +1,11 @@
 """What one request may ask for."""
 
+import os
+import re
+
 from tuner.errors import BadInput
 
+TOKEN_VARIABLE = "TUNER_TOKEN"
 MOST_BODY_BYTES = 2**20
 MOST_SHAPES = 1000
 MOST_OPEN_JOBS = 100
@@ -13,6 +17,14 @@ class Refused(BadInput):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+def read_token() -> str | None:
+    """Returns the shared secret from the environment, or None if there is none."""
+    text = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not re.fullmatch(r"[ -~]*", text):
+        raise BadInput(f"${TOKEN_VARIABLE} cannot be sent in a header: use printable ASCII")
+    return text or None
 
 
 def check_body(size: int) -> None:

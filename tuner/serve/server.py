@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tuner.errors import BadInput
-from tuner.serve import client
+from tuner.serve import limits
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +29,9 @@ def run(
     allowed_hosts: Sequence[str],
     timer: str | None = None,
 ) -> None:
-    token = client.token()
+    token = limits.read_token()
     # Templates and compilers have no use for it, and what they print can reach a client.
-    os.environ.pop(client.TOKEN_VARIABLE, None)
+    os.environ.pop(limits.TOKEN_VARIABLE, None)
     family, address = _resolved(host, port)
     local = ipaddress.ip_address(address[0]).is_loopback
     if not (local or token):
