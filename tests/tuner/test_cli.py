@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from tests.support import ROOT, store_winner, tuner
 from tuner import shapes, templates
-from tuner.cli import main
+from tuner.cli import display, main
 from tuner.errors import BadInput
 from tuner.search import limits
 
@@ -81,3 +81,10 @@ def test_a_heading_is_bold_up_to_its_marks_whatever_the_device_is_called(tmp_pat
 def test_a_stray_url_is_quoted_without_its_password():
     result = tuner("best", "postgresql://me:secret@127.0.0.1/db")
     assert (result.exit_code, "me@127.0.0.1" in result.stderr, "secret" in result.stderr) == (2, True, False)
+
+
+def test_a_table_keeps_text_as_it_is_and_is_never_cut(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    text = "[bold]x[/bold] :smile: [/oops] " + "y=1, " * 100 + "z"
+    display.print_table("><", [("count", "shape"), (7, text)])
+    assert capsys.readouterr().out == f"count  shape\n    7  {text}\n"

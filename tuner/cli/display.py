@@ -5,22 +5,40 @@ import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
 
 from tuner import results
 from tuner_db import Study, gist, spelled
 
 _LOG_EVERY_S = 5
+_UNLIMITED_WIDTH = 10**6
 
 
 def print_json(value: Any) -> None:
+    """Prints a value as indented JSON."""
     click.echo(json.dumps(value, indent=2))
+
+
+def print_table(justify: str, rows: Sequence[Sequence[object]]) -> None:
+    """Prints rows as aligned columns. `justify` has "<" or ">" for each column.
+
+    Cells are plain text, never markup. No line is wrapped or cut, so that the output can be piped to `grep`.
+    """
+    columns = (Column(justify="left" if side == "<" else "right", no_wrap=True) for side in justify)
+    table = Table(*columns, box=None, show_header=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    console = Console(width=_UNLIMITED_WIDTH)
+    for line in console.render_lines(table, pad=False):
+        click.echo("".join(segment.text for segment in line).rstrip())
 
 
 def bold(text: str) -> str:
@@ -46,34 +64,35 @@ def print_suite(found: dict[str, Any]) -> None:
         table.append([row["label"], f"{row['us']:,.1f}", rate, f"{row['share_of_ceiling']:.0%}", *ratios])
     means = found["geomean"]
     table.append(["geomean", "", "", "", *(f"{means[name]:.3f}x" if name in means else "-" for name in peers)])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     click.echo(f"{found['device']}: ceilings {ceilings['tflops']:,.0f} TFLOP/s and {ceilings['gb_per_s']:,.0f} GB/s")
-    for label, *cells in table:
-        click.echo("  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
+    print_table("<" + ">" * (3 + len(peers)), table)
     click.echo("A ratio is the peer's time over ours.")
 
 
 def print_replay(found: dict[str, Any]) -> None:
-    click.echo(f"{'regret':>7} {'p90':>6} {'trials':>7}  shape")
-    for row in (*found["shapes"], found | {"shape": "all"}):
-        click.echo(f"{row['regret']:>7.3f} {row['p90']:>6.3f} {row['trials']:>7.1f}  {row['shape']}")
+    rows = [*found["shapes"], found | {"shape": "all"}]
+    cells = [(f"{row['regret']:.3f}", f"{row['p90']:.3f}", f"{row['trials']:.1f}", row["shape"]) for row in rows]
+    print_table(">>><", [("regret", "p90", "trials", "shape"), *cells])
     click.echo("Regret is the time found over the optimum.")
 
 
 def print_verdicts(rows: list[dict[str, Any]]) -> None:
+    table = []
     for row in sorted(rows, key=lambda row: row["status"] != "ok"):
         time_us = f"  {row['us']:,.2f} us" if row["us"] else ""
         reason = f"  ({row['reason']})" if row["reason"] else ""
-        click.echo(f"{row['status']:<10}{row['kernel']} {spelled(row['shape'])}{time_us}{reason}")
+        table.append((row["status"], f"{row['kernel']} {spelled(row['shape'])}{time_us}{reason}"))
+    print_table("<<", table)
 
 
 def print_screened(rows: list[dict[str, Any]]) -> None:
-    click.echo(f"{'shared B':>9} {'regs':>5} {'spill B':>8} {'matrix':>7} {'block loads':>12}  config")
+    table = [("shared B", "regs", "spill B", "matrix", "block loads", "config")]
     for row in sorted(rows, key=lambda row: (bool(row["error"]), row["spills"] or 0)):
         shared, regs, spills = ("-" if row[name] is None else row[name] for name in ("shared", "regs", "spills"))
         matrix, block = ({True: "yes", False: "no", None: "-"}[row[name]] for name in ("matrix_unit", "block_loads"))
         error = f"  ({gist(row['error'])})" if row["error"] else ""
-        click.echo(f"{shared:>9} {regs:>5} {spills:>8} {matrix:>7} {block:>12}  {spelled(row['config'])}{error}")
+        table.append((shared, regs, spills, matrix, block, f"{spelled(row['config'])}{error}"))
+    print_table(">>>>><", table)
 
 
 @contextlib.contextmanager
