@@ -118,7 +118,7 @@ class Card:
         target = GPUTarget("xpu", {"arch": self.properties.get("arch")}, 32)
         patch.setattr(triton.runtime.driver, "_active", SimpleNamespace(get_current_target=lambda: target))
         patch.setattr(xpu, "hardware_of", lambda device: vendors.hardware_of.__wrapped__(torch.device("xpu")))
-        patch.setattr(xpu, "_WARM_S", 0.001)
+        patch.setattr(xpu, "_WARMUP_S", 0.001)
         patch.setattr(gpu_timer, "_FLUSH_BYTES", 1024)
         patch.setattr(gpu_timer.GpuTimer, "flush_l2", lambda _: self._flush())
         patch.setattr(probe.increment_kernel, "run", self._run_probe)

@@ -131,7 +131,9 @@ def test_the_offline_compiler_is_kept_after_an_error_and_replaced_after_a_crash(
 
     def error_of(name, code):
         (file := tmp_path / f"{name}.py").write_text(f"import os\n{code}")
-        return compiler.ask({"target": {}, "packages": {}, "module": name, "file": str(file), "kernel": "k"})["error"]
+        return compiler.compile({"target": {}, "packages": {}, "module": name, "file": str(file), "kernel": "k"})[
+            "error"
+        ]
 
     first, second = (error_of(name, "raise ValueError(os.getpid())").split()[-1] for name in "ab")
     assert first == second

@@ -1,4 +1,4 @@
-"""Screens for AMD GPUs, from the assembly's own notes."""
+"""AMD GPUs: the offline target. They run through `nvidia.CudaDevice`, since ROCm's torch calls them `cuda`."""
 
 import functools
 import re
@@ -13,6 +13,8 @@ from tuner_kernels import Hardware
 
 
 class AmdTarget:
+    """A `Target` that reads register counts from the metadata in the AMDGCN assembly."""
+
     archs: ClassVar[tuple[str, ...]] = ("gfx942",)
 
     def __init__(self, arch: str) -> None:

@@ -12,27 +12,32 @@ from tuner.errors import TimerError, describe_error
 
 _FLUSH_BYTES = 256 * 2**20
 _IDLE_S = 0.25
-_FLUSHES = (1, 2, 8, 64)
-_ATTEMPTS = 8
+# How many flushes to queue before a run, tried in order until they outlast the launch overhead.
+_FLUSH_COUNTS = (1, 2, 8, 64)
+_MAX_ATTEMPTS = 8
 
 
 class GpuTimer:
-    """`backend` is "cuda" or "xpu". `method` is "events" or "profiler", and one result never mixes the two."""
+    """Times calls on one GPU, and flushes its L2 cache before each run.
 
-    def __init__(self, backend: str, device: str, cache_bytes: int, warm_s: float) -> None:
+    `backend` is "cuda" or "xpu". `method` is "events" or "profiler", and one result never mixes the two.
+    """
+
+    def __init__(self, backend: str, device: str, cache_bytes: int, warmup_s: float) -> None:
         self.method = "events"
         self.flush_buffer = torch.empty(max(_FLUSH_BYTES, 2 * cache_bytes) // 4, dtype=torch.int32, device=device)
         self._backend, self._gpu = backend, getattr(torch, backend)
-        self._warm_s = warm_s
+        self._warmup_s = warmup_s
         self._busy_until = -_IDLE_S
 
     def flush_l2(self) -> None:
+        """Evicts the L2 cache by overwriting a buffer that is larger than it."""
         self.flush_buffer.zero_()
 
     def time(self, call: Call, count: int, reset: Call) -> list[float]:
-        """Warms the clocks if the device was idle, then returns `count` times in microseconds."""
+        """Returns `count` times in microseconds. If the device was idle, first runs `call` to raise its clocks."""
         if time.monotonic() - self._busy_until > _IDLE_S:
-            end = time.monotonic() + self._warm_s
+            end = time.monotonic() + self._warmup_s
             while time.monotonic() < end:
                 reset()
                 self.flush_l2()
@@ -46,7 +51,7 @@ class GpuTimer:
         """Returns `count` times with no warm-up. A time that is missing or not positive is taken again."""
         timer = self._with_profiler if method == "profiler" else self._with_events
         times: list[float] = []
-        for _ in range(_ATTEMPTS):
+        for _ in range(_MAX_ATTEMPTS):
             times += [us for us in timer(call, count - len(times), reset) if us > 0]
             if len(times) == count:
                 return times
@@ -61,7 +66,7 @@ class GpuTimer:
         return profiler.time_runs(self._backend, call, count, before)
 
     def _with_events(self, call: Call, count: int, reset: Call) -> list[float]:
-        """Queues each run while the device is still busy with a flush, so that it never waits for Python."""
+        """Times runs with events. Each is queued while a flush is still running, so launch overhead is not counted."""
 
         def batch(runs: int, flushes: Sequence[int]) -> list[float]:
             queued = [self._queue_ahead(call, reset, flushes) for _ in range(runs)]
@@ -71,20 +76,21 @@ class GpuTimer:
             except RuntimeError as error:
                 raise TimerError(f"the events timer failed ({describe_error(error)})") from error
 
-        def alone() -> float:
-            # From idle, one flush is seldom lead enough for Python.
-            return batch(1, _FLUSHES[1:])[0]
+        def single_run() -> float:
+            # On an idle device, a single flush usually ends before Python has queued the launch.
+            return batch(1, _FLUSH_COUNTS[1:])[0]
 
-        # A run reads up to 1 µs longer with others queued behind it, which counts against whichever rival launches
-        # quicker. So short runs go one at a time. Long ones must follow each other, to keep the card under load.
-        first = alone()
+        # A run measures up to 1 µs longer with others queued behind it, which penalises the config that launches
+        # faster. So short kernels are timed one run at a time. Long ones run back to back, to keep the GPU under load.
+        first = single_run()
         return [
             first,
-            *(batch(count - 1, _FLUSHES) if first > SHORT_KERNEL_US else (alone() for _ in range(count - 1))),
+            *(batch(count - 1, _FLUSH_COUNTS) if first > SHORT_KERNEL_US else (single_run() for _ in range(count - 1))),
         ]
 
     def _queue_ahead(self, call: Call, reset: Call, flushes: Sequence[int]) -> tuple[Any, Any]:
-        # As few flushes as will do: a power-limited card rests during them, and then runs faster than it can keep up.
+        """Queues one run behind enough flushes that the GPU is still busy, and returns its start and end events."""
+        # Use as few as possible: a power-limited GPU recovers during a flush, then runs above its sustained speed.
         for count in flushes:
             start, end = self._gpu.Event(enable_timing=True), self._gpu.Event(enable_timing=True)
             reset()
@@ -95,5 +101,5 @@ class GpuTimer:
             end.record()
             if not start.query():
                 break
-        # A call that synchronises can never be got ahead of, and is timed as it is.
+        # If `call` synchronises, no number of flushes is enough, and the last attempt is used.
         return start, end

@@ -1,4 +1,4 @@
-"""Triton's interpreter. It proves configs correct; its times say nothing about a GPU."""
+"""Triton's CPU interpreter, for use without a GPU."""
 
 import os
 import time
@@ -12,6 +12,8 @@ from tuner_kernels.vendors import hardware_of
 
 
 class Interpreter:
+    """A `Device` that runs kernels in Triton's interpreter. It checks results, but its times predict no GPU's."""
+
     timing = "interpreter"
     label = torch_device = "cpu"
     timer: str | None = None

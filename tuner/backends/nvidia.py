@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, and AMD's under ROCm's torch."""
+"""NVIDIA GPUs: the device and the offline target."""
 
 import functools
 import re
@@ -18,12 +18,14 @@ from tuner.backends.triton_hooks import compile_for
 from tuner_kernels import Hardware
 from tuner_kernels.vendors import hardware_of
 
-_WARM_S = 0.025
-# The multiprocessors of a typical card, and the KiB of shared memory that a program may use.
+_WARMUP_S = 0.025
+# By compute capability: a typical card's SM count, and the KiB of shared memory that one program may use.
 _CARDS = {"80": (108, 163), "86": (84, 99), "89": (142, 99), "90": (132, 227), "100": (148, 227), "120": (170, 99)}
 
 
 class CudaDevice:
+    """A `Device` for a GPU that torch calls `cuda`: NVIDIA's, or AMD's under ROCm. It times with events by default."""
+
     timing = "device"
 
     def __init__(self, index: int, timer: str | None = None) -> None:
@@ -41,7 +43,7 @@ class CudaDevice:
         device = torch.device(self.torch_device)
         torch.cuda.set_device(device)
         card, hardware = torch.cuda.get_device_properties(device), hardware_of(device)
-        self.gpu_timer = GpuTimer("cuda", self.torch_device, card.L2_cache_size, _WARM_S)
+        self.gpu_timer = GpuTimer("cuda", self.torch_device, card.L2_cache_size, _WARMUP_S)
         warnings = probe.select_profiler(self.gpu_timer, required=True) if self.timer == "profiler" else []
         return DeviceInfo(
             hardware=hardware,
@@ -66,7 +68,7 @@ class CudaDevice:
         return {"regs": kernel.n_regs, "spills": 4 * kernel.n_spills}
 
     def is_fault(self, error: BaseException) -> bool:
-        # A fault is sticky: every later call fails with it.
+        # A CUDA fault is sticky: every later call on the context fails too.
         try:
             torch.cuda.synchronize()
         except RuntimeError:
@@ -85,6 +87,8 @@ def _driver_version() -> str:
 
 
 class NvidiaTarget:
+    """A `Target` that reads registers and spills from the cubin, with the cuobjdump that Triton bundles."""
+
     archs: ClassVar[tuple[str, ...]] = tuple(_CARDS)
 
     def __init__(self, arch: str) -> None:

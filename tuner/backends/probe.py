@@ -1,4 +1,4 @@
-"""The start-up probe: runs a real Triton kernel, and checks the profiler's time for it against that of events."""
+"""The start-up probe: times a small Triton kernel with the profiler and with events, and checks that they agree."""
 
 import functools
 from typing import Any
@@ -11,18 +11,20 @@ from tuner.backends.gpu_timer import GpuTimer
 from tuner.errors import TimerError, TunerError
 
 _BLOCK = 1024
-_RUNS, _ATTEMPTS = 5, 3
+_RUNS, _MAX_ATTEMPTS = 5, 3
 # Wide enough for clocks that are still rising. A kernel counted twice, or with the flush before it, is off by 50%.
 _TOLERANCE = 0.2
 
 
 @triton.jit
 def increment_kernel(x_ptr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Adds 1 to one block of `x`, in place."""
     pointers = x_ptr + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(pointers, tl.load(pointers) + 1)
 
 
 def launch(x: torch.Tensor, **options: Any) -> None:
+    """Launches the probe kernel, which adds 1 to each element of `x`."""
     increment_kernel[(len(x) // _BLOCK,)](x, _BLOCK, **options)
 
 
@@ -41,7 +43,7 @@ def time_kernel(timer: GpuTimer, method: str) -> float:
 
 def check_profiler(timer: GpuTimer) -> tuple[float, float | None]:
     """Returns the kernel's time from the profiler, and from events if those work. Raises TimerError if they differ."""
-    for _ in range(_ATTEMPTS):
+    for _ in range(_MAX_ATTEMPTS):
         profiled_us = time_kernel(timer, "profiler")
         try:
             events_us = time_kernel(timer, "events")

@@ -19,7 +19,7 @@ _SPAN = "tuner::timed_call"
 
 
 def time_runs(backend: str, call: Call, count: int, before: Call) -> list[float]:
-    """Returns each run's time in microseconds, leaving out runs of which the profiler lost a record."""
+    """Returns each run's time in microseconds, leaving out any run for which the profiler lost a record."""
     runs = record_runs(backend, call, count, before)
     usual = statistics.median_high(map(len, runs)) if runs else 0
     return [busy_us(run) for run in runs if run and len(run) >= usual and all(start < end for start, end in run)]
@@ -42,7 +42,7 @@ def record_runs(backend: str, call: Call, count: int, before: Call) -> list[list
         with _as_timer_error():
             session.__exit__(None, None, None)
     assert session.kineto_results is not None
-    # The raw events, since torch's parsed ones take longer to build than the runs took.
+    # Use the raw events: torch takes longer to parse them than the runs took.
     return _group_by_run(session.kineto_results.events())
 
 

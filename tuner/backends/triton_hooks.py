@@ -1,4 +1,4 @@
-"""Steps between a template's `launch` and Triton."""
+"""Hooks into Triton: intercepting kernel launches, and compiling without a device."""
 
 import contextlib
 import functools
@@ -8,16 +8,16 @@ from typing import Any
 import triton
 from triton.runtime.interpreter import InterpretedFunction
 
-# (the kernel, the launch's keyword arguments, a function that carries it out, or with `warmup=True` only compiles it)
+# Takes the kernel, the launch's keyword arguments, and the real launch, which only compiles if given `warmup=True`.
 Handler = Callable[[Any, dict[str, Any], functools.partial[Any]], Any]
 
 
 @contextlib.contextmanager
 def intercepted(handler: Handler) -> Iterator[None]:
-    """Hands every kernel launch in the block to `handler`."""
+    """Calls `handler` in place of every Triton kernel launch inside the `with` block."""
     originals = {kind: kind.run for kind in (triton.JITFunction, InterpretedFunction)}
 
-    def through(original: Callable[..., Any]) -> Callable[..., Any]:
+    def hooked(original: Callable[..., Any]) -> Callable[..., Any]:
         def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
             return handler(
                 kernel, kwargs, functools.partial(original, kernel, *args, grid=grid, warmup=warmup, **kwargs)
@@ -26,7 +26,7 @@ def intercepted(handler: Handler) -> Iterator[None]:
         return run
 
     for kind, original in originals.items():
-        kind.run = through(original)
+        kind.run = hooked(original)
     try:
         yield
     finally:
@@ -35,12 +35,12 @@ def intercepted(handler: Handler) -> Iterator[None]:
 
 
 def main_launch(launches: list[tuple[dict[str, Any], Any]], config: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    """Of (keyword arguments, anything) pairs, the one that was given most of the config."""
+    """Picks a template's main kernel from (keyword arguments, value) pairs: the one passed the most config knobs."""
     return max(launches, key=lambda launch: len(launch[0].keys() & config), default=({}, None))
 
 
 class _Driver:
-    """Answers the few questions that compiling asks of a driver, without opening a device."""
+    """A Triton driver with only the methods that compiling calls. It opens no device."""
 
     def __init__(self, target: Any) -> None:
         self._target = target
@@ -57,5 +57,5 @@ class _Driver:
 
 
 def compile_for(target: Any) -> None:
-    """From now on this process compiles for `target`, and can launch nothing."""
+    """Makes this process's Triton compile for a `GPUTarget`. The process can no longer launch kernels."""
     triton.runtime.driver.set_active(_Driver(target))

@@ -18,7 +18,7 @@ Graph = dict[str, set[str]]
 
 
 class _Origin(enum.IntEnum):
-    """Where in a loop a value comes from. One that is computed from several takes the highest."""
+    """Where in a loop a value comes from. A value computed from several takes their highest origin."""
 
     NONE = 0
     ORDINARY_LOAD = 1
@@ -27,9 +27,9 @@ class _Origin(enum.IntEnum):
 
 
 def uses_block_loads(llir: str) -> bool:
-    """Whether every main loop loads DPAS operands with 2D block loads, and none with ordinary loads.
+    """Returns whether every main loop loads DPAS operands with 2D block loads, and none with ordinary loads.
 
-    Operands that are loaded before the loop, or computed from an earlier product, count neither way.
+    Operands that are loaded before the loop, or computed by an earlier DPAS, are ignored.
     """
     functions = re.findall(r"^define .*?\n(.*?)^\}", llir, re.MULTILINE | re.DOTALL)
     found = [_operand_origins(loop) for function in functions for loop in _main_loops(function)]
@@ -37,21 +37,21 @@ def uses_block_loads(llir: str) -> bool:
 
 
 def _main_loops(function: str) -> list[list[str]]:
-    """The instructions of each main loop, or of the whole function if its DPAS are in no loop."""
+    """Returns the instructions of each main loop, or of the whole function if its DPAS are in no loop."""
     parts = re.split(r"^([\w.$-]+):.*$", function, flags=re.MULTILINE)
     blocks = {label: text for label, text in zip(["", *parts[1::2]], parts[::2], strict=True) if text.strip()}
     successors = {label: set(re.findall(r"label %([\w.$-]+)", text)) for label, text in blocks.items()}
     loops = _natural_loops(successors)
-    products = [label for label, text in blocks.items() if _DPAS.search(text)]
-    around = ([loop for loop in loops if label in loop] for label in products)
+    dpas_blocks = [label for label, text in blocks.items() if _DPAS.search(text)]
+    around = ([loop for loop in loops if label in loop] for label in dpas_blocks)
     innermost = {min(each, key=len) for each in around if each}
-    if products and not innermost:
+    if dpas_blocks and not innermost:
         innermost = {frozenset(blocks)}
     return [[line for label in blocks if label in loop for line in blocks[label].splitlines()] for loop in innermost]
 
 
 def _natural_loops(successors: Graph) -> list[frozenset[str]]:
-    """The blocks of each loop. The graph's first block is its entry."""
+    """Returns the blocks of each loop. The graph's first block is its entry."""
     predecessors: Graph = {label: set() for label in successors}
     for label, targets in successors.items():
         for target in targets:
@@ -74,11 +74,11 @@ def _reachable(graph: Graph, starts: Iterable[str], avoiding: str) -> set[str]:
 
 
 def _operand_origins(loop: list[str]) -> set[_Origin]:
-    """The origins of the operands of the loop's DPAS."""
+    """Returns the origins of the operands of the loop's DPAS."""
     origins: dict[str, _Origin] = {}
     operands: set[_Origin] = set()
     shared = _Origin.NONE
-    # A value may wait for the next iteration, then pass through shared memory, and then wait again.
+    # Four passes follow a value across an iteration, through shared memory, and across another iteration.
     for _ in range(4):
         operands, in_shared_memory = set(), set()
         for line in loop:
@@ -101,6 +101,6 @@ def _operand_origins(loop: list[str]) -> set[_Origin]:
                 origin = shared
             if result:
                 origins[result] = origin
-        # Addresses are not followed, so if an ordinary load goes to shared memory, any read there may be of it.
+        # Addresses are not tracked, so once an ordinary load is stored to shared memory, any read may return it.
         shared = max(in_shared_memory, key=lambda each: (each == _Origin.ORDINARY_LOAD, each), default=_Origin.NONE)
     return operands

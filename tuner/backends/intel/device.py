@@ -1,4 +1,4 @@
-"""Intel GPUs. docs/xpu.md says what of this has been verified, and how."""
+"""Runs and times kernels on an Intel GPU. It has not run on one: docs/xpu.md says what has been checked instead."""
 
 import os
 import re
@@ -18,13 +18,16 @@ from tuner_kernels.vendors import hardware_of
 # With this on, Triton runs ocloc as it compiles. Otherwise the driver makes native code at load, one kernel at a time.
 _NATIVE_CODE = "TRITON_XPU_GEN_NATIVE_CODE"
 # Intel's cards reach full speed after 200 to 400 ms of work.
-_WARM_S = 0.3
-_LOST = re.compile(r"DEVICE_LOST|DEVICE_REQUIRES_RESET|0x70000001")
+_WARMUP_S = 0.3
+_DEVICE_LOST = re.compile(r"DEVICE_LOST|DEVICE_REQUIRES_RESET|0x70000001")
 _GRF_FLAG = re.compile(r"-cl-intel-(\d+)-GRF-per-thread")
 
 
 class XpuDevice:
-    """Workers inherit ZE_AFFINITY_MASK and ONEAPI_DEVICE_SELECTOR unchanged, so `index` means the same in them."""
+    """A `Device` for one Intel card or tile. It times with the profiler by default.
+
+    Workers inherit ZE_AFFINITY_MASK and ONEAPI_DEVICE_SELECTOR unchanged, so `index` means the same device in them.
+    """
 
     timing = "device"
 
@@ -48,9 +51,9 @@ class XpuDevice:
         torch.xpu.set_device(self._index)
         card = torch.xpu.get_device_properties(self._index)
         target = triton.runtime.driver.active.get_current_target()
-        # Older releases of torch do not say.
+        # Older releases of torch lack this property.
         cache_bytes = getattr(card, "last_level_cache_size", 0)
-        self.gpu_timer = GpuTimer("xpu", self.torch_device, cache_bytes, _WARM_S)
+        self.gpu_timer = GpuTimer("xpu", self.torch_device, cache_bytes, _WARMUP_S)
         warnings = self._enable_native_builds()
         if self.timer != "events":
             warnings += probe.select_profiler(self.gpu_timer, required=self.timer == "profiler")
@@ -77,12 +80,12 @@ class XpuDevice:
         # `n_regs` only echoes the build flag, and up to Triton 3.8 is 0 for 512. With no flag the driver uses 128.
         flag = _GRF_FLAG.search(kernel.metadata.build_flags)
         regs = int(flag[1]) if flag else kernel.n_regs or 128
-        # Spills are in bytes here.
+        # Unlike NVIDIA's backend, Intel's counts spills in bytes.
         return {"regs": regs, "spills": kernel.n_spills, "options": {"grf_mode": str(regs)}}
 
     def is_fault(self, error: BaseException) -> bool:
-        # Triton raises IntelGPUError for a build that failed too, which harms nothing.
-        if _LOST.search(describe_with_causes(error)):
+        # Triton raises IntelGPUError for a failed build too, which leaves the device usable.
+        if _DEVICE_LOST.search(describe_with_causes(error)):
             return True
         try:
             torch.xpu.synchronize()
@@ -91,7 +94,7 @@ class XpuDevice:
         return False
 
     def check_ocloc(self) -> None:
-        """Builds a kernel with ocloc and runs it. An ocloc older than the card fails here, and not on every config."""
+        """Builds a kernel with ocloc and runs it. One too old for the card fails here, and not on every config."""
         if not shutil.which("ocloc"):
             raise TunerError("ocloc is not on the PATH")
         try:
@@ -115,4 +118,5 @@ class XpuDevice:
 
 
 def native_builds_disabled() -> bool:
+    """Returns whether TRITON_XPU_GEN_NATIVE_CODE is set to turn off ocloc builds."""
     return os.environ.get(_NATIVE_CODE, "1").lower() not in ("1", "true", "on", "yes", "y")

@@ -1,6 +1,6 @@
-"""Compiles captured launches to SPIR-V. It runs in the offline toolchain: Triton XPU 3.3, no torch, and no tuner.
+"""A script that compiles launches to SPIR-V, in the offline toolchain's Python: Triton XPU 3.3, no torch, no tuner.
 
-It reads pickled requests from stdin until that ends, and pickles an answer to stdout for each.
+It reads pickled requests from stdin until end of file, and pickles a response to stdout for each.
 """
 
 import functools
@@ -21,8 +21,8 @@ from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 
 
-class _Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Stands in for what this environment lacks, so that a file with host code in it can still be imported."""
+class _MockImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Mocks the modules that this environment lacks, so that a kernel file with host code can be imported."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         return importlib.util.spec_from_loader(name, self, is_package=True)
@@ -36,7 +36,7 @@ def _prepare_triton() -> None:
     parser = SimpleNamespace(parse_device_arch=lambda _: "")
     backends["intel"].compiler.__init__.__globals__["compile_module_from_src"] = lambda *_: parser
     _import("offline_descriptors", Path(__file__).with_name("offline_descriptors.py")).install()
-    # A scheduling hint that newer kernels give.
+    # Accept and ignore `flatten`, a scheduling hint from later Triton versions.
     start_range = tl.range.__init__
     tl.range.__init__ = lambda self, *args, flatten=False, **kwargs: start_range(self, *args, **kwargs)
 
@@ -50,20 +50,20 @@ def _import(name: str, file: Path) -> ModuleType:
 
 
 def _load_kernel(request: dict[str, Any]) -> Any:
-    absent, file = _Absent(), Path(request["file"])
-    # A package's __init__ is skipped, since it leads to host code.
+    mocks, file = _MockImporter(), Path(request["file"])
+    # A package's __init__ is skipped, since it imports host code.
     for name, folders in request["packages"].items():
         if name not in sys.modules:
             sys.modules[name] = ModuleType(name)
             sys.modules[name].__path__ = folders
-            absent.exec_module(sys.modules[name])
+            mocks.exec_module(sys.modules[name])
     if "." not in request["module"] and str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
-    sys.meta_path.append(absent)
+    sys.meta_path.append(mocks)
     try:
         kernel = getattr(_import(request["module"], file), request["kernel"])
     finally:
-        sys.meta_path.remove(absent)
+        sys.meta_path.remove(mocks)
     while not isinstance(kernel, triton.JITFunction):
         kernel = kernel.fn
     return kernel
@@ -82,10 +82,10 @@ def _argument(value: Any) -> Any:
 
 def _compile(request: dict[str, Any]) -> dict[str, Any]:
     target = GPUTarget("xpu", request["target"], 32)
-    answers = {"get_current_target": lambda: target, "get_current_device": int, "get_current_stream": int}
-    triton.runtime.driver.set_active(SimpleNamespace(**answers))
+    methods = {"get_current_target": lambda: target, "get_current_device": int, "get_current_stream": int}
+    triton.runtime.driver.set_active(SimpleNamespace(**methods))
     kernel = _load_kernel(request)
-    # The kernel would remember its last target, and keep every binary.
+    # Otherwise the kernel would reuse its last target, and keep every binary in memory.
     kernel.device_caches.clear()
     kwargs = {name: _argument(value) for name, value in request["kwargs"].items()}
     compiled = kernel.run(*_argument(request["args"]), grid=None, warmup=True, **kwargs)
@@ -96,7 +96,7 @@ def _compile(request: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _explain(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     if not isinstance(error, triton.CompilationError):
         return "".join(traceback.format_exception(error))
     # The innermost error is the one that says what is wrong.
@@ -106,18 +106,19 @@ def _explain(error: BaseException) -> str:
 
 
 def main() -> None:
-    # What a kernel's file or the compiler prints must stay out of the answers.
-    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
+    """Serves compile requests until stdin is closed."""
+    # What a kernel's file or the compiler prints must stay out of the responses.
+    requests, responses = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     _prepare_triton()
     while requests.peek():
         request = pickle.load(requests)
         try:
-            answer = _compile(request)
+            response = _compile(request)
         except Exception as error:
-            answer = {"error": _explain(error)}
-        pickle.dump(answer, answers)
-        answers.flush()
+            response = {"error": _describe_error(error)}
+        pickle.dump(response, responses)
+        responses.flush()
 
 
 if __name__ == "__main__":

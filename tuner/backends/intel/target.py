@@ -1,4 +1,4 @@
-"""Screens for Intel GPUs: a Triton makes SPIR-V, and ocloc makes the native binary that the figures are read from."""
+"""Compiles for an Intel GPU that is absent: Triton makes SPIR-V, and ocloc makes the native binary."""
 
 import functools
 import io
@@ -39,15 +39,18 @@ _CARDS = {
     "b60": _Card("bmg", 0xE211, 20, "bmg"),  # Arc Pro B60
     "b70": _Card("bmg", 0xE223, 32, "bmg-g31"),  # Arc Pro B70
 }
-_SET_UP = "run scripts/xpu-toolchain from the tuner's source, or point $TUNER_XPU_TOOLCHAIN at its folder"
+_TOOLCHAIN_FIX = "run scripts/xpu-toolchain from the tuner's source, or point $TUNER_XPU_TOOLCHAIN at its folder"
 
 
 def toolchain_folder() -> Path:
+    """Returns the folder in which scripts/xpu-toolchain installs the offline toolchain."""
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get("TUNER_XPU_TOOLCHAIN") or Path(cache, "tuner", "xpu-toolchain")).absolute()
 
 
 class IntelTarget:
+    """A `Target` that compiles with Intel's Triton if that is installed, and otherwise with the offline toolchain."""
+
     archs: ClassVar[tuple[str, ...]] = tuple(_CARDS)
 
     def __init__(self, arch: str) -> None:
@@ -57,15 +60,17 @@ class IntelTarget:
         self._ocloc = shutil.which(folder / "ocloc") or shutil.which("ocloc")
         offline = [path.name.split("-")[1] for path in folder.glob("venv/lib/*/site-packages/triton_xpu-*.dist-info")]
         if not (self._installed or offline):
-            raise BadInput(f"Intel's Triton is not installed, and there is no offline toolchain in {folder}: {_SET_UP}")
+            raise BadInput(
+                f"Intel's Triton is not installed, and there is no offline toolchain in {folder}: {_TOOLCHAIN_FIX}"
+            )
         if not self._ocloc:
-            raise BadInput(f"Intel's ocloc is not on the PATH: install intel-ocloc, or {_SET_UP}")
+            raise BadInput(f"Intel's ocloc is not on the PATH: install intel-ocloc, or {_TOOLCHAIN_FIX}")
         self._triton = triton.__version__ if self._installed else offline[0].removesuffix(".dist")
         ocloc_version = subprocess.run([self._ocloc, "--version"], capture_output=True, text=True).stdout.strip()
-        # Never just Triton's version: on a card it is the driver, and not this ocloc, that makes the native code.
+        # Naming ocloc keeps these results apart from a real card's, where the driver may make the native code.
         self.compiler = f"triton-xpu {self._triton}, ocloc {ocloc_version}"
         if self._card.ocloc_device != self._card.arch:
-            # Figures are stored by architecture, and this keeps those of its chips apart.
+            # Results are stored by architecture, so the chip's name keeps two chips of one architecture apart.
             self.compiler += f" ({self._card.ocloc_device})"
 
     @staticmethod
@@ -76,31 +81,31 @@ class IntelTarget:
     def open(self) -> None:
         if self._installed:
             os.environ |= {"TRITON_INTEL_DEVICE_ARCH": self.hardware.arch, "TRITON_XPU_GEN_NATIVE_CODE": "0"}
-        # Offline too, because a launch may ask which target it is for.
-        compile_for(GPUTarget("xpu", self._description(), 32))
+        # Needed with the offline toolchain too, because a launcher may ask Triton for the current target.
+        compile_for(GPUTarget("xpu", self._device_properties(), 32))
 
     def build(self, kernel: Any, launch: functools.partial[Any]) -> Usage:
         compiled = self.compile(kernel, launch)
-        # The flags are Triton's own, so the figures show whether it understood the GRF mode.
-        notes = _notes(self._native(compiled.asm["spv"], compiled.metadata.build_flags))
-        # A value that is zero or false is left out of the notes.
-        sizes = {name: int(size) for name, size in re.findall(r"\b(grf_count|spill_size):\s+(\d+)", notes)}
+        # Using Triton's own flags shows whether it understood the GRF mode.
+        ze_info = _read_ze_info(self._run_ocloc(compiled.asm["spv"], compiled.metadata.build_flags))
+        # A value that is zero or false is left out of the section.
+        sizes = {name: int(size) for name, size in re.findall(r"\b(grf_count|spill_size):\s+(\d+)", ze_info)}
         return Usage(
             shared=compiled.metadata.shared,
             regs=sizes["grf_count"],
             spills=sizes.get("spill_size", 0),
-            matrix_unit=bool(re.search(r"has_dpas:\s+true", notes)),
+            matrix_unit=bool(re.search(r"has_dpas:\s+true", ze_info)),
             block_loads=uses_block_loads(compiled.asm["llir"]),
         )
 
     def compile(self, kernel: Any, launch: functools.partial[Any]) -> Any:
-        """Compiles a launch as far as SPIR-V. The result has the `asm`, `metadata` and `src.signature` of Triton's."""
+        """Compiles a launch as far as SPIR-V. The result has Triton's `asm`, `metadata` and `src.signature`."""
         return launch(warmup=True) if self._installed else self._compile_offline(kernel, launch)
 
-    def _description(self) -> dict[str, Any]:
-        """What the backend would have asked of a card. Versions name the same abilities differently."""
-        abilities = ["subgroup_matrix_multiply_accumulate", "subgroup_matrix_multiply_accumulate_tensor_float32"]
-        abilities += ("subgroup_2d_block_io", "2d_block_io", "bfloat16_conversion", "bfloat16_conversions", "fp64")
+    def _device_properties(self) -> dict[str, Any]:
+        """Returns the properties that Triton would query from a real card, under each Triton version's names."""
+        features = ["subgroup_matrix_multiply_accumulate", "subgroup_matrix_multiply_accumulate_tensor_float32"]
+        features += ("subgroup_2d_block_io", "2d_block_io", "bfloat16_conversion", "bfloat16_conversions", "fp64")
         return {
             "name": self.hardware.name,
             "arch": self.hardware.arch,
@@ -112,7 +117,7 @@ class IntelTarget:
             "max_num_sub_groups": self.hardware.max_warps,
             "core_clock_rate": 0,
             "__intel_already_queried_extensions__": True,
-            **{f"has_{ability}": True for ability in abilities},
+            **{f"has_{feature}": True for feature in features},
         }
 
     def _compile_offline(self, kernel: Any, launch: functools.partial[Any]) -> SimpleNamespace:
@@ -124,17 +129,17 @@ class IntelTarget:
             "file": kernel.fn.__code__.co_filename,
             "packages": {p.__name__: list(getattr(p, "__path__", ())) for p in (sys.modules["tuner_kernels"], package)},
             "kernel": kernel.fn.__name__,
-            "args": _captured(launch.args[1:]),
-            "kwargs": {name: _captured(value) for name, value in grf.spelled(keywords, self._triton).items()},
-            "target": self._description(),
+            "args": _serialize_argument(launch.args[1:]),
+            "kwargs": {name: _serialize_argument(value) for name, value in grf.spelled(keywords, self._triton).items()},
+            "target": self._device_properties(),
         }
-        answer = _offline_compiler(self._python).ask(request)
-        if "error" in answer:
-            raise RuntimeError(f"{self.compiler} failed\n{answer['error'][-1500:]}")
-        metadata, source = SimpleNamespace(**answer["metadata"]), SimpleNamespace(signature=answer["signature"])
-        return SimpleNamespace(asm=answer["asm"], metadata=metadata, src=source)
+        response = _offline_compiler(self._python).compile(request)
+        if "error" in response:
+            raise RuntimeError(f"{self.compiler} failed\n{response['error'][-1500:]}")
+        metadata, source = SimpleNamespace(**response["metadata"]), SimpleNamespace(signature=response["signature"])
+        return SimpleNamespace(asm=response["asm"], metadata=metadata, src=source)
 
-    def _native(self, spirv: bytes, flags: str) -> bytes:
+    def _run_ocloc(self, spirv: bytes, flags: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.spv").write_bytes(spirv)
             command = [str(self._ocloc), "compile", "-spirv_input", "-file", "kernel.spv", "-options", flags]
@@ -148,15 +153,16 @@ class IntelTarget:
 
 
 class _OfflineCompiler:
-    """A process that runs offline_compiler.py. It stays for the next kernel, and is replaced if it crashes."""
+    """A child process that runs offline_compiler.py. It is reused between kernels, and restarted after a crash."""
 
     def __init__(self, python: Path) -> None:
-        # Isolated, so that this environment's Triton stays out of its way.
+        # -I keeps this environment's Triton off the child's path.
         self._command = [str(python), "-I", str(Path(__file__).with_name("offline_compiler.py"))]
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - lives as long as this process
         self._process: Any = None
 
-    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+    def compile(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Sends one request, and returns the compiled kernel or a dict with "error"."""
         self._log.truncate(0)
         self._log.seek(0)
         if self._process is None or self._process.poll() is not None:
@@ -165,20 +171,21 @@ class _OfflineCompiler:
         try:
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
-            answer = pickle.load(self._process.stdout)
+            response = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError):
-            answer = {"error": f"the compiler crashed with status {self._process.wait()}"}
-        if "error" in answer:
-            # MLIR prints its diagnostics, and raises an error that has none of them.
+            response = {"error": f"the compiler crashed with status {self._process.wait()}"}
+        if "error" in response:
+            # MLIR prints its diagnostics, but leaves them out of the exception.
             self._log.seek(0)
-            answer["error"] = self._log.read().decode(errors="replace") + answer["error"]
-        return answer
+            response["error"] = self._log.read().decode(errors="replace") + response["error"]
+        return response
 
 
 _offline_compiler = functools.cache(_OfflineCompiler)
 
 
-def _notes(binary: bytes) -> str:
+def _read_ze_info(binary: bytes) -> str:
+    """Returns the YAML in which a native binary lists its resources. Raises if a symbol was left unresolved."""
     # Imported here, since a search does not need it.
     from elftools.elf.elffile import ELFFile
 
@@ -189,14 +196,14 @@ def _notes(binary: bytes) -> str:
     return elf.get_section_by_name(".ze_info").data().decode()
 
 
-def _captured(value: Any) -> Any:
-    """An argument as plain data. Of a tensor, compiling needs only the dtype and the alignment."""
+def _serialize_argument(value: Any) -> Any:
+    """Converts a kernel argument to plain data. For a tensor, compiling needs only its dtype and its alignment."""
     if isinstance(value, torch.Tensor):
         return {"tensor": str(value.dtype), "address": value.data_ptr()}
     if isinstance(value, triton.language.dtype):
         return {"dtype": value.name}
     if isinstance(value, tuple):
-        return tuple(map(_captured, value))
+        return tuple(map(_serialize_argument, value))
     if value is None or isinstance(value, int | float | str):
         return value
     raise TypeError(f"the offline toolchain cannot take a {type(value).__name__} argument: install Intel's Triton")
