@@ -16,10 +16,10 @@ import triton
 import tuner_kernels
 from tuner import shapes
 from tuner.backends.triton_hooks import intercepted
-from tuner_kernels import lookup
-from tuner_kernels.jit.gemm import gemm_kernel
+from tuner_kernels.backends import hardware_of
+from tuner_kernels.gemm.kernel import gemm_kernel
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.vendors import hardware_of
+from tuner_kernels.runtime import lookup
 from tuner_kernels.version import template_version
 
 CALLS, ROUNDS = 20_000, 15

@@ -20,8 +20,9 @@ import tuner_kernels
 from tuner import backends
 from tuner.measure import turns
 from tuner.shapefiles import workload
-from tuner_kernels import lookup, tables
 from tuner_kernels.registry import TEMPLATES
+from tuner_kernels.runtime import lookup
+from tuner_kernels.runtime import table as tables
 
 MODEL = str(Path(__file__).parent.parent / "examples" / "llama-3-8b.json")
 UNTUNED = 2, 3, 5, 8, 12, 24, 40, 80, 100, 150, 200, 320, 450, 640, 900, 1200, 1700, 2300, 3000, 6000

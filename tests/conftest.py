@@ -34,7 +34,7 @@ def gpu():
 @pytest.fixture(autouse=True)
 def no_tables_left_over():
     yield
-    from tuner_kernels import lookup
+    from tuner_kernels.runtime import lookup
 
     lookup.forget()
 

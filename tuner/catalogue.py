@@ -8,8 +8,8 @@ from tuner import shapes, templates
 from tuner.backends import available_devices, choose_device
 from tuner_db import spelled
 from tuner_kernels import Hardware, Key, Template
+from tuner_kernels.backends import hardware_of
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.vendors import hardware_of
 
 
 def kernels(spec: str | None, device: str) -> Iterator[str]:

@@ -14,9 +14,10 @@ from tuner.measure.bench import Bench, alone
 from tuner.search import crew, final, job, space
 from tuner.search.loop import Progress
 from tuner_db import Final, Outcome, Store, gist, shown, spelled
-from tuner_kernels import Template, table_file, tables
+from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.table_file import Row
+from tuner_kernels.runtime import table as tables
+from tuner_kernels.runtime.table import Row
 from tuner_kernels.template import Config, Shape
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class Verdict:
 
 def run(request: Request, device: Device, watch: Callable[[str], Progress]) -> list[Verdict]:
     try:
-        table = table_file.read(request.table)
+        table = tables.read(request.table)
     except (OSError, ValueError) as error:
         raise BadInput(
             f"cannot read {request.table} ({error.strerror})" if isinstance(error, OSError) else str(error)

@@ -16,8 +16,8 @@ from tuner_kernels.attention.sparse import sparse_attention
 from tuner_kernels.attention.varlen import flash_attn_varlen_func, segment_attention
 from tuner_kernels.gemm.ops import fused_gemm
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.lookup import stats, use_table
-from tuner_kernels.pinning import pinned
+from tuner_kernels.runtime.lookup import stats, use_table
+from tuner_kernels.runtime.pinned import pinned
 from tuner_kernels.template import Key, Template
 
 interpreter_fixes.apply()

@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-from tuner_kernels.dtypes import itemsize
+from tuner_kernels.backends import BACKENDS
+from tuner_kernels.backends.footprint import Footprint
+from tuner_kernels.common.dtypes import itemsize
+from tuner_kernels.common.operands import cdiv
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.operands import cdiv
 from tuner_kernels.template import Config
-from tuner_kernels.vendors import VENDORS
-from tuner_kernels.vendors.footprint import Footprint
 
 # Round figures, checked only on Hopper, in clocks or for each clock of one core.
 LAUNCH = 5000
@@ -36,7 +36,7 @@ class Loop(NamedTuple):
 
 def clocks(loop: Loop, config: Config, hardware: Hardware) -> float:
     """Infinite where the tiles cannot fit."""
-    core, tiles = VENDORS[hardware.backend].core(config, hardware), loop.tiles
+    core, tiles = BACKENDS[hardware.backend].core(config, hardware), loop.tiles
     warps, ahead = config["num_warps"], config["num_stages"] - 1
     threads = warps * core.lanes
     needed = tiles.accumulators / threads + _SPARE_REGISTERS

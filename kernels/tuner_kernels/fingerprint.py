@@ -21,8 +21,8 @@ from typing import Any
 import torch
 from triton.runtime.jit import KernelInterface
 
+from tuner_kernels.backends import hardware_of
 from tuner_kernels.template import Template
-from tuner_kernels.vendors import hardware_of
 
 # Results are keyed by the Triton version, and the others do not change what a kernel is.
 _LIBRARIES = {"numpy", "torch", "triton", *sys.stdlib_module_names}

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tuner_kernels.attention.keys import MAX_HEAD_SIZE
-from tuner_kernels.operands import cdiv
+from tuner_kernels.attention.shapes import MAX_HEAD_SIZE
+from tuner_kernels.common.operands import cdiv
 from tuner_kernels.template import Shape
 
 # Up to 16 rows are one tile. Above that, rows any further apart than a doubling serve the counts between them badly.

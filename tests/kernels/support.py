@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 from tuner import shapes
 from tuner_kernels.attention.scoring import Scoring
-from tuner_kernels.vendors import VENDORS, hardware_of
+from tuner_kernels.backends import BACKENDS, hardware_of
 
 # The worst error allowed, as a share of the output's largest value.
 LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -20,7 +20,7 @@ def random_config(chance, template, given, device):
     space = dict(template.space_for(shape, hardware))
     if template.name == "gemm":
         # Lookup lends configs to shapes whose own space leaves their values out.
-        space |= VENDORS[hardware.backend].plan("gemm", hardware).space
+        space |= BACKENDS[hardware.backend].plan("gemm", hardware).space
     if "SPLITS" in space:
         space["SPLITS"] = [1, 1, 2, 5, 19]
     if "tma" in space["LOADS"]:

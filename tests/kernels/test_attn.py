@@ -15,10 +15,11 @@ from tests.kernels.support import (
 )
 from tuner.measure.problem import poisoned
 from tuner_kernels import flash_attn_func
-from tuner_kernels.attention import keys, reference
+from tuner_kernels.attention import reference
+from tuner_kernels.attention import shapes as keys
 from tuner_kernels.attention.dense import attn
 from tuner_kernels.attention.scoring import Scoring
-from tuner_kernels.dtypes import DTYPES
+from tuner_kernels.common.dtypes import DTYPES
 
 
 def qkv(device, b=1, sq=20, sk=20, h=2, hkv=1, d=16, dv=None, dtype=torch.float16):

@@ -13,12 +13,13 @@ from tuner import shapes
 from tuner.backends import typical_card
 from tuner.errors import BadInput
 from tuner.measure.problem import Problem, poisoned
-from tuner_kernels import dispatch, fused_gemm, use_table
-from tuner_kernels.dtypes import OPERANDS
+from tuner_kernels import fused_gemm, use_table
+from tuner_kernels.backends import hardware_of, ptx
+from tuner_kernels.common.dtypes import OPERANDS
+from tuner_kernels.common.operands import Operand, load_style
 from tuner_kernels.gemm.reference import ACTIVATIONS
 from tuner_kernels.gemm.template import gemm
-from tuner_kernels.operands import Operand, load_style
-from tuner_kernels.vendors import hardware_of, ptx
+from tuner_kernels.runtime import dispatch
 
 
 def exact(a, b, bias=None, act="none", residual=None, pre="none", scale_a=None, scale_b=None, out_dtype=None):

@@ -13,9 +13,9 @@ from tuner.measure.compiler import meta_inputs
 from tuner.measure.problem import poisoned
 from tuner_kernels.attention.cache import Start
 from tuner_kernels.attention.samples import indices
-from tuner_kernels.operands import cdiv
+from tuner_kernels.backends import footprint, hardware_of
+from tuner_kernels.common.operands import cdiv
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.vendors import footprint, hardware_of
 
 PVC = typical_card("xpu:pvc")
 

@@ -14,20 +14,12 @@ from tests.support import python, tuner, tuner_json
 from tuner import shapes
 from tuner.backends import typical_card
 from tuner.backends.triton_hooks import intercepted
-from tuner_kernels import (
-    flash_attn_func,
-    flash_attn_varlen_func,
-    fused_gemm,
-    lookup,
-    misses,
-    pinned,
-    stats,
-    tables,
-    use_table,
-)
+from tuner_kernels import flash_attn_func, flash_attn_varlen_func, fused_gemm, misses, pinned, stats, use_table
+from tuner_kernels.backends import hardware_of
 from tuner_kernels.fingerprint import digest
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.vendors import hardware_of
+from tuner_kernels.runtime import lookup
+from tuner_kernels.runtime import table as tables
 from tuner_kernels.version import template_version
 
 H20 = dataclasses.replace(typical_card("cuda:90"), name="NVIDIA H20")
@@ -186,7 +178,7 @@ from tuner import shapes
 from triton.backends.compiler import GPUTarget
 from tuner.measure.compiler import Compiler
 from tuner.backends import typical_card
-from tuner_kernels import lookup
+from tuner_kernels.runtime import lookup
 from tuner_kernels.registry import TEMPLATES
 
 card = typical_card("cuda:86")

@@ -6,8 +6,10 @@ from tests.support import ROOT
 from tuner import shapes
 from tuner.backends import typical_card
 from tuner.shapefiles import workload
-from tuner_kernels import lookup, stats, table_file, tables
+from tuner_kernels import stats
 from tuner_kernels.registry import TEMPLATES
+from tuner_kernels.runtime import lookup
+from tuner_kernels.runtime import table as tables
 from tuner_kernels.suites import suites
 
 H100 = dataclasses.replace(typical_card("cuda:90"), name="NVIDIA H100 80GB HBM3")
@@ -25,7 +27,7 @@ def served(calls):
 
 
 def test_every_row_has_been_checked_on_the_shapes_that_it_is_lent_to():
-    rows = [row for path in tables.SHIPPED.glob("*.json") for row in table_file.read(path).rows]
+    rows = [row for path in tables.SHIPPED.glob("*.json") for row in tables.read(path).rows]
     assert {row.kernel for row in rows} == TEMPLATES.keys()
     assert all(row.near is not None for row in rows)
 

@@ -6,8 +6,8 @@ from tests.support import python, store_winner, tuner
 from tuner import shapes
 from tuner.backends.triton_hooks import intercepted
 from tuner_kernels import flash_attn_func, fused_gemm, use_table
+from tuner_kernels.backends import hardware_of
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.vendors import hardware_of
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tuner_kernels import dispatch
 from tuner_kernels.attention.hf import register_with_transformers
+from tuner_kernels.runtime import dispatch
 
 transformers = pytest.importorskip("transformers")
 

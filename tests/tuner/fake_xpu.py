@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from tuner.backends import gpu_timer, probe
 from tuner.backends.intel import device as xpu
-from tuner_kernels import vendors
+from tuner_kernels import backends
 
 # The fields are those of torch's _XpuDeviceProperties, which a test checks. The id and counts are a Max 1100's.
 PROPERTIES = {
@@ -117,7 +117,7 @@ class Card:
         # Intel's driver.py: the target's `arch` is a dict of the device's properties.
         target = GPUTarget("xpu", {"arch": self.properties.get("arch")}, 32)
         patch.setattr(triton.runtime.driver, "_active", SimpleNamespace(get_current_target=lambda: target))
-        patch.setattr(xpu, "hardware_of", lambda device: vendors.hardware_of.__wrapped__(torch.device("xpu")))
+        patch.setattr(xpu, "hardware_of", lambda device: backends.hardware_of.__wrapped__(torch.device("xpu")))
         patch.setattr(xpu, "_WARMUP_S", 0.001)
         patch.setattr(gpu_timer, "_FLUSH_BYTES", 1024)
         patch.setattr(gpu_timer.GpuTimer, "flush_l2", lambda _: self._flush())

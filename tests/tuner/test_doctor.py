@@ -12,7 +12,8 @@ from tuner.doctor import report, stages
 from tuner.doctor.worker import DeviceChecks
 from tuner.errors import TunerError
 from tuner_db import Outcome
-from tuner_kernels.vendors import grf, intel
+from tuner_kernels.backends import intel
+from tuner_kernels.runtime import launch_options
 
 
 def doctor(*options):
@@ -126,7 +127,7 @@ def test_a_grf_mode_that_is_ignored_is_noticed(monkeypatch, tmp_path):
     doctor._default = {"num_warps": 64, "grf_mode": "128"}
 
     def trial(config, regs=None):
-        assert grf.allows(config, hardware)
+        assert launch_options.allows(config, hardware)
         return Outcome("ok", "run", facts={"regs": regs or int(config["grf_mode"]), "spills": 0})
 
     doctor._trial = trial

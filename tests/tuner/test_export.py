@@ -8,7 +8,7 @@ import torch
 
 from tests.support import store_winner, tuner
 from tuner import shapes, templates
-from tuner_kernels.table_file import read
+from tuner_kernels.runtime.table import read
 
 
 @pytest.fixture(autouse=True)

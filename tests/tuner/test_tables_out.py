@@ -20,7 +20,7 @@ from tuner.search import job
 from tuner_db import Outcome, Store
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.table_file import read
+from tuner_kernels.runtime.table import read
 
 SPEC = f"{__file__}:tiled"
 

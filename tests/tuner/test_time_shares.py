@@ -7,7 +7,7 @@ import pytest
 from tests.support import DOUBLE, SETUP, tuner, tuner_json
 from tuner.fleet import local
 from tuner.search import loop, plan
-from tuner_kernels.vendors import interpreter
+from tuner_kernels.backends import interpreter
 
 ATTN = '{"kernel": "attn", "shape": {"h": 1, "s": 64, "d": 32}, "count": 6}\n'
 

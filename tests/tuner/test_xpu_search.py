@@ -17,9 +17,10 @@ from tuner.backends.triton_hooks import intercepted
 from tuner.errors import BadInput
 from tuner.search import job, leads, space
 from tuner_db import Screened, Screening, Store
-from tuner_kernels import Hardware, Template, dispatch, fused_gemm
+from tuner_kernels import Hardware, Template, fused_gemm
+from tuner_kernels.backends import intel
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.vendors import grf, intel
+from tuner_kernels.runtime import dispatch, launch_options
 
 PVC = Hardware("xpu", "Max 1100", "pvc", 56, 128 * 1024, 64, grf_modes=("128", "256"))
 
@@ -69,7 +70,7 @@ def test_modes_that_pin_nothing_or_do_not_exist_are_refused(mode):
     ("version", "name"), [("3.3.0b1", "large"), ("3.5.1", "large"), ("3.6.0", "256"), ("3.10.0+git1", "256")]
 )
 def test_the_mode_is_spelled_for_the_installed_triton(version, name):
-    assert grf.spelled(grf.stored({"grf_mode": "large"}, PVC), version) == {"grf_mode": name}
+    assert launch_options.to_triton(launch_options.normalize({"grf_mode": "large"}, PVC), version) == {"grf_mode": name}
 
 
 @pytest.mark.parametrize(

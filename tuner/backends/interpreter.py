@@ -8,7 +8,7 @@ import torch
 
 from tuner.backends.base import Call, DeviceInfo
 from tuner.errors import BadInput
-from tuner_kernels.vendors import hardware_of
+from tuner_kernels.backends import hardware_of
 
 
 class Interpreter:

@@ -16,7 +16,7 @@ from tuner.backends.base import Call, DeviceInfo, Usage
 from tuner.backends.gpu_timer import GpuTimer
 from tuner.backends.triton_hooks import compile_for
 from tuner_kernels import Hardware
-from tuner_kernels.vendors import hardware_of
+from tuner_kernels.backends import hardware_of
 
 _WARMUP_S = 0.025
 # By compute capability: a typical card's SM count, and the KiB of shared memory that one program may use.

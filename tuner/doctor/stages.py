@@ -20,8 +20,8 @@ from tuner.measure.bench import Bench, alone
 from tuner.measure.station import Station
 from tuner.search import space
 from tuner_db import Outcome, gist
+from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config
-from tuner_kernels.vendors import grf
 
 _TIMEOUT_S = 300
 _KERNEL = "gemm"
@@ -142,7 +142,7 @@ class Doctor:
         # The larger register files allow at most 32 warps.
         config = self._default | {"num_warps": min(self._default["num_warps"], 32)}
         for mode in modes:
-            facts = self._trial(config | {grf.KNOB: mode}).facts
+            facts = self._trial(config | {launch_options.GRF_MODE: mode}).facts
             if str(facts["regs"]) != mode:
                 raise TunerError(f"a kernel that asked for {mode} registers was built with {facts['regs']}")
             found.append(f"{mode} is correct and spills {facts['spills']} B")

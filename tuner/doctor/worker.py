@@ -12,7 +12,7 @@ from tuner.backends.base import Device
 from tuner.backends.intel.device import XpuDevice
 from tuner.backends.nvidia import CudaDevice
 from tuner.errors import TunerError
-from tuner_kernels.vendors import hardware_of
+from tuner_kernels.backends import hardware_of
 
 
 class DeviceChecks:

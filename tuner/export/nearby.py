@@ -9,8 +9,8 @@ from tuner.measure.bench import Bench
 from tuner.search import limits
 from tuner_db import Outcome, canonical, gist, spelled
 from tuner_kernels import Template
-from tuner_kernels.index import MOST_FACTOR
 from tuner_kernels.registry import TEMPLATES
+from tuner_kernels.runtime.lookup import MAX_FACTOR
 from tuner_kernels.template import Config, Shape
 
 # A step that keeps a size aligned for descriptors, and still cuts a tile.
@@ -18,7 +18,7 @@ _ALIGNED = 16
 
 
 def _largest(size: int) -> Iterable[int]:
-    return (MOST_FACTOR * size - step for step in (1, _ALIGNED, 0))
+    return (MAX_FACTOR * size - step for step in (1, _ALIGNED, 0))
 
 
 class Check:
@@ -33,7 +33,7 @@ class Check:
         corner = None if self._built_in else self._moved(template.sizes, _largest)
         self._sizes = [name for name in template.sizes if self._built_in or (corner and corner[name] != key[name])]
         odd = self._moved(self._sizes, lambda size: (size + 1, size + _ALIGNED))
-        smaller = self._moved(self._sizes, lambda size: (size // MOST_FACTOR + step for step in (1, _ALIGNED, 0)))
+        smaller = self._moved(self._sizes, lambda size: (size // MAX_FACTOR + step for step in (1, _ALIGNED, 0)))
         distinct = {canonical(shape): shape for shape in (odd, smaller, *larger, corner) if shape}
         self._trials = [(shape, self._start(shape)) for shape in distinct.values()]
 

@@ -14,8 +14,8 @@ from tuner import templates
 from tuner.backends.triton_hooks import compile_for, intercepted
 from tuner.errors import describe_error
 from tuner_db import Outcome
+from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config, Shape
-from tuner_kernels.vendors import grf
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Compiler:
         start = time.perf_counter()
         try:
             with intercepted(only_compile):
-                self._template.launch(grf.spelled(dict(config), triton.__version__), *self._inputs)
+                self._template.launch(launch_options.to_triton(dict(config), triton.__version__), *self._inputs)
         except Exception as error:
             return Unbuilt(describe_error(error), reached_compiler=bool(kernels))
         seconds = time.perf_counter() - start
@@ -84,7 +84,7 @@ class Compiler:
         try:
             with triton.knobs.runtime.scope(), intercepted(look_up):
                 triton.knobs.runtime.jit_cache_hook = note
-                self._template.launch(grf.spelled(dict(config), triton.__version__), *self._inputs)
+                self._template.launch(launch_options.to_triton(dict(config), triton.__version__), *self._inputs)
         except Exception:
             return None
         return tuple(keys)

@@ -16,8 +16,8 @@ from tuner.measure import ceilings, turns
 from tuner.measure.problem import Problem, poisoned
 from tuner.measure.watch import Watch
 from tuner_db import Outcome, Setup
+from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config, Shape
-from tuner_kernels.vendors import grf
 from tuner_kernels.version import check_version, template_version
 
 # A config this much slower than the best on its first run is not timed again.
@@ -121,7 +121,7 @@ class Runner:
         return ceilings.measure(self._device)
 
     def _call(self, config: Config) -> Callable[[], Any]:
-        spelled = grf.spelled(config, triton.__version__)
+        spelled = launch_options.to_triton(config, triton.__version__)
         return lambda: self._template.launch(dict(spelled), *self._problem.inputs)
 
     def _estimate(self, call: Call, best_us: float) -> float:

@@ -15,8 +15,8 @@ from tuner.backends.triton_hooks import intercepted, main_launch
 from tuner.errors import BadInput, describe_error, describe_with_causes
 from tuner.measure.compiler import meta_inputs, over_limit
 from tuner_db import Outcome
+from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config, Shape
-from tuner_kernels.vendors import grf
 from tuner_kernels.version import template_version
 
 
@@ -46,7 +46,7 @@ class Screener:
         start = time.perf_counter()
         try:
             with intercepted(build):
-                self._template.launch(grf.spelled(dict(config), triton.__version__), *self._inputs)
+                self._template.launch(launch_options.to_triton(dict(config), triton.__version__), *self._inputs)
         except Exception as error:
             return Outcome("invalid", "compile", describe_with_causes(error))
         if not built:

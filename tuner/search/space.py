@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from tuner.errors import BadInput, describe_error, unknown_name
 from tuner.search.candidates import Candidates
 from tuner_kernels import Hardware, Template
+from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config, Shape, Value
-from tuner_kernels.vendors import grf
 
 # A larger space is searched through a random sample of this size.
 MOST_CONFIGS = 200_000
@@ -96,7 +96,7 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
     knobs = {name: list(values) for name, values in template.space_for(shape, hardware).items()}
     default = stored(template.default_for(shape, hardware), hardware)
     if not hardware.grf_modes:
-        knobs.pop(grf.KNOB, None)
+        knobs.pop(launch_options.GRF_MODE, None)
     if missing := knobs.keys() - default.keys():
         raise BadInput(f"the default of template {template.name} lacks {', '.join(sorted(missing))}: add it")
     # A knob that only the default names is held at that value.
@@ -106,7 +106,9 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
         if given.lower() not in names:
             raise unknown_name("knob", given, knobs)
         name = names[given.lower()]
-        knobs[name] = list(texts) if name == grf.KNOB else [parse_value(name, text, knobs[name]) for text in texts]
+        knobs[name] = (
+            list(texts) if name == launch_options.GRF_MODE else [parse_value(name, text, knobs[name]) for text in texts]
+        )
     for name, values in knobs.items():
         values = [stored({name: value}, hardware)[name] for value in values]
         if not values or not all(isinstance(value, Value) for value in (*values, default[name])):
@@ -115,7 +117,9 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
 
     def allowed(config: Config) -> bool:
         return (
-            config.keys() == knobs.keys() and grf.allows(config, hardware) and template.allows(config, shape, hardware)
+            config.keys() == knobs.keys()
+            and launch_options.allows(config, hardware)
+            and template.allows(config, shape, hardware)
         )
 
     sampled = math.prod(map(len, knobs.values())) > MOST_CONFIGS
@@ -145,7 +149,7 @@ def within(knobs: Mapping[str, Sequence[Value]], config: Config) -> bool:
 
 def stored(config: Config, hardware: Hardware) -> Config:
     try:
-        return grf.stored(config, hardware)
+        return launch_options.normalize(config, hardware)
     except ValueError as error:
         raise BadInput(str(error)) from error
 

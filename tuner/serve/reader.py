@@ -14,8 +14,8 @@ from tuner.errors import BadInput, unknown_name
 from tuner.serve import vetting
 from tuner_db import canonical
 from tuner_kernels import Template
+from tuner_kernels.backends import BACKENDS
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.vendors import VENDORS
 from tuner_kernels.version import template_version
 
 _SPARE_BYTES = 2**30
@@ -60,7 +60,7 @@ class Reader:
         """With the file's own text, since a wider space leaves the fingerprint as it was."""
         if name not in self._versions:
             file = self._files.get(name)
-            versions = {template_version(self._template(name), backend) for backend in VENDORS}
+            versions = {template_version(self._template(name), backend) for backend in BACKENDS}
             self._versions[name] = "".join(sorted(versions)) + (self._digests[file] if file else "")
         return self._versions[name]
 

@@ -8,8 +8,8 @@ from tuner import shapes
 from tuner.errors import BadInput
 from tuner.search import space
 from tuner_kernels import Hardware, Key, Template
+from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Shape
-from tuner_kernels.vendors import grf
 
 _DTYPES = ("bf16", "fp16", "fp32")
 
@@ -29,7 +29,7 @@ def check_settings(template: Template, shape: Shape, hardware: Hardware, setting
     known = space.build(template, shape, hardware, {}).knobs
     for given, texts in settings.items():
         # The search itself refuses an unknown knob, and a GRF mode that the device lacks.
-        for name in (name for name in known if name.lower() == given.lower() and name != grf.KNOB):
+        for name in (name for name in known if name.lower() == given.lower() and name != launch_options.GRF_MODE):
             for text in texts:
                 value = space.parse_value(name, text, known[name])
                 if isinstance(value, str) and value not in known[name]:

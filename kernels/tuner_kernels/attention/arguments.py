@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tuner_kernels.attention.cache import Rotary
-from tuner_kernels.attention.keys import check_heads
 from tuner_kernels.attention.scoring import Scoring
-from tuner_kernels.dispatch import check_tensors
+from tuner_kernels.attention.shapes import check_heads
+from tuner_kernels.runtime.dispatch import check_tensors
 
 # FlashAttention's options that we lack, each with the value that asks for nothing.
 _LACKING = {

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tuner_kernels import operands
+from tuner_kernels.common import operands
+from tuner_kernels.common.operands import BSHD, Operand, cdiv, head_blocks
 from tuner_kernels.jit.append import append_kernel, rotate_kernel
-from tuner_kernels.operands import BSHD, Operand, cdiv, head_blocks
 
 _TOKENS_A_PROGRAM = 16
 

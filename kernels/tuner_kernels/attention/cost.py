@@ -1,11 +1,11 @@
 """The attention templates' cost models. They differ in how many query tiles there are, and how many keys each sees."""
 
 from tuner_kernels import cost
-from tuner_kernels.dtypes import itemsize
+from tuner_kernels.backends import BACKENDS, footprint
+from tuner_kernels.common.dtypes import itemsize
+from tuner_kernels.common.operands import cdiv
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.operands import cdiv
 from tuner_kernels.template import Config, Shape
-from tuner_kernels.vendors import VENDORS, footprint
 
 # Vector operations for each score (scale, max, exp, sum, convert), and for each output.
 _SOFTMAX, _STORE = 12, 8
@@ -52,7 +52,7 @@ def _clocks(config: Config, shape: Shape, hardware: Hardware, tiles: int, seen: 
     if config["num_stages"] == 1:
         # Keys and values then take turns in one buffer.
         sizes = sizes._replace(resident_bytes=sizes.resident_bytes - sizes.stage_bytes // 2)
-    if VENDORS[hardware.backend].core(config, hardware).team > 1:
+    if BACKENDS[hardware.backend].core(config, hardware).team > 1:
         # Chained products give each warp 16 rows, so warps beyond the tile's rows repeat the others' work.
         m = max(m, 16 * config["num_warps"])
     loop = cost.Loop(

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner_kernels import dispatch
-from tuner_kernels.attention import arguments, keys, splits
+from tuner_kernels.attention import arguments, splits
+from tuner_kernels.attention import shapes as keys
 from tuner_kernels.attention.cache import Cache, Rotary, Start, append, rotated
 from tuner_kernels.attention.decode_template import attn_decode
 from tuner_kernels.attention.scoring import Scoring
+from tuner_kernels.runtime import dispatch
 
 
 def flash_attn_with_kvcache(

@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 
-from tuner_kernels.attention import cost, keys, launch, peers, reference, splits
+from tuner_kernels.attention import cost, launch, peers, reference, splits
+from tuner_kernels.attention import shapes as keys
 from tuner_kernels.attention.cache import Cache, Start
 from tuner_kernels.attention.samples import indices, normal, paged_cache
-from tuner_kernels.dtypes import itemsize
+from tuner_kernels.backends import Planner
+from tuner_kernels.common.dtypes import itemsize
+from tuner_kernels.common.operands import cdiv
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.operands import cdiv
 from tuner_kernels.template import Key, Shape, Space
-from tuner_kernels.vendors import Planner
 from tuner_kernels.version import BuiltinTemplate
 
 

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner_kernels import dispatch
-from tuner_kernels.attention import arguments, cost, keys, launch, peers, reference
+from tuner_kernels.attention import arguments, cost, launch, peers, reference
+from tuner_kernels.attention import shapes as keys
 from tuner_kernels.attention.samples import normal
 from tuner_kernels.attention.scoring import Scoring
-from tuner_kernels.dtypes import itemsize
+from tuner_kernels.backends import Planner
+from tuner_kernels.common.dtypes import itemsize
+from tuner_kernels.runtime import dispatch
 from tuner_kernels.sampling import sampled_rows
 from tuner_kernels.template import Key, Shape
-from tuner_kernels.vendors import Planner
 from tuner_kernels.version import BuiltinTemplate
 
 

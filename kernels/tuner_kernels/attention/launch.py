@@ -8,14 +8,14 @@ from torch import Tensor
 from tuner_kernels.attention import splits
 from tuner_kernels.attention.cache import Cache, Rotary, Start, append, rotated
 from tuner_kernels.attention.scoring import Scoring, kernel_arguments, positive_scale
+from tuner_kernels.backends import ptx
+from tuner_kernels.common.operands import BSHD, THD, Operand, cdiv, head_blocks, load_style, start
 from tuner_kernels.jit.decode import decode_attention_kernel
 from tuner_kernels.jit.dense import dense_attention_kernel
 from tuner_kernels.jit.segment import segment_attention_kernel, tag_summary_kernel
 from tuner_kernels.jit.sparse import sparse_attention_kernel
 from tuner_kernels.jit.varlen import varlen_attention_kernel
-from tuner_kernels.operands import BSHD, THD, Operand, cdiv, head_blocks, load_style, start
 from tuner_kernels.template import Config
-from tuner_kernels.vendors import ptx
 
 # Heads run together while their keys and values fit this much cache.
 _CACHE_BYTES = 16 * 2**20

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from tuner_kernels.operands import cdiv
+from tuner_kernels.common.operands import cdiv
 from tuner_kernels.template import Shape
 
 _PHI_3_SMALL = {"local": 16, "stride": 8}

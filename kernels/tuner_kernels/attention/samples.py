@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from tuner_kernels.attention.cache import Cache
-from tuner_kernels.dtypes import DTYPES
-from tuner_kernels.operands import cdiv
+from tuner_kernels.common.dtypes import DTYPES
+from tuner_kernels.common.operands import cdiv
 from tuner_kernels.template import Shape
 
 

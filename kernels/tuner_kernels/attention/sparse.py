@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from tuner_kernels import dispatch
 from tuner_kernels.attention import arguments, patterns
 from tuner_kernels.attention.cache import Cache
 from tuner_kernels.attention.launch import Layouts
 from tuner_kernels.attention.sparse_template import attn_sparse, check_block
-from tuner_kernels.dtypes import NAMES
+from tuner_kernels.common.dtypes import NAMES
+from tuner_kernels.runtime import dispatch
 
 
 def sparse_attention(

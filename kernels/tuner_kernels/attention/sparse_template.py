@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner_kernels.attention import cost, flex, keys, launch, patterns, reference, splits
+from tuner_kernels.attention import cost, flex, launch, patterns, reference, splits
+from tuner_kernels.attention import shapes as keys
 from tuner_kernels.attention.cache import Cache, Rotary
 from tuner_kernels.attention.launch import Layouts
 from tuner_kernels.attention.samples import indices, normal
-from tuner_kernels.dtypes import DTYPES, itemsize
+from tuner_kernels.backends import Planner
+from tuner_kernels.common.dtypes import DTYPES, itemsize
+from tuner_kernels.common.operands import cdiv
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.operands import cdiv
 from tuner_kernels.sampling import sampled_rows
 from tuner_kernels.template import Config, Key, Shape, Space
-from tuner_kernels.vendors import Planner
 from tuner_kernels.version import BuiltinTemplate
 
 

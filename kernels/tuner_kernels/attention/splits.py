@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tuner_kernels.backends import ptx
+from tuner_kernels.common.operands import cdiv, start
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.jit.combine import combine_kernel
-from tuner_kernels.operands import cdiv, start
-from tuner_kernels.vendors import ptx
 
 MOST_SPLITS = 256
 

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner_kernels import dispatch
-from tuner_kernels.attention import arguments, keys
+from tuner_kernels.attention import arguments
+from tuner_kernels.attention import shapes as keys
 from tuner_kernels.attention.cache import Cache
 from tuner_kernels.attention.launch import Packing, Tags
 from tuner_kernels.attention.scoring import Scoring
 from tuner_kernels.attention.varlen_template import attn_varlen
-from tuner_kernels.operands import cdiv
+from tuner_kernels.common.operands import cdiv
+from tuner_kernels.runtime import dispatch
 
 _TRIANGLES = {"tags-upper": True, "upper": True, 1: True, "tags-lower": False, "lower": False, 2: False}
 

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner_kernels.attention import cost, keys, launch, lengths, peers, reference
+from tuner_kernels.attention import cost, launch, lengths, peers, reference
+from tuner_kernels.attention import shapes as keys
 from tuner_kernels.attention.cache import Cache
 from tuner_kernels.attention.launch import Packing, Tags
 from tuner_kernels.attention.samples import indices, normal, paged_cache
-from tuner_kernels.dtypes import itemsize
+from tuner_kernels.backends import Planner
+from tuner_kernels.common.dtypes import itemsize
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.sampling import sampled_rows
 from tuner_kernels.template import Config, Key, Shape
-from tuner_kernels.vendors import Planner
 from tuner_kernels.version import BuiltinTemplate
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from tuner_kernels.dtypes import ALL_NAMES, NAMES
+from tuner_kernels.common.dtypes import ALL_NAMES, NAMES
 from tuner_kernels.gemm.fusion import Fusion, widening
 from tuner_kernels.gemm.reference import ACTIVATIONS
 

@@ -1,12 +1,12 @@
 """The `gemm` template's cost model."""
 
 from tuner_kernels import cost
-from tuner_kernels.dtypes import itemsize
+from tuner_kernels.backends import footprint, ptx
+from tuner_kernels.common.dtypes import itemsize
+from tuner_kernels.common.operands import cdiv
 from tuner_kernels.gemm.fusion import widening
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.operands import cdiv
 from tuner_kernels.template import Config, Shape
-from tuner_kernels.vendors import footprint, ptx
 
 # Round figures from sweeps on an H100. Vector operations for each element: to convert and store it, for an
 # activation or an exp, for an approximate one, and to move an fp8 sum into fp32.

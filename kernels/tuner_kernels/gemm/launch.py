@@ -6,12 +6,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tuner_kernels.dtypes import ALL_NAMES
+from tuner_kernels.backends import hardware_of, ptx
+from tuner_kernels.common.dtypes import ALL_NAMES
+from tuner_kernels.common.operands import Operand, cdiv, load_style, start
 from tuner_kernels.gemm.fusion import Fusion, widening
-from tuner_kernels.jit.gemm import gemm_kernel, join_kernel
-from tuner_kernels.operands import Operand, cdiv, load_style, start
+from tuner_kernels.gemm.kernel import gemm_kernel, join_kernel
 from tuner_kernels.template import Config
-from tuner_kernels.vendors import hardware_of, ptx
 
 # Past this size an index could overflow 32 bits, which is all that descriptors take.
 LONGEST_NARROW = 2**30

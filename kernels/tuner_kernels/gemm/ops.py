@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner_kernels import dispatch
-from tuner_kernels.dtypes import ALL_NAMES, NAMES
+from tuner_kernels.backends import allows_tf32
+from tuner_kernels.common.dtypes import ALL_NAMES, NAMES
 from tuner_kernels.gemm import arguments
 from tuner_kernels.gemm.fusion import Fusion, widening
 from tuner_kernels.gemm.launch import transposed
 from tuner_kernels.gemm.reference import reference
 from tuner_kernels.gemm.template import gemm
+from tuner_kernels.runtime import dispatch
 from tuner_kernels.template import Shape
-from tuner_kernels.vendors import allows_tf32
 
 
 def fused_gemm(

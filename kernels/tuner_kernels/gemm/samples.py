@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner_kernels.dtypes import OPERANDS, OUTPUTS
+from tuner_kernels.common.dtypes import OPERANDS, OUTPUTS
 from tuner_kernels.gemm.fusion import Fusion, widening
 from tuner_kernels.sampling import sampled_rows
 from tuner_kernels.template import Shape

@@ -1,6 +1,8 @@
 """The `gemm` template."""
 
-from tuner_kernels.dtypes import DTYPES, OPERANDS, OUTPUTS, itemsize
+from tuner_kernels.backends import Planner, footprint
+from tuner_kernels.common.dtypes import DTYPES, OPERANDS, OUTPUTS, itemsize
+from tuner_kernels.common.operands import block_loadable, cdiv
 from tuner_kernels.gemm import cost, samples
 from tuner_kernels.gemm.arguments import MOST_INT8_TERMS, PRE
 from tuner_kernels.gemm.fusion import widening
@@ -8,9 +10,7 @@ from tuner_kernels.gemm.launch import launch
 from tuner_kernels.gemm.peers import peers
 from tuner_kernels.gemm.reference import ACTIVATIONS, reference
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.operands import block_loadable, cdiv
 from tuner_kernels.template import Config, Key, Shape, Space
-from tuner_kernels.vendors import Planner, footprint
 from tuner_kernels.version import BuiltinTemplate
 
 _SPLITS = (2, 3, 4, 8, 16, 32)

@@ -13,7 +13,7 @@ from tuner.backends.base import Call, DeviceInfo
 from tuner.backends.gpu_timer import GpuTimer
 from tuner.errors import TunerError, describe_error, describe_with_causes
 from tuner_db import gist
-from tuner_kernels.vendors import hardware_of
+from tuner_kernels.backends import hardware_of
 
 # With this on, Triton runs ocloc as it compiles. Otherwise the driver makes native code at load, one kernel at a time.
 _NATIVE_CODE = "TRITON_XPU_GEN_NATIVE_CODE"

@@ -23,7 +23,7 @@ from tuner.backends.intel.block_loads import uses_block_loads
 from tuner.backends.triton_hooks import compile_for
 from tuner.errors import BadInput
 from tuner_kernels import Hardware
-from tuner_kernels.vendors import grf
+from tuner_kernels.runtime import launch_options
 
 
 class _Card(NamedTuple):
@@ -130,7 +130,10 @@ class IntelTarget:
             "packages": {p.__name__: list(getattr(p, "__path__", ())) for p in (sys.modules["tuner_kernels"], package)},
             "kernel": kernel.fn.__name__,
             "args": _serialize_argument(launch.args[1:]),
-            "kwargs": {name: _serialize_argument(value) for name, value in grf.spelled(keywords, self._triton).items()},
+            "kwargs": {
+                name: _serialize_argument(value)
+                for name, value in launch_options.to_triton(keywords, self._triton).items()
+            },
             "target": self._device_properties(),
         }
         response = _offline_compiler(self._python).compile(request)

@@ -10,12 +10,13 @@ from typing import Any, TypeAlias
 import torch
 import triton
 
-from tuner_kernels.dtypes import NAMES
+from tuner_kernels.backends import hardware_of
+from tuner_kernels.common.dtypes import NAMES
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.jit.math import INTERPRETED
-from tuner_kernels.lookup import config_for
+from tuner_kernels.runtime import launch_options
+from tuner_kernels.runtime.lookup import config_for
 from tuner_kernels.template import Config, Shape, Template
-from tuner_kernels.vendors import grf, hardware_of
 
 Forced: TypeAlias = Config | triton.Config | None
 
@@ -50,7 +51,7 @@ def run(template: Template, shape: Shape, forced: str | None, *inputs: Any) -> A
         if forced is not None:
             config = _overridden(config, forced, hardware)
         try:
-            return template.launch(grf.spelled(config, triton.__version__), *inputs)
+            return template.launch(launch_options.to_triton(config, triton.__version__), *inputs)
         except triton.OutOfResources:
             # Misaligned tensors take the pointer style, in which the same tiles can need more shared memory.
             kept = _parse(forced or "{}")
@@ -58,7 +59,7 @@ def run(template: Template, shape: Shape, forced: str | None, *inputs: Any) -> A
                 raise
             for pick in template.picks(shape, hardware):
                 with contextlib.suppress(triton.OutOfResources):
-                    return template.launch(grf.spelled(pick | kept, triton.__version__), *inputs)
+                    return template.launch(launch_options.to_triton(pick | kept, triton.__version__), *inputs)
             raise
 
 
@@ -98,10 +99,10 @@ def check_placement(**tensors: torch.Tensor | None) -> None:
 
 
 def _overridden(config: Config, forced: str, hardware: Hardware) -> Config:
-    knobs = grf.stored(_parse(forced), hardware)
+    knobs = launch_options.normalize(_parse(forced), hardware)
     if unknown := knobs.keys() - config.keys() - {"num_ctas", "maxnreg"}:
         raise ValueError(f"config has no knob {', '.join(sorted(unknown))} on this device: use {', '.join(config)}")
-    if not grf.allows(config | knobs, hardware):
+    if not launch_options.allows(config | knobs, hardware):
         raise ValueError("config has too many warps for its grf_mode: use at most 32, or 64 with grf_mode 128")
     return config | knobs
 

@@ -7,15 +7,14 @@ import torch
 import triton
 from triton.runtime.jit import KernelInterface
 
-from tuner_kernels import dispatch, lookup, tables
-from tuner_kernels.dtypes import ALL_NAMES
+from tuner_kernels.backends import hardware_of
+from tuner_kernels.common.dtypes import ALL_NAMES
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.index import Index
-from tuner_kernels.table_file import Row
+from tuner_kernels.runtime import dispatch, launch_options, lookup
+from tuner_kernels.runtime import table as tables
+from tuner_kernels.runtime.lookup import Index
+from tuner_kernels.runtime.table import Row
 from tuner_kernels.template import Config, Shape
-from tuner_kernels.vendors import grf, hardware_of
-
-_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", grf.KNOB)
 
 
 def pinned(
@@ -44,7 +43,7 @@ class _Pinned(KernelInterface):
         if unknown := set(key.values()) - set(self.arg_names):
             raise ValueError(f"the kernel has no argument {', '.join(sorted(unknown))}: mend `key`")
         self._name, self._key, self._default = name, key, default
-        self._knobs = frozenset(default) - {*_OPTIONS}
+        self._knobs = frozenset(default) - {*launch_options.LAUNCH_OPTIONS}
         self._first_knob = min(map(self.arg_names.index, self._knobs & {*self.arg_names}), default=len(self.arg_names))
         self._number = len(_all)
         _all.append(self)
@@ -78,10 +77,10 @@ class _Pinned(KernelInterface):
         values = (ALL_NAMES.get(x, str(x).removeprefix("torch.")) if isinstance(x, torch.dtype) else x for x in key[2:])
 
         def spelled(config: Config) -> Config:
-            return grf.spelled(grf.stored(config, hardware), triton.__version__)
+            return launch_options.to_triton(launch_options.normalize(config, hardware), triton.__version__)
 
         def usable(row: Row) -> Config | None:
-            known = row.config.keys() <= {*self.arg_names, *self._knobs, *_OPTIONS}
+            known = row.config.keys() <= {*self.arg_names, *self._knobs, *launch_options.LAUNCH_OPTIONS}
             return spelled(self._default | row.config) if known else None
 
         shape = dict(zip(self._key, values, strict=True))

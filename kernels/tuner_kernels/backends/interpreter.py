@@ -2,9 +2,9 @@
 
 import torch
 
+from tuner_kernels.backends.plan import Core, Plan, configs
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.template import Config, Space
-from tuner_kernels.vendors.plan import Core, Plan, configs
 
 _STYLES = ["pointers", "descriptors", "tma"]
 _ATTENTION: Space = {

@@ -3,7 +3,7 @@
 import torch
 
 from tuner_kernels.attention.scoring import Scoring
-from tuner_kernels.dtypes import DTYPES, NAMES, itemsize
+from tuner_kernels.common.dtypes import DTYPES, NAMES, itemsize
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.template import Config, Key, Shape
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from tuner_kernels.dtypes import itemsize
+from tuner_kernels.backends import footprint, ptx
+from tuner_kernels.backends.plan import Core, Plan, configs
+from tuner_kernels.common.dtypes import itemsize
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.template import Config, Shape, Space, Value
-from tuner_kernels.vendors import footprint, ptx
-from tuner_kernels.vendors.plan import Core, Plan, configs
 
 _ATTENTION: Space = {
     "BLOCK_M": [16, 32, 64, 128, 256],

@@ -6,12 +6,13 @@ import itertools
 import torch
 import triton
 
-from tuner_kernels.dtypes import itemsize
+from tuner_kernels.backends import footprint
+from tuner_kernels.backends.plan import Core, Plan, configs
+from tuner_kernels.common.dtypes import itemsize
+from tuner_kernels.common.operands import cdiv
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.operands import cdiv
+from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config, Shape, Space
-from tuner_kernels.vendors import footprint, grf
-from tuner_kernels.vendors.plan import Core, Plan, configs
 
 _ARCH_BY_ID_BYTE = {0x0B: "pvc", 0xE2: "bmg"}
 _REGISTER_BYTES = 64
@@ -46,7 +47,7 @@ def describe(index: int) -> Hardware:
     card = torch.xpu.get_device_properties(index)
     arch = _ARCH_BY_ID_BYTE.get(card.device_id >> 8)
     arch = arch or triton.runtime.driver.active.get_current_target().arch.get("arch") or f"{card.device_id:#06x}"
-    largest = ("512",) if arch == "cri" and grf.version_of(triton.__version__) >= (3, 7, 2) else ()
+    largest = ("512",) if arch == "cri" and launch_options.version_of(triton.__version__) >= (3, 7, 2) else ()
     return Hardware(
         backend="xpu",
         name=card.name,
@@ -77,7 +78,7 @@ def plan(family: str, hardware: Hardware) -> Plan:
 
     def fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
         # Only the hopeless is ruled out: some of Intel's own choices spill.
-        return grf.allows(config, hardware) and _register_share(config, tiles(config, shape)) <= 2
+        return launch_options.allows(config, hardware) and _register_share(config, tiles(config, shape)) <= 2
 
     return Plan({**space, "grf_mode": hardware.grf_modes}, picks, fits, may_be_default=may_be_default)
 
@@ -95,7 +96,7 @@ def _attention_picks(shape: Shape, hardware: Hardware) -> list[Config]:
     tagged = shape.get("mask", "").startswith("tags")
     if shape["d"] > 64 or tagged:
         long, short = long[::-1], short[::-1]
-    is_long = shape.get("sq", shape.get("max", 0)) >= _LONG_SEQUENCE
+    is_long = (shape["sq"] if "sq" in shape else shape.get("max", 0)) >= _LONG_SEQUENCE
     rows = long + short if is_long and not tagged else short + long
     rows += [(128, 64, 1, 16), (128, 64, 2, 16), (128, 16, 3, 16)]
     rows += itertools.product((128, 256), (32, 64), (2, 3, 4), (8, 16, 32))

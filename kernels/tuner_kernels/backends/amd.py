@@ -2,10 +2,10 @@
 
 import torch
 
+from tuner_kernels.backends import footprint
+from tuner_kernels.backends.plan import Core, Plan, configs
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.template import Config, Space
-from tuner_kernels.vendors import footprint
-from tuner_kernels.vendors.plan import Core, Plan, configs
 
 _ATTENTION: Space = {
     "BLOCK_M": [16, 32, 64, 128, 256],

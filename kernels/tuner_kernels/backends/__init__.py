@@ -7,27 +7,27 @@ from typing import Any
 
 import torch
 
+from tuner_kernels.backends import amd, intel, interpreter, nvidia
+from tuner_kernels.backends.plan import Plan, Vendor
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.template import Config, Shape, Space
-from tuner_kernels.vendors import amd, intel, interpreter, nvidia
-from tuner_kernels.vendors.plan import Plan, Vendor
 
-VENDORS: dict[str, Vendor] = {"xpu": intel, "cuda": nvidia, "hip": amd, "cpu": interpreter}
+BACKENDS: dict[str, Vendor] = {"xpu": intel, "cuda": nvidia, "hip": amd, "cpu": interpreter}
 
 
 @functools.cache
 def hardware_of(device: torch.device) -> Hardware:
     # ROCm's torch calls its devices "cuda", and meta tensors, which only ever compile, need no real figures.
     backend = {"cuda": "hip" if torch.version.hip else "cuda", "meta": "cpu"}.get(device.type, device.type)
-    if backend not in VENDORS:
+    if backend not in BACKENDS:
         raise ValueError(f"tensors on {device} are not supported: use an xpu or cuda device")
-    return VENDORS[backend].describe(device.index or 0)
+    return BACKENDS[backend].describe(device.index or 0)
 
 
 def allows_tf32(device: torch.device) -> bool:
     """Whether torch's own fp32 products may use TF32 on this device."""
     hardware = hardware_of(device)
-    return VENDORS[hardware.backend].allows_tf32(hardware)
+    return BACKENDS[hardware.backend].allows_tf32(hardware)
 
 
 @dataclass(frozen=True)
@@ -65,4 +65,4 @@ class Planner:
         return (config for config in picks if self.legal(config, shape, hardware))
 
     def _plan(self, hardware: Hardware) -> Plan:
-        return VENDORS[hardware.backend].plan(self.family, hardware)
+        return BACKENDS[hardware.backend].plan(self.family, hardware)

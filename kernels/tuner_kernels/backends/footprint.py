@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from tuner_kernels.dtypes import itemsize
-from tuner_kernels.operands import head_blocks
+from tuner_kernels.common.dtypes import itemsize
+from tuner_kernels.common.operands import head_blocks
 from tuner_kernels.template import Config, Shape
 
 

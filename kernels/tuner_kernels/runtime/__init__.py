@@ -1,0 +1,1 @@
+"""What runs on each op call: find the config for the shape in the tables, and launch with it."""
