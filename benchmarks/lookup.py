@@ -14,8 +14,8 @@ import torch
 import triton
 
 import tuner_kernels
-from tuner import shapes
 from tuner.backends.triton_hooks import intercepted
+from tuner.workloads import shapes
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.gemm.kernel import gemm_kernel
 from tuner_kernels.registry import TEMPLATES

@@ -19,7 +19,7 @@ import torch
 import tuner_kernels
 from tuner import backends
 from tuner.measure import turns
-from tuner.shapefiles import workload
+from tuner.workloads.sources import Sources, gather
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import lookup
 from tuner_kernels.runtime import table as tables
@@ -40,7 +40,7 @@ def main(folder: Path) -> None:
     tuner("export", "--db", f"{folder}/model.db", "--out", f"{folder}/table.json", "--device", "none")
 
     # Each token count takes one of the model's shapes, in turn.
-    passes = [workload.gather(workload.Sources(model=MODEL, tokens=[tokens])) for tokens in UNTUNED]
+    passes = [gather(Sources(model=MODEL, tokens=[tokens])) for tokens in UNTUNED]
     chosen = [entries[n % len(entries)] for n, entries in enumerate(passes)]
     (folder / "untuned.json").write_text(json.dumps([{"kernel": each.kernel, "shape": each.shape} for each in chosen]))
     found = tuner("search", "--shapes", f"{folder}/untuned.json", "--db", f"{folder}/untuned.db", "--json")["results"]

@@ -7,10 +7,10 @@ import random
 import statistics
 import time
 
-from tuner import shapes
 from tuner.backends import typical_card
 from tuner.search import space
 from tuner.search.proposer import SAMPLERS, Proposer
+from tuner.workloads import shapes
 from tuner_kernels.registry import TEMPLATES
 
 STORED, PROPOSALS = 500, 100

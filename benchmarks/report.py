@@ -16,10 +16,10 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from tuner import shapes
 from tuner.backends import typical_card
 from tuner.search import crew, space
-from tuner_db import Final, Finalist, Race, Setup, Store, canonical
+from tuner.workloads import shapes
+from tuner_db import Finalist, PeerTimes, Rebenchmark, Setup, Store, canonical
 from tuner_kernels.registry import TEMPLATES
 
 SHAPES, TRIALS = 500, 200
@@ -51,8 +51,10 @@ def make_up(db: Path, count: int = SHAPES) -> None:
                 rows.append((study, key, dumps(config), *result, 2.0, 0.01, 0.02, facts, index / 7))
             keys = dict.fromkeys((min(times, key=times.__getitem__), canonical(configs.default)))
             finalists = [timed(tried[key], times[key]) for key in keys]
-            store.record_final(study, Final(finalists, configs.default, TRIALS))
-            store.record_race(study, Race(finalists[0], {"Peer": timed({}, finalists[0].us * chance.gauss(1, 0.06))}))
+            store.record_rebenchmark(study, Rebenchmark(finalists, configs.default, TRIALS))
+            store.record_peer_times(
+                study, PeerTimes(finalists[0], {"Peer": timed({}, finalists[0].us * chance.gauss(1, 0.06))})
+            )
         store.record_ceilings(SETUP, {"tflops": 800, "gb_per_s": 3500})
     # The store commits each trial, which would take minutes.
     with closing(sqlite3.connect(db)) as connection, connection:

@@ -18,15 +18,16 @@ from typing import Any
 import torch
 import triton
 
-from tuner import backends, shapes
+from tuner import backends
 from tuner.backends.triton_hooks import intercepted
 from tuner.measure import turns
 from tuner.search import job, plan
+from tuner.workloads import shapes
+from tuner.workloads.suites import suites
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.operands import cdiv
 from tuner_kernels.gemm.kernel import gemm_kernel
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.suites import suites
 
 GEMM, TEXTS = TEMPLATES["gemm"], suites()["gemm"][1]
 TIMES_AS_LONG = 10

@@ -19,9 +19,9 @@ from contextlib import closing
 from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 
-from tuner import shapes
 from tuner.search import job
-from tuner_db import Final, Finalist, Outcome, Setup, Store, canonical
+from tuner.workloads import shapes
+from tuner_db import Finalist, Outcome, Rebenchmark, Setup, Store, canonical
 from tuner_kernels.registry import TEMPLATES
 
 SHAPES, TRIALS, SECONDS = 500, 200, 10
@@ -39,7 +39,7 @@ def make_up(db: Path) -> None:
         for text in TEXTS:
             study = job.begin_study(store, SETUP, GEMM, "gemm", shapes.parse(GEMM, text))
             rows += [(study, canonical(c), json.dumps(c), "ok", "run", "", 9.0, 2, 0, 0, "{}", 0) for c in configs]
-            store.record_final(study, Final([Finalist(configs[0], 9.0, 8.9, 9.1)], configs[0], 0))
+            store.record_rebenchmark(study, Rebenchmark([Finalist(configs[0], 9.0, 8.9, 9.1)], configs[0], 0))
     # The store commits each trial, which would take minutes.
     with closing(sqlite3.connect(db)) as connection, connection:
         connection.executemany(f"INSERT INTO trials ({COLUMNS}) VALUES ({', '.join('?' * 12)})", rows)

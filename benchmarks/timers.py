@@ -9,10 +9,11 @@ from collections.abc import Iterator
 
 import torch
 
-from tuner import backends, shapes
+from tuner import backends
 from tuner.backends import probe, profiler
 from tuner.backends.base import Call, Device, DeviceInfo
 from tuner.measure import turns
+from tuner.workloads import shapes
 from tuner_kernels.registry import TEMPLATES
 
 # Each is run with its default config, but for the knobs given.

@@ -11,7 +11,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from tuner.cli import main
-from tuner_db import Final, Finalist, Outcome, Setup, Store
+from tuner_db import Finalist, Outcome, Rebenchmark, Setup, Store
 
 ROOT = Path(__file__).parent.parent
 DOUBLE = f"{ROOT / 'examples' / 'double.py'}:double"
@@ -38,15 +38,15 @@ def python(code, **environment):
     return done.stdout
 
 
-def store_winner(db, shape, config, *, us=10.0, default=None, facts=None, rules=NO_RULES, **setup):
+def store_winner(db, shape, config, *, us=10.0, default=None, kernel_metadata=None, rules=NO_RULES, **setup):
     """Stores a finished search whose default, if it is another config, took twice as long."""
     entries = [(config, us)] + ([(default, 2 * us)] if default else [])
     with Store(str(db), create=True) as store:
         study = store.begin_study(dataclasses.replace(SETUP, **setup), rules, shape)
         for each, time_us in entries:
-            store.record(study, each, Outcome("ok", "run", us=time_us * 0.9, facts=facts or {}))
+            store.record(study, each, Outcome("ok", "run", us=time_us * 0.9, kernel_metadata=kernel_metadata or {}))
         finalists = [Finalist(each, t, t * 0.99, t * 1.01) for each, t in entries]
-        store.record_final(study, Final(finalists, default or config, time.time()))
+        store.record_rebenchmark(study, Rebenchmark(finalists, default or config, time.time()))
     return study
 
 

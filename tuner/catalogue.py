@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
-from tuner import shapes, templates
+from tuner import templates
 from tuner.backends import available_devices, choose_device
-from tuner_db import spelled
+from tuner.workloads import shapes
+from tuner_db import format_kv
 from tuner_kernels import Hardware, Key, Template
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.registry import TEMPLATES
@@ -21,7 +22,7 @@ def kernels(spec: str | None, device: str) -> Iterator[str]:
         if template.short_form:
             yield f"  short form    {' x '.join(template.short_form)}"
         if template.example:
-            yield f"  example       {spelled(template.example)}"
+            yield f"  example       {format_kv(template.example)}"
         yield f"  knobs on {hardware.name}"
         yield from _knobs(template, hardware)
         yield ""

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tuner.errors import BadInput, unknown_name
-from tuner_db import Store, Study, shown
+from tuner_db import Store, Study, redact_url
 from tuner_reports import Comparison, render, tabulate
 
 
@@ -19,14 +19,15 @@ def text(db: str, form: str, before: str | None = None, after: str | None = None
 def _comparison(db: str, studies: list[Study], before: str, after: str | None) -> Comparison:
     old = _side(studies, before)
     if after:
-        return Comparison(shown(before), old, shown(after), _side(studies, after))
+        return Comparison(redact_url(before), old, redact_url(after), _side(studies, after))
     taken = set(map(id, old))
     if not (rest := [study for study in studies if not study.stale and id(study) not in taken]):
         raise BadInput(
-            f"{shown(db)} has no other current results to compare {shown(before)} with: name a second thing after it"
+            f"{redact_url(db)} has no other current results to compare {redact_url(before)} with: "
+            "name a second thing after it"
         )
     return Comparison(
-        shown(before), old, "the other current results" if taken & set(map(id, studies)) else "this database", rest
+        redact_url(before), old, "the other current results" if taken & set(map(id, studies)) else "this database", rest
     )
 
 
@@ -42,6 +43,6 @@ def _side(studies: list[Study], name: str) -> list[Study]:
         return found
     if not _is_database(name):
         known = [study.setup.device for study in studies] + [study.setup.triton for study in studies]
-        raise unknown_name("device, Triton version or database", shown(name), known)
+        raise unknown_name("device, Triton version or database", redact_url(name), known)
     with Store(name) as store:
         return [study for study in store.studies() if not study.stale]

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner import shapes, templates
+from tuner import templates
 from tuner.backends import choose_target
 from tuner.backends.base import Device
 from tuner.errors import BadInput, unknown_name
@@ -15,7 +15,8 @@ from tuner.measure.bench import alone
 from tuner.measure.pool import Pool
 from tuner.screen.screener import Screener
 from tuner.search import limits, space
-from tuner_db import Outcome, gist
+from tuner.workloads import shapes
+from tuner_db import Outcome, summarize_error
 from tuner_kernels.template import Config, Shape
 
 log = logging.getLogger(__name__)
@@ -81,4 +82,4 @@ def _compile_for_target(request: Request, shape: Shape, config: Config) -> None:
     make_server = functools.partial(Screener, request.kernel, shape, choose_target(request.target))
     with Pool(make_server, {"TRITON_INTERPRET": "0"} | _dumping(request.dump_ir), 1) as pool:
         if message := pool.attempt("screen", config, timeout_s=request.timeout_s).message:
-            log.warning("For %s: %s", request.target, gist(message))
+            log.warning("For %s: %s", request.target, summarize_error(message))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tuner.errors import BadInput, TunerError, unknown_name
-from tuner_db import Store, Study, gist, shown, spelled
+from tuner_db import Store, Study, format_kv, redact_url, summarize_error
 
 INTERPRETER_NOTE = "Interpreter times say nothing about a GPU: they only show that these configs are correct."
 
@@ -18,7 +18,7 @@ def read(db: str, kernel: str | None) -> list[Study]:
             # `search` takes file.py:name, and a built-in's name in any case.
             name = kernel.rpartition(":")[2]
             if not (found := [each for each in known if each.lower() == name.lower()]):
-                raise unknown_name(f"kernel in {shown(db)}", kernel, known)
+                raise unknown_name(f"kernel in {redact_url(db)}", kernel, known)
             kernel = found[0]
         return store.studies(kernel)
 
@@ -41,7 +41,9 @@ def as_json(study: Study, default: dict[str, Any] | None = None) -> dict[str, An
     best, timed_default, setup = study.best, study.default, study.setup
     if default is None:
         # A search starts from its default.
-        default = study.final.default if study.final else next((trial.config for trial in study.trials), None)
+        default = (
+            study.rebenchmark.default if study.rebenchmark else next((trial.config for trial in study.trials), None)
+        )
     return {
         "kernel": setup.kernel,
         "shape": study.key,
@@ -71,7 +73,7 @@ def failures(study: Study) -> list[str]:
     """One line for each cause, commonest first."""
     firsts = ((len(trials), trials[0].outcome, trials[0].config) for trials in study.failures)
     return [
-        f"{count} {outcome.status} at {outcome.phase}: {gist(outcome.message)} (such as {spelled(config)})"
+        f"{count} {outcome.status} at {outcome.phase}: {summarize_error(outcome.message)} (such as {format_kv(config)})"
         for count, outcome, config in firsts
     ]
 
@@ -81,11 +83,11 @@ def _lines(study: Study) -> Iterator[tuple[str, str]]:
     if best is None:
         yield "best", "none yet: run the search again to finish it" if study.counts["ok"] else "no correct config"
     elif best == default:
-        yield "best", f"{best.us:,.2f} us  {spelled(best.config)}  (the default: nothing beat it beyond the noise)"
+        yield "best", f"{best.us:,.2f} us  {format_kv(best.config)}  (the default: nothing beat it beyond the noise)"
     else:
         gain = f"  ({study.gain:.2f}x the default)" if default else ""
-        yield "best", f"{best.us:,.2f} us  {spelled(best.config)}{gain}"
-        yield "default", f"{default.us:,.2f} us  {spelled(default.config)}" if default else "failed"
+        yield "best", f"{best.us:,.2f} us  {format_kv(best.config)}{gain}"
+        yield "default", f"{default.us:,.2f} us  {format_kv(default.config)}" if default else "failed"
     yield "trials", study.tally
     for cause in failures(study)[:_CAUSES_SHOWN]:
         yield "", cause

@@ -8,8 +8,8 @@ from typing import Any
 from tuner.backends.base import Device
 from tuner.errors import BadInput, TunerError, unknown_name
 from tuner.search import job, loop
-from tuner_db import Study, spelled
-from tuner_kernels.suites import suites
+from tuner.workloads.suites import suites
+from tuner_db import Study, format_kv
 
 
 def run(name: str, device: Device, watch: Callable[[str], loop.Progress], **options: Any) -> dict[str, Any]:
@@ -29,21 +29,21 @@ def run(name: str, device: Device, watch: Callable[[str], loop.Progress], **opti
 
 
 def row(study: Study) -> dict[str, Any]:
-    assert study.work and study.limits and study.race
-    us = study.race.ours.us
+    assert study.work and study.limits and study.peer_times
+    us = study.peer_times.ours.us
     rates, ceilings = study.rates(us), study.limits
     shares = {"compute": rates["tflops"] / ceilings["tflops"], "memory": rates["gb_per_s"] / ceilings["gb_per_s"]}
     bound = max(shares, key=lambda limit: shares[limit])
     return {
         "kernel": study.setup.kernel,
         "shape": study.key,
-        "label": spelled(study.short_shape),
-        "config": study.race.ours.config,
+        "label": format_kv(study.short_shape),
+        "config": study.peer_times.ours.config,
         "us": us,
         **rates,
         "bound": bound,
         "share_of_ceiling": shares[bound],
-        "peers": {name: {"us": peer.us, "ratio": peer.us / us} for name, peer in study.race.peers.items()},
+        "peers": {name: {"us": peer.us, "ratio": peer.us / us} for name, peer in study.peer_times.peers.items()},
     }
 
 

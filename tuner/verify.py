@@ -6,14 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner import backends, shapes, templates
+from tuner import backends, templates
 from tuner.backends.base import Device
 from tuner.errors import BadInput
 from tuner.export import nearby
 from tuner.measure.bench import Bench, alone
 from tuner.search import crew, final, job, space
 from tuner.search.loop import Progress
-from tuner_db import Final, Outcome, Store, gist, shown, spelled
+from tuner.workloads import shapes
+from tuner_db import Outcome, Rebenchmark, Store, format_kv, redact_url, summarize_error
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import table as tables
@@ -69,7 +70,9 @@ def run(request: Request, device: Device, watch: Callable[[str], Progress]) -> l
         raise BadInput(f"no row can be verified: {verdicts[0].reason if verdicts else 'the table is empty'}")
     if request.retune and (skipped := sum(verdict.status == "skipped" for verdict in verdicts)):
         log.warning(
-            "%d skipped row(s) were not stored: an export has them only if %s did already.", skipped, shown(request.db)
+            "%d skipped row(s) were not stored: an export has them only if %s did already.",
+            skipped,
+            redact_url(request.db),
         )
     return verdicts
 
@@ -100,7 +103,7 @@ def _kernel(
                 judge.store_in(request.db, spec)
             progress(done, len(judges), math.inf)
     if request.retune and (failed := [j.shape for j, v in zip(judges, verdicts, strict=True) if v.failed and j.shape]):
-        job.run(job.Request(spec, list(map(spelled, failed)), request.db, retry="all"), device, watch)
+        job.run(job.Request(spec, list(map(format_kv, failed)), request.db, retry="all"), device, watch)
     for judge in judges if request.retune else ():
         judge.store_near(request.db, spec)
     elsewhere = (row for row in rows if row.device not in here)
@@ -134,13 +137,13 @@ class _Judge:
             return Verdict(row, "wrong", self._fault)
         own, *others = (trial.result() for trial in self._trials)
         if own.status != "ok":
-            return Verdict(row, "wrong", f"{own.status}: {gist(own.message)}")
+            return Verdict(row, "wrong", f"{own.status}: {summarize_error(own.message)}")
         self._near, fault = self._nearby.verdict() if self._nearby else (self._near, "")
         if fault:
             return Verdict(row, "wrong", f"it is lent to other shapes, and is {fault}")
         racing = self._configs if all(other.status == "ok" for other in others) else self._configs[:1]
         if isinstance(times := self._track.race(racing), Outcome):
-            return Verdict(row, "wrong", f"{times.status}: {gist(times.message)}")
+            return Verdict(row, "wrong", f"{times.status}: {summarize_error(times.message)}")
         self._finalists = [final.summary(config, each) for config, each in zip(racing, times, strict=True)]
         us = self._finalists[0].us
         default_us = self._finalists[-1].us if racing[-1] == self._default else None
@@ -162,7 +165,7 @@ class _Judge:
                 for config, trial in zip(self._configs, self._trials, strict=True):
                     store.record(study_id, config, trial.result())
                 seen_until = store.study(study_id).trials[-1].finished_at
-                store.record_final(study_id, Final(self._finalists, self._default, seen_until))
+                store.record_rebenchmark(study_id, Rebenchmark(self._finalists, self._default, seen_until))
 
     def store_near(self, db: str, source: str) -> None:
         """Whether the config may be lent must outlive the table, since it may well win again."""
@@ -170,7 +173,7 @@ class _Judge:
             with Store(db) as store:
                 study_id = crew.begin_study(store, self._bench.setup, self._template, source, self.shape)
                 if store.study(study_id).trial(self._configs[0]):
-                    store.add_facts(study_id, self._configs[0], {"near": self._near})
+                    store.add_metadata(study_id, self._configs[0], {"near": self._near})
 
     def _config(self, configs: space.SearchSpace) -> Config:
         knobs = self._row.knobs

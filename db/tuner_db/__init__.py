@@ -1,14 +1,26 @@
-"""The results store. It is internal to the tuner: the database's format is kept, these names are not."""
+"""The results database, on SQLite or PostgreSQL. Its stored format is stable, but these Python names are internal.
+
+records     the dataclasses that are written and read: start here
+store       `Store`, which writes and reads them
+jobs        the server's job queue
+merging     `tuner db merge`, with `merge_rules` for conflicts
+schema      the tables, with `migrations/` for their history
+connection  opening a database, migrating it and running transactions
+dialects    what differs between SQLite and PostgreSQL
+location    parsing the `--db` path or URL
+"""
 
 from tuner_db.errors import StoreError
-from tuner_db.locations import shown
+from tuner_db.formatting import canonical, format_kv, summarize_error
+from tuner_db.location import redact_url
 from tuner_db.merging import merge
 from tuner_db.records import (
     STATUSES,
-    Final,
     Finalist,
+    KernelMetadata,
     Outcome,
-    Race,
+    PeerTimes,
+    Rebenchmark,
     Screened,
     Screening,
     Setup,
@@ -17,14 +29,14 @@ from tuner_db.records import (
     Trial,
 )
 from tuner_db.store import Store
-from tuner_db.texts import canonical, gist, literal, spelled, triton_config
 
 __all__ = [
     "STATUSES",
-    "Final",
     "Finalist",
+    "KernelMetadata",
     "Outcome",
-    "Race",
+    "PeerTimes",
+    "Rebenchmark",
     "Screened",
     "Screening",
     "Setup",
@@ -34,10 +46,8 @@ __all__ = [
     "Study",
     "Trial",
     "canonical",
-    "gist",
-    "literal",
+    "format_kv",
     "merge",
-    "shown",
-    "spelled",
-    "triton_config",
+    "redact_url",
+    "summarize_error",
 ]

@@ -1,4 +1,4 @@
-"""Joins other databases' results into one."""
+"""`tuner db merge`: copies other databases' results into one. `merge_rules` settles the rows that both have."""
 
 import contextlib
 from collections import Counter, defaultdict
@@ -8,55 +8,60 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tuner_db import joins
-from tuner_db.backend import Backend
-from tuner_db.engine import Database
-from tuner_db.joins import Row
-from tuner_db.models import Base
+from tuner_db import merge_rules
+from tuner_db.connection import Database
+from tuner_db.dialects import Dialect
+from tuner_db.formatting import canonical
+from tuner_db.merge_rules import Row
 from tuner_db.records import Setup
-from tuner_db.texts import canonical
+from tuner_db.schema import Base
 
+# The tables that are merged, and what the summary calls their rows.
 _TABLES = {
     "setups": "setup(s)",
     "studies": "shape(s)",
     "trials": "trial(s)",
-    "finals": "final(s)",
-    "compile_facts": "compile fact(s)",
+    "finals": "re-benchmark(s)",
+    "compile_facts": "screened config(s)",
 }
-# Each database has its own ids, and its own way to spell a key.
-_LOCAL = {"id", "setup_id", "study_id", "key", "shape_key", "config_key"}
+# These columns are not copied, because each database has its own ids and its own index keys.
+_LOCAL_COLUMNS = {"id", "setup_id", "study_id", "key", "shape_key", "config_key"}
 
 _Rows = dict[str, list[Row]]  # by table
 
 
 @dataclass(frozen=True)
-class Merged:
-    """Counts of rows, by table."""
+class MergeCounts:
+    """How many rows a merge added and changed, by table."""
 
     added: Counter[str] = field(default_factory=Counter)
     changed: Counter[str] = field(default_factory=Counter)
 
     @property
     def summary(self) -> str:
+        """The counts as text: `added 2 shape(s), 30 trial(s); changed 1 setup(s)`."""
         parts = []
         for verb, counts in (("added", self.added), ("changed", self.changed)):
-            if told := [f"{counts[name]} {noun}" for name, noun in _TABLES.items() if counts[name]]:
-                parts.append(f"{verb} {', '.join(told)}")
+            if items := [f"{counts[name]} {noun}" for name, noun in _TABLES.items() if counts[name]]:
+                parts.append(f"{verb} {', '.join(items)}")
         return "; ".join(parts) or "nothing new"
 
 
-def merge(location: str, others: Sequence[str]) -> Merged:
-    """All or nothing. The others are only read, and are read first, so that a bad one leaves no trace."""
+def merge(location: str, others: Sequence[str]) -> MergeCounts:
+    """Merges the results of `others` into the database at `location`, in one transaction.
+
+    The others are never written to. They are read first, so that an unreadable one leaves the target untouched.
+    """
     sources = []
     for other in others:
         with contextlib.closing(Database(other, create=False, migrate=False)) as source:
             sources.append(source.run(_read, write=False))
     with contextlib.closing(Database(location, create=True)) as target:
-        return target.run(lambda connection: _Merge(connection, target.backend).of(sources), write=True)
+        return target.run(lambda connection: _Merger(connection, target.dialect).run(sources), write=True)
 
 
 def _read(connection: sa.Connection) -> _Rows:
-    """An older schema lacks tables and columns. They read as empty, as they would once migrated."""
+    """Reads all rows. Tables and columns that an older schema lacks read as empty, as they would after migrating."""
     schema, found = sa.inspect(connection), {name: list[Row]() for name in _TABLES}
     for name in filter(schema.has_table, _TABLES):
         table = Base.metadata.tables[name]
@@ -67,12 +72,14 @@ def _read(connection: sa.Connection) -> _Rows:
     return found
 
 
-class _Merge:
-    def __init__(self, connection: sa.Connection, backend: Backend) -> None:
-        self._connection, self._backend, self._merged = connection, backend, Merged()
+class _Merger:
+    """Writes the source rows into the target, table by table, within one transaction."""
 
-    def of(self, sources: list[_Rows]) -> Merged:
-        # Every setup comes first, because the latest one's rules say which shapes are the same.
+    def __init__(self, connection: sa.Connection, dialect: Dialect) -> None:
+        self._connection, self._dialect, self._counts = connection, dialect, MergeCounts()
+
+    def run(self, sources: list[_Rows]) -> MergeCounts:
+        # All setups go first, because the newest key defaults decide which shapes count as equal.
         for source in sources:
             self._setups(source["setups"])
         setups = {_setup(row): row for row in self._select("setups")}
@@ -84,61 +91,62 @@ class _Merge:
             for study_id, rows in trials.items():
                 self._trials(study_id, rows)
             finals = [row | {"study_id": study_ids[row["study_id"]]} for row in source["finals"]]
-            self._join("finals", finals, ["study_id"], joins.final)
-            self._compile_facts(source["compile_facts"])
-        return self._merged
+            self._merge_rows("finals", finals, ["study_id"], merge_rules.rebenchmark)
+            self._screened(source["compile_facts"])
+        return self._counts
 
     def _setups(self, rows: list[Row]) -> None:
-        self._join("setups", rows, [each.name for each in fields(Setup)], joins.setup)
+        self._merge_rows("setups", rows, [each.name for each in fields(Setup)], merge_rules.setup)
 
     def _studies(self, rows: list[Row], setups: dict[int, Row]) -> dict[int, int]:
-        """The target's id for each of the source's."""
+        """Merges one source's studies, and returns the target's study id for each of the source's."""
         defaults = {setup["id"]: setup["key_rules"]["defaults"] for setup in setups.values()}
 
-        def meaning(row: Row) -> tuple[int, str]:
+        def full_shape(row: Row) -> tuple[int, str]:
             return row["setup_id"], canonical(defaults.get(row["setup_id"], {}) | row["shape"])
 
         stored = self._select("studies")
-        # Of two that mean the same, a search goes on with the older.
-        known = {meaning(row): row for row in reversed(stored)}
+        # If two stored studies have the same full shape, use the older, as `Store.begin_study` does.
+        known = {full_shape(row): row for row in reversed(stored)}
         keys = {(row["setup_id"], row["key"]): row for row in stored}
         ids: dict[int, int] = {}
         for row in rows:
             new: Row = row | {"setup_id": setups[row["setup_id"]]["id"], "key": self._key(row["shape"])}
-            if old := keys.get((new["setup_id"], new["key"])) or known.get(meaning(new)):
-                joined = joins.study(old, new)
-                new = old | joined | {"key": self._key(joined["shape"])}
+            if old := keys.get((new["setup_id"], new["key"])) or known.get(full_shape(new)):
+                merged = merge_rules.study(old, new)
+                new = old | merged | {"key": self._key(merged["shape"])}
                 self._update("studies", old, new)
             else:
                 (new["id"],) = self._insert("studies", [new])
-            known[meaning(new)] = keys[new["setup_id"], new["key"]] = new
+            known[full_shape(new)] = keys[new["setup_id"], new["key"]] = new
             ids[row["id"]] = new["id"]
         return ids
 
     def _trials(self, study_id: int, rows: list[Row]) -> None:
         rows = [row | {"study_id": study_id, "key": self._key(row["config"])} for row in rows]
-        self._join("trials", rows, ["key"], joins.trial, study_id=study_id)
+        self._merge_rows("trials", rows, ["key"], merge_rules.trial, study_id=study_id)
 
-    def _compile_facts(self, rows: list[Row]) -> None:
+    def _screened(self, rows: list[Row]) -> None:
         rows = [row | {"shape_key": self._key(row["shape"]), "config_key": self._key(row["config"])} for row in rows]
         identity = ["kernel", "template", "target", "compiler", "shape_key", "config_key"]
-        self._join("compile_facts", rows, identity, joins.compile_fact)
+        self._merge_rows("compile_facts", rows, identity, merge_rules.screened)
 
-    def _join(
+    def _merge_rows(
         self, name: str, rows: Iterable[Row], identity: list[str], rule: Callable[[Row, Row], Row], **within: Any
     ) -> None:
+        """Inserts rows. A row whose `identity` columns match a stored one is combined with it by `rule`."""
         stored = {tuple(map(row.get, identity)): row for row in self._select(name, **within)}
-        joined: dict[tuple[Any, ...], Row] = {}
+        merged: dict[tuple[Any, ...], Row] = {}
         for row in rows:
             key = tuple(map(row.get, identity))
-            old = joined.get(key) or stored.get(key)
-            joined[key] = old | rule(_content(old), _content(row)) if old else row
-        for key in joined.keys() & stored.keys():
-            self._update(name, stored[key], joined[key])
-        self._insert(name, [row for key, row in joined.items() if key not in stored])
+            old = merged.get(key) or stored.get(key)
+            merged[key] = old | rule(_content(old), _content(row)) if old else row
+        for key in merged.keys() & stored.keys():
+            self._update(name, stored[key], merged[key])
+        self._insert(name, [row for key, row in merged.items() if key not in stored])
 
     def _key(self, values: Row) -> str:
-        return self._backend.key(canonical(values))
+        return self._dialect.index_key(canonical(values))
 
     def _select(self, name: str, **wanted: Any) -> list[Row]:
         table = Base.metadata.tables[name]
@@ -146,20 +154,24 @@ class _Merge:
         return [dict(row) for row in self._connection.execute(query).mappings()]
 
     def _insert(self, name: str, rows: list[Row]) -> Sequence[int]:
-        """The new ids, in any order."""
+        """Inserts rows, and returns their new ids in any order."""
         if not rows:
             return []
         table = Base.metadata.tables[name]
-        self._merged.added[name] += len(rows)
+        self._counts.added[name] += len(rows)
         values = [{column: value for column, value in row.items() if column != "id"} for row in rows]
         return self._connection.execute(sa.insert(table).returning(*table.primary_key), values).scalars().all()
 
     def _update(self, name: str, old: Row, new: Row) -> None:
-        if news := {column: value for column, value in new.items() if joins.text(value) != joins.text(old[column])}:
+        if changes := {
+            column: value
+            for column, value in new.items()
+            if merge_rules.as_json(value) != merge_rules.as_json(old[column])
+        }:
             table = Base.metadata.tables[name]
-            self._merged.changed[name] += 1
+            self._counts.changed[name] += 1
             row = {column.name: old[column.name] for column in table.primary_key}
-            self._connection.execute(sa.update(table).filter_by(**row).values(news))
+            self._connection.execute(sa.update(table).filter_by(**row).values(changes))
 
 
 def _setup(row: Row) -> Setup:
@@ -167,4 +179,4 @@ def _setup(row: Row) -> Setup:
 
 
 def _content(row: Row) -> Row:
-    return {column: value for column, value in row.items() if column not in _LOCAL}
+    return {column: value for column, value in row.items() if column not in _LOCAL_COLUMNS}

@@ -1,134 +1,214 @@
-"""What goes into the store and comes out of it."""
+"""The records that `Store` writes and reads.
+
+A `Setup` (kernel, device, software versions) has one `Study` per shape. A study has one `Trial` per config, and once
+its search has ended, a `Rebenchmark` that names the winner.
+"""
 
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypedDict, get_args
 
-from tuner_db.texts import gist, spelled
+from tuner_db.formatting import format_kv, summarize_error
 
 Status = Literal["ok", "wrong", "invalid", "crash", "timeout"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 
 Config = dict[str, Any]
 
-# Only the interpreter leaves these open, as it ignores both.
-_LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 3}
+# Triton's defaults. They are needed only for interpreter results, since a compiled kernel reports its own values.
+_DEFAULT_LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 3}
+_MAX_SAMPLE_TEXT = 20
 
 
 @dataclass(frozen=True)
 class Setup:
-    """All that a result belongs to, but for its shape."""
+    """The kernel version, device and software that a result was measured with. Times compare only within one setup."""
 
     kernel: str
-    template: str  # hash of the source that `launch` reaches
-    device: str  # the model's name
-    variant: str  # what tells apart devices of one name
+    template: str  # the template's version
+    device: str  # the device's model name
+    variant: str  # tells apart devices with the same model name
     driver: str
     triton: str
     timing: str  # "device" or "interpreter"
-    timer: str  # how the times were taken
+    timer: str  # the timing method
 
     @property
     def interpreted(self) -> bool:
+        """Whether the times come from Triton's interpreter, and so say nothing about a GPU."""
         return self.timing == "interpreter"
+
+
+class KernelMetadata(TypedDict, total=False):
+    """What is known about a config's kernel besides its time. It is stored as JSON, in the `facts` columns.
+
+    A key is absent if the config failed before that step, or if the backend does not report it.
+    """
+
+    # From the launch.
+    host: list[str]  # the knobs that host code uses, which do not belong in a triton.Config
+    options: dict[str, Any]  # the launch options that it was compiled with, such as num_warps and num_stages
+
+    # From the compiler.
+    regs: int  # registers per thread
+    spills: int  # bytes spilled per thread
+    shared: int  # bytes of shared memory
+    matrix_unit: bool  # whether it uses matrix instructions (tensor cores, MFMA or DPAS); screening only
+    block_loads: bool | None  # whether it uses Intel's 2D block loads, or None on other vendors; screening only
+
+    # From the accuracy check.
+    check: str  # the version of the template's inputs, reference and tolerance
+    seed: int  # the seed of the inputs
+
+    # From export, which checks a winning config on the shapes around its own.
+    near: list[str] | None  # the size keys along which nearest-shape fallback may use this config
+    near_fault: str  # how it failed on a neighboring shape, or "" if it passed
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of compiling, checking and timing one config."""
+
     status: Status
-    phase: str  # "compile" or "run"
+    phase: str  # where it ended: "compile" or "run"
     message: str = ""
     us: float | None = None
-    timeout_s: float | None = None
+    timeout_s: float | None = None  # the limit that a timeout exceeded
+    # Seconds spent in each step.
     compile_s: float = 0.0
     check_s: float = 0.0
     time_s: float = 0.0
-    # What the launch showed: warps, stages, shared memory, registers, spills, host-side knobs.
-    facts: dict[str, Any] = field(default_factory=dict)
+    kernel_metadata: KernelMetadata = field(default_factory=lambda: KernelMetadata())
 
     @property
     def cause(self) -> str:
-        return re.sub(r"-?\d[\d.e+-]*", "#", gist(self.message))
+        """The error's summary with numbers replaced by `#`, so that similar failures can be grouped."""
+        return re.sub(r"-?\d[\d.e+-]*", "#", summarize_error(self.message))
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One config that was tried on one shape, and its outcome."""
+
     config: Config
     outcome: Outcome
-    finished_at: float
+    finished_at: float  # Unix time
 
     @property
     def host_knobs(self) -> Config:
-        return {name: self.config[name] for name in sorted(self.outcome.facts.get("host", ())) if name in self.config}
+        """The part of the config that host code uses, such as the number of splits."""
+        host = self.outcome.kernel_metadata.get("host", ())
+        return {name: self.config[name] for name in sorted(host) if name in self.config}
 
     @property
     def device_knobs(self) -> Config:
-        return {name: value for name, value in self.config.items() if name not in self.outcome.facts.get("host", ())}
+        """The part of the config that is passed to the Triton kernel."""
+        host = self.outcome.kernel_metadata.get("host", ())
+        return {name: value for name, value in self.config.items() if name not in host}
 
     @property
     def pinned(self) -> Config:
-        """What a triton.Config must hold to launch what was measured, which is not always what it would fill in."""
+        """The device knobs plus the launch options that were used: the contents of an exported `triton.Config`.
+
+        The options are explicit because `triton.Config`'s defaults can differ from those of a plain launch.
+        """
         knobs = self.device_knobs
-        options = {name: knobs.get(name, value) for name, value in _LAUNCH_OPTIONS.items()}
-        options |= self.outcome.facts.get("options", {})
+        options = {name: knobs.get(name, value) for name, value in _DEFAULT_LAUNCH_OPTIONS.items()}
+        options |= self.outcome.kernel_metadata.get("options", {})
         return {name: value for name, value in sorted(knobs.items()) if name not in options} | options
 
 
 @dataclass(frozen=True)
 class Finalist:
+    """A re-benchmarked config: its median time, and the 95% confidence interval of that median."""
+
     config: Config
     us: float
-    # The median's 95% interval.
     low_us: float
     high_us: float
 
 
 @dataclass(frozen=True)
-class Final:
+class Rebenchmark:
+    """The result of timing a study's fastest configs and the default again, interleaved, to choose the winner."""
+
     finalists: list[Finalist]  # the winner first
-    default: Config
-    seen_until: float  # when the last trial that it knew of ended
-    # The "effort" and the "knobs" of the last search that ended because more trials were unlikely to pay.
-    reach: dict[str, Any] | None = None
+    default: Config  # the template's default config at that time
+    seen_until: float  # when the newest trial that it considered finished; later trials make it out of date
+    # The "effort" level and the "knobs" (search space) of the last search that stopped early. A search that asks for
+    # no more than this has nothing left to do.
+    coverage: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
-class Race:
-    """A config against the template's peers, timed side by side."""
+class PeerTimes:
+    """The times of a study's winner and of the template's peers (vendor baselines), measured interleaved."""
 
     ours: Finalist
-    peers: dict[str, Finalist]  # their configs are empty
+    peers: dict[str, Finalist]  # by name; their configs are empty
 
 
 @dataclass(frozen=True)
 class Study:
-    """One shape's search under one setup."""
+    """All stored results for one shape under one setup."""
 
     id: int
     setup: Setup
     shape: dict[str, Any]
-    # How the template fills in keys that are left out ("defaults", "same_as"), and which only inputs need ("sample").
-    # "source" is the template as the last search named it.
+    # Describes the shape keys for readers that do not load the template. "defaults" and "same_as" fill in omitted
+    # keys, "sample" lists the keys that only describe test inputs, and "source" is the last search's --kernel.
     key_rules: dict[str, Any]
-    stale: bool
-    trials: list[Trial]  # in the order in which they ended
-    final: Final | None
-    work: dict[str, float] | None = None  # "flops" and "bytes", where the template gives them
-    ceilings: dict[str, float] | None = None  # the device's "tflops", "tflops_8bit" and "gb_per_s"
-    race: Race | None = None
+    stale: bool  # whether this kernel and device have since been searched under another setup
+    trials: list[Trial]  # in the order in which they finished
+    rebenchmark: Rebenchmark | None
+    work: dict[str, float] | None = None  # "flops" and "bytes" per call, if the template gives them
+    ceilings: dict[str, float] | None = None  # the device's measured peak "tflops", "tflops_8bit" and "gb_per_s"
+    peer_times: PeerTimes | None = None
 
     def trial(self, config: Config) -> Trial | None:
+        """Returns the trial of a config, or None if it has not been tried."""
         return next((trial for trial in self.trials if trial.config == config), None)
 
+    @property
+    def best(self) -> Finalist | None:
+        """The re-benchmark's winner. None if there was no re-benchmark, or if the winner has failed since."""
+        return self._valid_finalist(self.rebenchmark.finalists[0].config) if self.rebenchmark else None
+
+    @property
+    def default(self) -> Finalist | None:
+        """The default config's time in the re-benchmark. None if it has none, or has failed since."""
+        return self._valid_finalist(self.rebenchmark.default) if self.rebenchmark else None
+
+    @property
+    def gain(self) -> float | None:
+        """The winner's speedup over the default."""
+        best, default = self.best, self.default
+        return default.us / best.us if best and default else None
+
+    @property
+    def counts(self) -> dict[Status, int]:
+        """The number of trials with each status."""
+        counted = Counter(trial.outcome.status for trial in self.trials)
+        return {status: counted[status] for status in STATUSES}
+
+    @property
+    def failures(self) -> list[list[Trial]]:
+        """The failed trials, grouped by status, phase and cause, with the largest group first."""
+        groups = defaultdict(list)
+        for trial in self.trials:
+            if (outcome := trial.outcome).status != "ok":
+                groups[outcome.status, outcome.phase, outcome.cause].append(trial)
+        return sorted(groups.values(), key=lambda trials: -len(trials))
+
     def rates(self, us: float) -> dict[str, float]:
-        """Of its work done in that time, under the names that `limits` has."""
+        """Returns the "tflops" and "gb_per_s" of a call that takes `us` microseconds."""
         assert self.work
         return {"tflops": self.work["flops"] / us / 1e6, "gb_per_s": self.work["bytes"] / us / 1e3}
 
     @property
     def limits(self) -> dict[str, float] | None:
-        """The ceilings that hold for its dtype."""
+        """The device's peak "tflops" for this shape's dtype and its peak "gb_per_s", if they were measured."""
         if not self.ceilings:
             return None
         compute = "tflops_8bit" if self.has_8bit_ceiling else "tflops"
@@ -136,91 +216,68 @@ class Study:
 
     @property
     def has_8bit_ceiling(self) -> bool:
+        """Whether the shape has an 8-bit dtype and the device's 8-bit peak was measured."""
         return self.shape.get("dtype") in ("fp8", "int8") and bool((self.ceilings or {}).get("tflops_8bit"))
 
     @property
-    def best(self) -> Finalist | None:
-        """The final's winner, unless it has failed since."""
-        return self._standing(self.final.finalists[0].config) if self.final else None
-
-    @property
-    def default(self) -> Finalist | None:
-        return self._standing(self.final.default) if self.final else None
-
-    @property
-    def gain(self) -> float | None:
-        best, default = self.best, self.default
-        return default.us / best.us if best and default else None
-
-    @property
-    def counts(self) -> dict[Status, int]:
-        counted = Counter(trial.outcome.status for trial in self.trials)
-        return {status: counted[status] for status in STATUSES}
-
-    @property
-    def failures(self) -> list[list[Trial]]:
-        """By cause, commonest first. Messages that differ only in their numbers are one cause."""
-        groups = defaultdict(list)
-        for trial in self.trials:
-            if (outcome := trial.outcome).status != "ok":
-                groups[outcome.status, outcome.phase, outcome.cause].append(trial)
-        return sorted(groups.values(), key=lambda trials: -len(trials))
-
-    @property
-    def title(self) -> str:
-        return f"{self.setup.kernel} {spelled(self.short_shape)}"
-
-    @property
-    def marks(self) -> list[str]:
-        """What must be said wherever its times are shown."""
-        return ["interpreter"] * self.setup.interpreted + ["stale"] * self.stale
-
-    @property
-    def tally(self) -> str:
-        return ", ".join(f"{count} {status}" for status, count in self.counts.items() if count) or "none"
-
-    @property
     def key(self) -> dict[str, Any]:
-        """The part of the shape that the runtime can know."""
+        """The part of the shape that is known at run time, by which a table row is looked up."""
         return {name: value for name, value in self.shape.items() if name not in self.key_rules.get("sample", ())}
 
     @property
     def sample(self) -> dict[str, Any]:
-        """The rest of the shape, which only inputs need."""
+        """The rest of the shape, which only describes the test inputs, such as a batch's sequence lengths."""
         key = self.key
         return {name: value for name, value in self.shape.items() if name not in key}
 
     @property
     def short_shape(self) -> dict[str, Any]:
-        """The shape less what goes without saying, and with long text cut, for display."""
+        """The shape without the keys that have their default value, and with long sample values truncated."""
         same = {name: self.shape[other] for name, other in self.key_rules["same_as"].items() if other in self.shape}
         implied = self.key_rules["defaults"] | same
-        told = {name: value for name, value in self.shape.items() if name not in implied or implied[name] != value}
+        explicit = {name: value for name, value in self.shape.items() if name not in implied or implied[name] != value}
         return {
-            name: value if name in self.key or len(str(value)) <= 20 else f"{value[:17]}..."
-            for name, value in told.items()
+            name: value if name in self.key or len(str(value)) <= _MAX_SAMPLE_TEXT else f"{value[:17]}..."
+            for name, value in explicit.items()
         }
 
-    def _standing(self, config: Config) -> Finalist | None:
+    @property
+    def title(self) -> str:
+        """The study's name in messages: `gemm m=64,n=64,k=64`."""
+        return f"{self.setup.kernel} {format_kv(self.short_shape)}"
+
+    @property
+    def marks(self) -> list[str]:
+        """The caveats to show beside its times: "interpreter" and "stale", where they apply."""
+        return ["interpreter"] * self.setup.interpreted + ["stale"] * self.stale
+
+    @property
+    def tally(self) -> str:
+        """The trial counts as text: `12 ok, 1 wrong`."""
+        return ", ".join(f"{count} {status}" for status, count in self.counts.items() if count) or "none"
+
+    def _valid_finalist(self, config: Config) -> Finalist | None:
         trial = self.trial(config)
-        if not (self.final and trial and trial.outcome.status == "ok"):
+        if not (self.rebenchmark and trial and trial.outcome.status == "ok"):
             return None
-        return next((finalist for finalist in self.final.finalists if finalist.config == config), None)
+        return next((finalist for finalist in self.rebenchmark.finalists if finalist.config == config), None)
 
 
 @dataclass(frozen=True)
 class Screening:
-    """What compile facts belong to."""
+    """Identifies one run of `tuner screen`, which compiles a shape's configs for a GPU that need not be present."""
 
     kernel: str
-    template: str
-    target: str  # "xpu:pvc"
+    template: str  # the template's version
+    target: str  # such as "xpu:pvc"
     compiler: str
     shape: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Screened:
+    """One config's result in a screening."""
+
     config: Config
-    facts: dict[str, Any]  # shared, regs, spills, matrix_unit and block_loads; empty if it did not compile
-    error: str  # why it did not compile or does not fit
+    kernel_metadata: KernelMetadata  # the compiler's figures; empty if it did not compile
+    error: str  # why it did not compile or does not fit the device, or ""

@@ -1,4 +1,8 @@
-"""Reads and writes results. Every method is one transaction, which is safe to repeat if its connection drops."""
+"""`Store`, which converts between records and database rows.
+
+The tables keep their original names for some things: `finals` holds a `Rebenchmark`, `reach` its `coverage`, `race`
+holds `PeerTimes`, and `facts` holds `KernelMetadata`.
+"""
 
 import dataclasses
 import time
@@ -8,13 +12,34 @@ from typing import Any, Self
 
 import sqlalchemy as sa
 
-from tuner_db.engine import Database
-from tuner_db.models import CompileFactRow, FinalRow, SetupRow, StudyRow, TrialRow
-from tuner_db.records import Config, Final, Finalist, Outcome, Race, Screened, Screening, Setup, Study, Trial
-from tuner_db.texts import canonical
+from tuner_db.connection import Database
+from tuner_db.formatting import canonical
+from tuner_db.records import (
+    Config,
+    Finalist,
+    KernelMetadata,
+    Outcome,
+    PeerTimes,
+    Rebenchmark,
+    Screened,
+    Screening,
+    Setup,
+    Study,
+    Trial,
+)
+from tuner_db.schema import RebenchmarkRow, ScreenedRow, SetupRow, StudyRow, TrialRow
+
+# The record fields whose columns have other names.
+_COLUMNS = {"kernel_metadata": "facts", "default": "default_config", "coverage": "reach"}
 
 
 class Store:
+    """Reads and writes tuning results. Use it as a context manager.
+
+    `location` is a SQLite path or a PostgreSQL URL. Each method is one transaction, and is idempotent, because it is
+    retried if the connection drops.
+    """
+
     def __init__(self, location: str, *, create: bool = False) -> None:
         self.database = Database(location, create=create)
 
@@ -25,17 +50,20 @@ class Store:
         self.database.close()
 
     def begin_study(self, setup: Setup, key_rules: dict[str, Any], shape: dict[str, Any]) -> int:
-        """Finds or adds the study, and makes its setup the current one for that kernel and device."""
-        identity = _names(setup)
+        """Returns the id of a shape's study, creating it if needed, and makes `setup` the current one.
+
+        The studies of the same kernel and device under any other setup become stale.
+        """
+        identity = _text_fields(setup)
 
         def begin(connection: sa.Connection) -> int:
-            # Later than every other search, even if the clock was set back.
+            # This search must sort after every other, even if the clock was set back.
             latest = connection.scalar(sa.select(sa.func.max(SetupRow.searched_at))) or 0.0
-            news = {"key_rules": key_rules, "searched_at": max(time.time(), latest + 1e-3)}
-            connection.execute(self._upsert(SetupRow, identity, news))
+            values = {"key_rules": key_rules, "searched_at": max(time.time(), latest + 1e-3)}
+            connection.execute(self._upsert(SetupRow, identity, values))
             setup_id = connection.scalar(sa.select(SetupRow.id).filter_by(**identity))
             studies = sa.select(StudyRow.id, StudyRow.shape).filter_by(setup_id=setup_id).order_by(StudyRow.id)
-            # A study from before a key was added means that key's default.
+            # A shape that was stored before the template gained a key has that key's default value.
             for study_id, stored in connection.execute(studies).all():
                 if key_rules["defaults"] | stored == key_rules["defaults"] | shape:
                     return study_id
@@ -45,8 +73,8 @@ class Store:
         return self.database.run(begin, write=True)
 
     def record(self, study_id: int, config: Config, outcome: Outcome, *, retried: bool = False) -> None:
-        """Stores a trial. Unless it is a retry, it replaces only an `ok`, so no other search can hide a failure."""
-        values = dataclasses.asdict(outcome) | {"config": config, "message": _storable(outcome.message)}
+        """Stores a trial. A stored failure is replaced only if `retried`, so a concurrent search cannot hide it."""
+        values = _to_columns(outcome) | {"config": config, "message": _storable(outcome.message)}
         identity = {"study_id": study_id, "key": self._key(config)}
         only_if = None if retried else TrialRow.status == "ok"
 
@@ -55,64 +83,89 @@ class Store:
 
         self.database.run(write, write=True)
 
-    def add_facts(self, study_id: int, config: Config, facts: dict[str, Any]) -> None:
-        """What has been learnt of a trial since it ended."""
+    def add_metadata(self, study_id: int, config: Config, metadata: KernelMetadata) -> None:
+        """Adds or replaces keys in a stored trial's kernel metadata."""
         trial = (TrialRow.study_id == study_id) & (TrialRow.key == self._key(config))
 
         def add(connection: sa.Connection) -> None:
-            known = connection.execute(sa.select(TrialRow.facts).where(trial)).scalar_one()
-            connection.execute(sa.update(TrialRow).where(trial).values(facts=known | facts))
+            stored = connection.execute(sa.select(TrialRow.facts).where(trial)).scalar_one()
+            connection.execute(sa.update(TrialRow).where(trial).values(facts={**stored, **metadata}))
 
         self.database.run(add, write=True)
 
-    def record_final(self, study_id: int, final: Final) -> None:
-        values = dataclasses.asdict(final)
-        values["default_config"] = values.pop("default")
-        self._write(self._upsert(FinalRow, {"study_id": study_id}, values))
+    def record_rebenchmark(self, study_id: int, rebenchmark: Rebenchmark) -> None:
+        """Stores a study's re-benchmark, replacing any earlier one."""
+        self._write(self._upsert(RebenchmarkRow, {"study_id": study_id}, _to_columns(rebenchmark)))
 
     def record_work(self, study_id: int, work: dict[str, float]) -> None:
+        """Stores the "flops" and "bytes" of one call with the study's shape."""
         self._write(sa.update(StudyRow).filter_by(id=study_id).values(work=work))
 
-    def record_race(self, study_id: int, race: Race) -> None:
-        # A merge keeps the later of two races.
-        stored = dataclasses.asdict(race) | {"finished_at": time.time()}
+    def record_peer_times(self, study_id: int, peer_times: PeerTimes) -> None:
+        """Stores the times of the winner and its peers, replacing any earlier ones."""
+        # The timestamp lets a merge keep the newer of two.
+        stored = dataclasses.asdict(peer_times) | {"finished_at": time.time()}
         self._write(sa.update(StudyRow).filter_by(id=study_id).values(race=stored))
 
     def record_ceilings(self, setup: Setup, ceilings: dict[str, float]) -> None:
-        self._write(sa.update(SetupRow).filter_by(**_names(setup)).values(ceilings=ceilings))
+        """Stores the device's measured peak compute and bandwidth."""
+        self._write(sa.update(SetupRow).filter_by(**_text_fields(setup)).values(ceilings=ceilings))
 
     def record_screened(self, screening: Screening, screened: Screened) -> None:
-        identity = _names(screening)
+        """Stores one config's result in a screening, replacing any earlier one."""
+        identity = _text_fields(screening)
         identity |= {"shape_key": self._key(screening.shape), "config_key": self._key(screened.config)}
-        values = dataclasses.asdict(screened) | {"shape": screening.shape, "error": _storable(screened.error)}
-        self._write(self._upsert(CompileFactRow, identity, values))
+        values = _to_columns(screened) | {"shape": screening.shape, "error": _storable(screened.error)}
+        self._write(self._upsert(ScreenedRow, identity, values))
 
     def screenings(
         self, kernel: str | None = None, target: str | None = None
     ) -> list[tuple[Screening, list[Screened]]]:
-        """Oldest first."""
+        """Returns the screenings with their results, oldest first, optionally for one kernel or target."""
         wanted = {name: value for name, value in (("kernel", kernel), ("target", target)) if value is not None}
-        query = sa.select(CompileFactRow).filter_by(**wanted).order_by(CompileFactRow.id)
-        (rows,) = self._select(query)
+        (rows,) = self._select(sa.select(ScreenedRow).filter_by(**wanted).order_by(ScreenedRow.id))
         groups = defaultdict(list)
         for row in rows:
             groups[row.kernel, row.target, row.template, row.compiler, row.shape_key].append(row)
-        return [(_record(Screening, group[0]), [_record(Screened, row) for row in group]) for group in groups.values()]
+        return [
+            (_from_row(Screening, group[0]), [_from_row(Screened, row) for row in group]) for group in groups.values()
+        ]
 
     def study(self, study_id: int) -> Study:
-        return self._read(StudyRow.id == study_id)[0]
+        """Returns one study, with its trials."""
+        return self._read_studies(StudyRow.id == study_id)[0]
 
     def studies(self, kernel: str | None = None) -> list[Study]:
-        """Sorted by kernel, device and shape, with the current before the stale."""
-        found = self._read(sa.true() if kernel is None else SetupRow.kernel == kernel)
-        return sorted(found, key=_order)
+        """Returns all studies, or one kernel's, sorted by kernel, device and shape, and then current before stale."""
+        found = self._read_studies(sa.true() if kernel is None else SetupRow.kernel == kernel)
+        return sorted(found, key=_sort_key)
+
+    def current_study_ids(self, kernel: str, key: dict[str, Any]) -> list[int]:
+        """Returns the ids of the non-stale studies with this lookup key, on any device, without reading trials."""
+        setups = sa.select(SetupRow).filter_by(kernel=kernel)
+
+        def find(connection: sa.Connection) -> list[int]:
+            found = []
+            for setup in _current_setups(connection.execute(setups)):
+                defaults = setup.key_rules["defaults"]
+                # Prefilter in SQL on the key's text. Default values are skipped, since older rows may lack that key.
+                texts = [canonical({name: value})[1:-1] for name, value in key.items() if defaults.get(name) != value]
+                # PostgreSQL stores a hash in place of a long key, and such rows must pass the prefilter.
+                hashed = ~StudyRow.key.startswith("{")
+                prefilter = [StudyRow.key.contains(text, autoescape=True) | hashed for text in texts]
+                query = sa.select(StudyRow.id, StudyRow.shape).where(StudyRow.setup_id == setup.id, *prefilter)
+                found += [row.id for row in connection.execute(query) if key.items() <= (defaults | row.shape).items()]
+            return found
+
+        return self.database.run(find, write=False)
 
     def kernels(self) -> list[str]:
+        """Returns the sorted names of the kernels that have been searched."""
         (rows,) = self._select(sa.select(SetupRow.kernel).distinct())
         return sorted(row.kernel for row in rows)
 
     def _key(self, values: dict[str, Any]) -> str:
-        return self.database.backend.key(canonical(values))
+        return self.database.dialect.index_key(canonical(values))
 
     def _upsert(
         self,
@@ -121,75 +174,79 @@ class Store:
         values: dict[str, Any],
         only_if: sa.ColumnElement[bool] | None = None,
     ) -> sa.Insert:
-        insert = self.database.backend.insert(table).values(identity | values)
+        insert = self.database.dialect.insert(table).values(identity | values)
         return insert.on_conflict_do_update(index_elements=list(identity), set_=values, where=only_if)
 
     def _write(self, statement: sa.Executable) -> None:
         self.database.run(lambda connection: connection.execute(statement), write=True)
 
     def _select(self, *queries: sa.Executable) -> list[Sequence[Any]]:
-        """From one snapshot. Rows are turned into records afterwards, because a reader of a file holds up writers."""
+        """Runs queries on one snapshot. Callers convert the rows afterwards, since a SQLite reader blocks writers."""
         return self.database.run(lambda connection: [connection.execute(each).all() for each in queries], write=False)
 
-    def _read(self, wanted: sa.ColumnElement[bool]) -> list[Study]:
+    def _read_studies(self, wanted: sa.ColumnElement[bool]) -> list[Study]:
         ids = sa.select(StudyRow.id).join(SetupRow).where(wanted)
-        setups, studies, trial_rows, final_rows = self._select(
+        setup_rows, study_rows, trial_rows, rebenchmark_rows = self._select(
             sa.select(SetupRow),
             sa.select(StudyRow).where(StudyRow.id.in_(ids)).order_by(StudyRow.id),
             sa.select(TrialRow).where(TrialRow.study_id.in_(ids)),
-            sa.select(FinalRow).where(FinalRow.study_id.in_(ids)),
+            sa.select(RebenchmarkRow).where(RebenchmarkRow.study_id.in_(ids)),
         )
-        by_id = {setup.id: setup for setup in setups}
-        current = {setup.id for setup in current_setups(setups)}
+        setups = {row.id: row for row in setup_rows}
+        current = {row.id for row in _current_setups(setup_rows)}
         trials = defaultdict(list)
         for row in sorted(trial_rows, key=lambda row: (row.finished_at, row.id)):
-            trials[row.study_id].append(Trial(row.config, _record(Outcome, row), row.finished_at))
-        finals = {
-            row.study_id: Final(
-                [Finalist(**each) for each in row.finalists], row.default_config, row.seen_until, row.reach
-            )
-            for row in final_rows
-        }
+            trials[row.study_id].append(Trial(row.config, _from_row(Outcome, row), row.finished_at))
+        rebenchmarks = {row.study_id: _rebenchmark(row) for row in rebenchmark_rows}
         return [
             Study(
                 id=row.id,
-                setup=_record(Setup, by_id[row.setup_id]),
+                setup=_from_row(Setup, setups[row.setup_id]),
                 shape=row.shape,
-                key_rules=by_id[row.setup_id].key_rules,
+                key_rules=setups[row.setup_id].key_rules,
                 stale=row.setup_id not in current,
                 trials=trials[row.id],
-                final=finals.get(row.id),
+                rebenchmark=rebenchmarks.get(row.id),
                 work=row.work,
-                ceilings=by_id[row.setup_id].ceilings,
-                race=row.race and _race(row.race),
+                ceilings=setups[row.setup_id].ceilings,
+                peer_times=row.race and _peer_times(row.race),
             )
-            for row in sorted(studies, key=lambda row: by_id[row.setup_id].searched_at)
+            for row in sorted(study_rows, key=lambda row: setups[row.setup_id].searched_at)
         ]
 
 
-def current_setups(rows: Iterable[sa.Row[Any]]) -> list[sa.Row[Any]]:
-    """The setup last searched, for each kernel and device. The studies of all others are stale."""
-    # Merged setups can tie, and ids depend on the order of the merges.
-    ordered = sorted(rows, key=lambda row: (row.searched_at, dataclasses.astuple(_record(Setup, row))))
+def _current_setups(rows: Iterable[sa.Row[Any]]) -> list[sa.Row[Any]]:
+    """Returns the most recently searched setup of each kernel and device."""
+    # Ties are broken by content and not by id, because ids depend on the order in which databases were merged.
+    ordered = sorted(rows, key=lambda row: (row.searched_at, dataclasses.astuple(_from_row(Setup, row))))
     return list({(row.kernel, row.device): row for row in ordered}.values())
 
 
-def _names(record: Setup | Screening) -> dict[str, Any]:
+def _text_fields(record: Setup | Screening) -> dict[str, Any]:
     return {name: _storable(value) for name, value in vars(record).items() if isinstance(value, str)}
 
 
-def _record(kind: Any, row: sa.Row[Any]) -> Any:
-    return kind(*(getattr(row, name) for name in kind.__dataclass_fields__))
+def _to_columns(record: Outcome | Rebenchmark | Screened) -> dict[str, Any]:
+    return {_COLUMNS.get(name, name): value for name, value in dataclasses.asdict(record).items()}
 
 
-def _race(stored: dict[str, Any]) -> Race:
-    return Race(Finalist(**stored["ours"]), {name: Finalist(**peer) for name, peer in stored["peers"].items()})
+def _from_row(kind: Any, row: sa.Row[Any]) -> Any:
+    return kind(*(getattr(row, _COLUMNS.get(name, name)) for name in kind.__dataclass_fields__))
 
 
-def _storable(message: str) -> str:
-    return message.encode(errors="replace").decode().replace("\0", "")
+def _rebenchmark(row: sa.Row[Any]) -> Rebenchmark:
+    return Rebenchmark([Finalist(**each) for each in row.finalists], row.default_config, row.seen_until, row.reach)
 
 
-def _order(study: Study) -> tuple[Any, ...]:
+def _peer_times(stored: dict[str, Any]) -> PeerTimes:
+    return PeerTimes(Finalist(**stored["ours"]), {name: Finalist(**peer) for name, peer in stored["peers"].items()})
+
+
+def _storable(text: str) -> str:
+    """Replaces lone surrogates and removes NULs, which a database would reject."""
+    return text.encode(errors="replace").decode().replace("\0", "")
+
+
+def _sort_key(study: Study) -> tuple[Any, ...]:
     shape = [(name, isinstance(value, str), value) for name, value in study.shape.items()]
     return study.setup.kernel, study.setup.device, shape, study.stale

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tuner_db import Study, canonical, spelled
+from tuner_db import Study, canonical, format_kv
 from tuner_reports import summary
 
 # Two runs of one config, on different days or cards, differ by this much.
@@ -64,7 +64,7 @@ def _row(old: Study | None, new: Study | None) -> dict[str, Any]:
     )
     return {
         "kernel": sides[0].setup.kernel,
-        "shape": spelled(sides[0].short_shape),
+        "shape": format_kv(sides[0].short_shape),
         "device": " to ".join(dict.fromkeys(study.setup.device for study in sides)),
         "marks": sorted({mark for study in sides for mark in study.marks}),
         "before": summary.timed(was),

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tuner_db import Screened, Screening, Study, Trial, canonical, gist, literal, spelled, triton_config
+from tuner_db import Screened, Screening, Study, Trial, canonical, format_kv, summarize_error
+from tuner_reports.codegen import literal, triton_config
 
 _EXAMPLES = 20
 # A trial's own phases do not cover passing it between processes.
@@ -17,7 +18,7 @@ _GRF = "grf_mode"
 
 def of_study(study: Study) -> dict[str, Any]:
     """Trials are columns, and a config is the index of each knob's value, which keeps a large page small."""
-    trials, best, default = study.trials, study.best, study.final.default if study.final else None
+    trials, best, default = study.trials, study.best, study.rebenchmark.default if study.rebenchmark else None
     configs = [trial.config for trial in trials]
     knobs = _knobs(configs)
     winner = study.trial(best.config) if best else None
@@ -29,7 +30,7 @@ def of_study(study: Study) -> dict[str, Any]:
         ],
         "us": [trial.outcome.us and round(trial.outcome.us, 3) for trial in trials],
         "seconds": _seconds(trials),
-        "spills": [trial.outcome.facts.get("spills") for trial in trials],
+        "spills": [trial.outcome.kernel_metadata.get("spills") for trial in trials],
         "spent": {
             phase: sum(getattr(trial.outcome, field) for trial in trials)
             for phase, field in (("compile", "compile_s"), ("check", "check_s"), ("timing", "time_s"))
@@ -44,16 +45,20 @@ def of_study(study: Study) -> dict[str, Any]:
 
 
 def of_screening(screening: Screening, entries: Sequence[Screened]) -> dict[str, Any]:
-    built = [each for each in entries if each.facts]
+    built = [each for each in entries if each.kernel_metadata]
     return {
         "kernel": screening.kernel,
-        "label": f"{screening.kernel} {spelled(screening.shape)} for {screening.target}, with {screening.compiler}",
+        "label": f"{screening.kernel} {format_kv(screening.shape)} for {screening.target}, with {screening.compiler}",
         "failed": sum(bool(each.error) for each in entries),
         "total": len(entries),
         # Other vendors have no block loads, and older rows do not say.
-        "block_loads": [each.facts["block_loads"] for each in built if each.facts.get("block_loads") is not None],
-        "configs": [[spelled(each.config), each.facts["shared"], each.facts["spills"]] for each in built],
-        "grf": grf_pairs((each.config, each.facts["spills"]) for each in built),
+        "block_loads": [
+            each.kernel_metadata["block_loads"] for each in built if each.kernel_metadata.get("block_loads") is not None
+        ],
+        "configs": [
+            [format_kv(each.config), each.kernel_metadata["shared"], each.kernel_metadata["spills"]] for each in built
+        ],
+        "grf": grf_pairs((each.config, each.kernel_metadata["spills"]) for each in built),
     }
 
 
@@ -77,17 +82,17 @@ def grf_pairs(figures: Iterable[tuple[dict[str, Any], float | None]]) -> list[li
     for config, figure in figures:
         if _GRF in config and figure is not None:
             others = {name: value for name, value in config.items() if name != _GRF}
-            by_tiles[canonical(others)] |= {"label": spelled(others), str(config[_GRF]): figure}
+            by_tiles[canonical(others)] |= {"label": format_kv(others), str(config[_GRF]): figure}
     return [[each["label"], each["128"], each["256"]] for each in by_tiles.values() if {"128", "256"} <= each.keys()]
 
 
 def command(study: Study, trial: Trial) -> str:
     source, outcome = study.key_rules.get("source", study.setup.kernel), trial.outcome
     # A value with a comma in it would be cut there.
-    config = canonical(trial.config) if "," in "".join(map(str, trial.config.values())) else spelled(trial.config)
-    words = ["tuner", "run", "--kernel", source, "--shape", spelled(study.shape), "--config", config]
+    config = canonical(trial.config) if "," in "".join(map(str, trial.config.values())) else format_kv(trial.config)
+    words = ["tuner", "run", "--kernel", source, "--shape", format_kv(study.shape), "--config", config]
     words += ["--device", "cpu"] * study.setup.interpreted
-    words += ["--seed", str(outcome.facts["seed"])] if outcome.facts.get("seed") else []
+    words += ["--seed", str(outcome.kernel_metadata["seed"])] if outcome.kernel_metadata.get("seed") else []
     words += ["--timeout", f"{outcome.timeout_s:g}"] if outcome.status == "timeout" and outcome.timeout_s else []
     return shlex.join(words)
 
@@ -126,7 +131,7 @@ def _failure(study: Study, trials: Sequence[Trial]) -> dict[str, Any]:
     return {
         "kind": f"{first.status} at {first.phase}",
         "cause": first.cause,
-        "gist": gist(first.message),
+        "gist": summarize_error(first.message),
         "count": len(trials),
-        "examples": [[spelled(t.config), t.outcome.message, command(study, t)] for t in trials[:_EXAMPLES]],
+        "examples": [[format_kv(t.config), t.outcome.message, command(study, t)] for t in trials[:_EXAMPLES]],
     }

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from importlib import resources
 from string import Template
 
-from plotly.offline import get_plotlyjs
-
 from tuner_db import Screened, Screening, Study
 from tuner_reports import details, summary
 from tuner_reports.changes import Comparison
@@ -19,6 +17,9 @@ def render(
     screenings: Sequence[tuple[Screening, Sequence[Screened]]] = (),
     comparison: Comparison | None = None,
 ) -> str:
+    # Imported here, because every export imports this package.
+    from plotly.offline import get_plotlyjs
+
     data = {
         "studies": [
             summary.row(study) | {"id": n, "details": details.of_study(study)}

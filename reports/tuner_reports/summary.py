@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tuner_db import Finalist, Study, spelled
+from tuner_db import Finalist, Study, format_kv
 
 
 def row(study: Study) -> dict[str, Any]:
     best, default = study.best, study.default
     return {
         "kernel": study.setup.kernel,
-        "shape": spelled(study.short_shape),
+        "shape": format_kv(study.short_shape),
         "device": study.setup.device,
         "versions": f"Triton {study.setup.triton}, driver {study.setup.driver}, template {study.setup.template}",
         "marks": study.marks,
@@ -20,7 +20,7 @@ def row(study: Study) -> dict[str, Any]:
         "gain": ratio(default, best) if best and default else None,
         "peers": _peers(study),
         "rates": _rates(study),
-        "config": spelled(best.config) if best else "",
+        "config": format_kv(best.config) if best else "",
         "counts": study.counts,
     }
 
@@ -47,7 +47,7 @@ def ratio(theirs: Finalist, ours: Finalist) -> dict[str, Any]:
 
 def _peers(study: Study) -> list[dict[str, Any]]:
     """Fastest first. A race that an earlier winner ran says nothing of today's."""
-    race, best = study.race, study.best
+    race, best = study.peer_times, study.best
     if not (race and best and race.ours.config == best.config):
         return []
     # A copy is a floor and computes nothing, so it never stands in for the fastest peer where there is another.

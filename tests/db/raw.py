@@ -5,8 +5,8 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from tuner_db.engine import VERSION_TABLE
-from tuner_db.models import Base
+from tuner_db.connection import VERSION_TABLE
+from tuner_db.schema import Base
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import pytest
 
 from tests.db.raw import contents, to_first_schema
 from tests.support import NO_RULES, SETUP, store_winner, tuner
-from tuner_db import Finalist, Outcome, Race, Screened, Screening, Store, StoreError, joins, merge
+from tuner_db import Finalist, Outcome, PeerTimes, Screened, Screening, Store, StoreError, merge, merge_rules
 
 LONG = {"lengths": ",".join(str(n * n % 9973) for n in range(4000))}
 SCREENING = Screening("gemm", "abc123", "xpu:pvc", "3.6", LONG)
@@ -19,10 +19,12 @@ def seen(db):
 
 
 def fill(db, us=10.0, error=""):
-    study = store_winner(db, LONG, {"B": us, "A": math.inf}, us=us, default={"B": 1}, facts={"regs": us})
+    study = store_winner(db, LONG, {"B": us, "A": math.inf}, us=us, default={"B": 1}, kernel_metadata={"regs": us})
     with Store(db) as store:
         store.record_work(study, {"flops": 1.0, "bytes": 2.0})
-        store.record_race(study, Race(Finalist({"B": us}, us, us, us), {"torch": Finalist({}, 3.0, 2.0, 4.0)}))
+        store.record_peer_times(
+            study, PeerTimes(Finalist({"B": us}, us, us, us), {"torch": Finalist({}, 3.0, 2.0, 4.0)})
+        )
         store.record_ceilings(SETUP, {"tflops": us, "gb_per_s": 100 / us})
         store.record_screened(SCREENING, Screened({"B": 1}, {"regs": us}, error))
     return study
@@ -31,7 +33,9 @@ def fill(db, us=10.0, error=""):
 def test_all_arrives_once_and_the_source_is_untouched(db, new_source):
     study = fill(source := new_source())
     before = contents(source)
-    assert tuner("db", "merge", source, "--db", db).stdout.endswith("2 trial(s), 1 final(s), 1 compile fact(s)\n")
+    assert tuner("db", "merge", source, "--db", db).stdout.endswith(
+        "2 trial(s), 1 re-benchmark(s), 1 screened config(s)\n"
+    )
     assert seen(db) == seen(source)
     merged = contents(db)
     assert tuner("db", "merge", source, db, source, "--db", db).stdout.endswith(": nothing new\n")
@@ -56,13 +60,13 @@ def test_the_order_does_not_matter(new_db, tmp_path):
     study = fill(a, 4.0, "too big")
     with Store(a) as store:
         store.record(study, {"B": 1}, Outcome("wrong", "run"))
-        store.add_facts(study, {"B": 4.0, "A": math.inf}, {"near": [], "near_fault": "wrong on m=3"})
+        store.add_metadata(study, {"B": 4.0, "A": math.inf}, {"near": [], "near_fault": "wrong on m=3"})
     store_winner(a, {"m": 1}, {"B": 1})
     store_winner(b, {"m": 2}, {"B": 1}, driver="other")
     with Store(b) as store:
         store.record(fill(b, 5.0), {"B": 1}, Outcome("timeout", "run", timeout_s=1))
     with Store(c, create=True) as store:
-        store.add_facts(fill(c, 4.0), {"B": 4.0, "A": math.inf}, {"near": ["m"], "near_fault": ""})
+        store.add_metadata(fill(c, 4.0), {"B": 4.0, "A": math.inf}, {"near": ["m"], "near_fault": ""})
     store_winner(c, {"m": 1, "act": "none"}, {"B": 2}, rules={"defaults": {"act": "none"}, "same_as": {}})
 
     merge(together := new_db(), hosts)
@@ -78,20 +82,24 @@ def test_the_order_does_not_matter(new_db, tmp_path):
     assert [study.stale for study in studies] == [False, False, True]
     assert (widened.shape, len(widened.trials), stale.setup.driver) == ({"m": 1, "act": "none"}, 2, "other")
     assert long.trial({"B": 1}).outcome.status == "wrong"
-    assert long.best.us == long.race.ours.us == 4.0
-    assert long.trial(long.best.config).outcome.facts == {"regs": 4.0, "near": [], "near_fault": "wrong on m=3"}
+    assert long.best.us == long.peer_times.ours.us == 4.0
+    assert long.trial(long.best.config).outcome.kernel_metadata == {
+        "regs": 4.0,
+        "near": [],
+        "near_fault": "wrong on m=3",
+    }
     assert long.ceilings == {"tflops": 5.0, "gb_per_s": 25.0}
     assert screenings[0][1][0].error == "too big"
 
 
 def test_facts_added_to_copies_of_a_trial_are_all_kept(db, tmp_path):
-    store_winner(source := str(tmp_path / "source.db"), {}, {"B": 1}, facts={"regs": 1})
+    store_winner(source := str(tmp_path / "source.db"), {}, {"B": 1}, kernel_metadata={"regs": 1})
     merge(db, [source])
     for location, name in ((db, "here"), (source, "there")):
         with Store(location) as store:
-            store.add_facts(store.begin_study(SETUP, NO_RULES, {}), {"B": 1}, {name: math.inf})
+            store.add_metadata(store.begin_study(SETUP, NO_RULES, {}), {"B": 1}, {name: math.inf})
     merge(db, [source])
-    assert seen(db)[0][0].trials[0].outcome.facts == {"regs": 1, "here": math.inf, "there": math.inf}
+    assert seen(db)[0][0].trials[0].outcome.kernel_metadata == {"regs": 1, "here": math.inf, "there": math.inf}
     assert merge(db, [source]).summary == "nothing new"
 
 
@@ -99,7 +107,7 @@ def test_a_merge_that_fails_leaves_nothing(db, tmp_path, monkeypatch):
     fill(source := str(tmp_path / "source.db"))
     fill(db, 5.0)
     before = contents(db)
-    monkeypatch.setattr(joins, "compile_fact", lambda a, b: 1 / 0)
+    monkeypatch.setattr(merge_rules, "screened", lambda a, b: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         merge(db, [source])
     assert contents(db) == before

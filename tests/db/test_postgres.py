@@ -12,8 +12,8 @@ import sqlalchemy as sa
 from tests.db.postgres import PASSWORD
 from tests.db.raw import contents, sql
 from tests.support import NO_RULES, SETUP, store_winner, tuner
-from tuner_db import Outcome, Store, StoreError, finding, shown
-from tuner_db.jobs import Jobs
+from tuner_db import Outcome, Store, StoreError, redact_url
+from tuner_db.jobs import JobQueue
 
 OK = Outcome("ok", "run", us=5.0)
 DROP_OTHERS = """SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
@@ -31,7 +31,7 @@ def nowhere():
 def refusal(location):
     with pytest.raises(StoreError) as caught:
         Store(location)
-    assert "s3cret" not in "".join(traceback.format_exception(caught.value)) + shown(location)
+    assert "s3cret" not in "".join(traceback.format_exception(caught.value)) + redact_url(location)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -88,7 +88,7 @@ def test_dropped_connections_recover(postgres):
         sql(db, DROP_OTHERS)
         store.record(study, {"B": "while idle"}, OK)
 
-        engine = store.database.backend.engine
+        engine = store.database.dialect.engine
         sa.event.listen(engine, "commit", lambda connection: sql(db, DROP_OTHERS), once=True)
         store.record(study, {"B": "before the commit"}, OK)
 
@@ -104,7 +104,7 @@ def test_dropped_connections_recover(postgres):
 def test_the_queue_and_the_lookup_recover_too(postgres, monkeypatch, committed):
     study = store_winner(db := postgres.new_database(), {"m": 1}, {"B": 1})
     with Store(db) as store:
-        jobs, dialect = Jobs(store.database), store.database.backend.engine.dialect
+        jobs, dialect = JobQueue(store.database), store.database.dialect.engine.dialect
         commit = dialect.do_commit
 
         def drop(connection):
@@ -118,14 +118,14 @@ def test_the_queue_and_the_lookup_recover_too(postgres, monkeypatch, committed):
             monkeypatch.setattr(dialect, "do_commit", drop)
             return call(*args)
 
-        assert cut(finding.current_studies, store.database, "gemm", {"m": 1}) == [study]
+        assert cut(store.current_study_ids, "gemm", {"m": 1}) == [study]
         seen, _ = cut(jobs.add, "a", "Card", ["gemm"], {}, 1)
         assert [each.id for each in cut(jobs.open)] == [seen.id]
-        held = cut(jobs.take, seen)
-        assert (held is None, jobs.get(seen.id).turn) == (committed, 1)
-        held = held or jobs.take(*jobs.open())
-        assert cut(jobs.beat, held, 1.5)
-        cut(jobs.end, held, "done", {"error": None})
+        held = cut(jobs.claim, seen)
+        assert (held is None, jobs.get(seen.id).attempt) == (committed, 1)
+        held = held or jobs.claim(*jobs.open())
+        assert cut(jobs.heartbeat, held, 1.5)
+        cut(jobs.finish, held, "done", {"error": None})
         cut(jobs.cancel, jobs.add("b", "Card", ["gemm"], {}, 1)[0].id)
         assert [each.state for each in jobs.newest(9)] == ["cancelled", "done"]
 

@@ -15,11 +15,11 @@ from alembic.migration import MigrationContext
 from tests.db.raw import connect, contents, sql, to_first_schema
 from tests.support import NO_RULES, SETUP, store_winner
 from tuner_db import Outcome, Screened, Screening, Store, StoreError
-from tuner_db.engine import VERSION_TABLE, Database
-from tuner_db.models import Base
+from tuner_db.connection import VERSION_TABLE, Database
+from tuner_db.schema import Base
 from tuner_reports import render
 
-OK, WRONG = Outcome("ok", "run", us=5.0, facts={"regs": 32}), Outcome("wrong", "run", "off by one")
+OK, WRONG = Outcome("ok", "run", us=5.0, kernel_metadata={"regs": 32}), Outcome("wrong", "run", "off by one")
 
 
 def test_migrations_build_the_models_schema(db):
@@ -47,14 +47,14 @@ def test_awkward_values_are_kept(db):
         for shape, config in 2 * list(zip(shapes, configs, strict=True)):
             study = store.begin_study(dataclasses.replace(SETUP, driver="1\0"), NO_RULES, shape)
             store.record(study, config, Outcome("wrong", "run", "a\0b\ud800é", timeout_s=math.inf))
-            store.add_facts(study, config, {"error": math.nan})
+            store.add_metadata(study, config, {"error": math.nan})
             store.record_screened(Screening("gemm", "abc", "xpu:pvc", "3.6", shape), Screened(config, odd, "\0"))
         studies, screenings = store.studies(), store.screenings()
     # repr shows the order of keys, and tells 1.0 from 1.
     assert repr([study.shape for study in studies]) == repr([each.shape for each, _ in screenings]) == repr(shapes)
     assert repr([trial.config for study in studies for trial in study.trials]) == repr(configs)
     outcome = studies[0].trials[0].outcome
-    assert (outcome.message, outcome.timeout_s, repr(outcome.facts)) == ("ab?é", math.inf, "{'error': nan}")
+    assert (outcome.message, outcome.timeout_s, repr(outcome.kernel_metadata)) == ("ab?é", math.inf, "{'error': nan}")
 
 
 def test_a_writer_excludes_others_and_a_reader_sees_one_snapshot(db):

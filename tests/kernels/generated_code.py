@@ -48,9 +48,9 @@ def digests(names=CASES):
     """{kernel: {backend: {"version", "digest"}}}. This process must not be the interpreter's."""
     from triton.backends.compiler import GPUTarget
 
-    from tuner import shapes
     from tuner.backends.triton_hooks import compile_for, intercepted
     from tuner.measure.compiler import meta_inputs
+    from tuner.workloads import shapes
     from tuner_kernels.registry import TEMPLATES
     from tuner_kernels.version import template_version
 

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch.utils._pytree import tree_map_only
 
-from tuner import shapes
+from tuner.workloads import shapes
 from tuner_kernels.attention.scoring import Scoring
 from tuner_kernels.backends import BACKENDS, hardware_of
 

@@ -9,10 +9,10 @@ from tests.kernels.support import LIMITS, assert_matches, random_config, scatter
 from tests.kernels.test_tables import launched
 from tests.kernels.test_templates import CARDS
 from tests.support import store_winner, tuner
-from tuner import shapes
 from tuner.backends import typical_card
 from tuner.errors import BadInput
 from tuner.measure.problem import Problem, poisoned
+from tuner.workloads import shapes
 from tuner_kernels import fused_gemm, use_table
 from tuner_kernels.backends import hardware_of, ptx
 from tuner_kernels.common.dtypes import OPERANDS

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from tests.kernels.support import assert_matches, wide
-from tuner import shapes
 from tuner.backends import typical_card
 from tuner.backends.triton_hooks import intercepted
 from tuner.measure.compiler import meta_inputs
 from tuner.measure.problem import poisoned
+from tuner.workloads import shapes
 from tuner_kernels.attention.cache import Start
 from tuner_kernels.attention.samples import indices
 from tuner_kernels.backends import footprint, hardware_of

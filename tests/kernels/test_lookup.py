@@ -11,9 +11,9 @@ import triton.language as tl
 
 from tests.kernels.test_templates import CALLS, example
 from tests.support import python, tuner, tuner_json
-from tuner import shapes
 from tuner.backends import typical_card
 from tuner.backends.triton_hooks import intercepted
+from tuner.workloads import shapes
 from tuner_kernels import flash_attn_func, flash_attn_varlen_func, fused_gemm, misses, pinned, stats, use_table
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.fingerprint import digest
@@ -174,7 +174,7 @@ def test_shipped_tables_lie_under_the_users_and_keep_quiet_on_other_devices(tabl
 
 def test_with_no_table_the_default_fits_a_small_card(tmp_path):
     code = """
-from tuner import shapes
+from tuner.workloads import shapes
 from triton.backends.compiler import GPUTarget
 from tuner.measure.compiler import Compiler
 from tuner.backends import typical_card
@@ -298,7 +298,7 @@ def test_the_miss_log_is_a_shape_file(device, tmp_path, monkeypatch):
 
 
 def test_a_long_log_gives_its_commonest_shapes_that_can_be_tuned(tmp_path, monkeypatch):
-    monkeypatch.setattr("tuner.shapefiles.workload.MOST_SHAPES", 2)
+    monkeypatch.setattr("tuner.workloads.sources.MAX_SHAPES", 2)
     for m, count in ((0, 9), (1, 2), (2, 3), (3, 1), (1, 2)):
         misses.append(str(tmp_path / "log"), "gemm", {"m": m, "n": 8, "k": 8}, count, "no row")
     read = tuner_json("shapes", "--shapes", tmp_path / "log")

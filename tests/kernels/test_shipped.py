@@ -3,21 +3,21 @@
 import dataclasses
 
 from tests.support import ROOT
-from tuner import shapes
 from tuner.backends import typical_card
-from tuner.shapefiles import workload
+from tuner.workloads import shapes
+from tuner.workloads.sources import Sources, gather
+from tuner.workloads.suites import suites
 from tuner_kernels import stats
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import lookup
 from tuner_kernels.runtime import table as tables
-from tuner_kernels.suites import suites
 
 H100 = dataclasses.replace(typical_card("cuda:90"), name="NVIDIA H100 80GB HBM3")
 
 
 def llama(tokens=None):
-    sources = workload.Sources(model=str(ROOT / "examples" / "llama-3-8b.json"), tokens=tokens)
-    return [(entry.template, entry.shape) for entry in workload.gather(sources)]
+    sources = Sources(model=str(ROOT / "examples" / "llama-3-8b.json"), tokens=tokens)
+    return [(entry.template, entry.shape) for entry in gather(sources)]
 
 
 def served(calls):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.kernels.support import assert_matches, random_config, wide
-from tuner import shapes
 from tuner.errors import BadInput
 from tuner.measure.problem import poisoned
+from tuner.workloads import shapes
 from tuner_kernels import sparse_attention
 from tuner_kernels.attention import patterns, reference
 from tuner_kernels.attention.cache import Cache, Rotary

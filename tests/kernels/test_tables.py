@@ -3,8 +3,8 @@ import torch
 import triton
 
 from tests.support import python, store_winner, tuner
-from tuner import shapes
 from tuner.backends.triton_hooks import intercepted
+from tuner.workloads import shapes
 from tuner_kernels import flash_attn_func, fused_gemm, use_table
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.registry import TEMPLATES
@@ -20,7 +20,7 @@ def pin(tmp_path, device):
         config = template.default_for(shape, hardware) | change
         shape.pop(drop, None)
         facts = {"host": list(template.host_knobs)}
-        store_winner(db, shape, config, facts=facts, kernel=kernel, device=model or hardware.name)
+        store_winner(db, shape, config, kernel_metadata=facts, kernel=kernel, device=model or hardware.name)
         assert tuner("export", "--db", db, "--out", tmp_path / name, "--device", "none").exit_code == 0
         return tmp_path / name
 

@@ -5,16 +5,16 @@ import torch
 
 from tests.kernels.support import assert_matches, wide
 from tests.support import store_winner, tuner
-from tuner import shapes
 from tuner.backends import choose_target
 from tuner.measure.compiler import as_tuple
 from tuner.measure.problem import Problem, poisoned
 from tuner.search import space
+from tuner.workloads import shapes
+from tuner.workloads.suites import suites
 from tuner_kernels import Hardware, flash_attn_varlen_func, flash_attn_with_kvcache, sparse_attention, use_table
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import dispatch
-from tuner_kernels.suites import suites
 
 every_template = pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
 

@@ -13,10 +13,10 @@ from tests.kernels.support import (
     scattered,
     wide,
 )
-from tuner import shapes
 from tuner.backends.triton_hooks import intercepted
 from tuner.errors import BadInput
 from tuner.measure.problem import poisoned
+from tuner.workloads import shapes
 from tuner_kernels import flash_attn_varlen_func, segment_attention
 from tuner_kernels.attention import lengths, reference
 from tuner_kernels.attention.cache import Cache

@@ -57,7 +57,9 @@ def test_a_real_change_is_noticed_and_a_new_name_is_not(recorded, tmp_path, old,
 
 def test_version_1_is_stored_as_the_hashes_in_existing_databases(tmp_path):
     with Store(str(shutil.copy(ROOT / "reports" / "example.db", tmp_path))) as store:
-        stored = {(s.setup.kernel, s.setup.template, s.trials[0].outcome.facts["check"]) for s in store.studies()}
+        stored = {
+            (s.setup.kernel, s.setup.template, s.trials[0].outcome.kernel_metadata["check"]) for s in store.studies()
+        }
     first = [dataclasses.replace(each, version=1, revisions={}, check_version=1) for each in TEMPLATES.values()]
     assert stored == {(each.name, template_version(each, "cuda"), check_version(each)) for each in first}
 

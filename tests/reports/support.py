@@ -3,7 +3,7 @@
 import dataclasses
 
 from tests.support import NO_RULES, SETUP, store_winner
-from tuner_db import Final, Finalist, Outcome, Race, Screened, Screening, Store
+from tuner_db import Finalist, Outcome, PeerTimes, Rebenchmark, Screened, Screening, Store
 
 HOSTILE = "=</script><img src=x onerror=alert(1)>|<a href='//x'>&amp;"
 
@@ -23,10 +23,10 @@ def fill(db):
         for config, us in times:
             facts = {"spills": 512 * (config["grf_mode"] == "128"), "host": ["SPLITS"], "seed": 3}
             result = ("ok", "run", "", us) if us else ("wrong", "run", "output is off by 0.5")
-            store.record(study, config, Outcome(*result, compile_s=2, check_s=0.25, time_s=0.5, facts=facts))
+            store.record(study, config, Outcome(*result, compile_s=2, check_s=0.25, time_s=0.5, kernel_metadata=facts))
         winner = timed(10, tiles(64, 64))
-        store.record_final(study, Final([winner, timed(20, tiles(32, 32))], tiles(32, 32), 0))
-        store.record_race(study, Race(timed(9, winner.config), {"oneDNN": timed(7.2), "eager": timed(27)}))
+        store.record_rebenchmark(study, Rebenchmark([winner, timed(20, tiles(32, 32))], tiles(32, 32), 0))
+        store.record_peer_times(study, PeerTimes(timed(9, winner.config), {"oneDNN": timed(7.2), "eager": timed(27)}))
         store.record_work(study, {"flops": 1e9, "bytes": 1e6})
         store.record_ceilings(SETUP, {"tflops": 200, "gb_per_s": 1000})
         for grf, spills in (("128", 4096), ("256", 0)):
@@ -35,7 +35,9 @@ def fill(db):
         noisy = store.begin_study(SETUP, NO_RULES, {"m": 128})
         for block in (1, 2):
             store.record(noisy, {"B": block}, Outcome("ok", "run", us=40))
-        store.record_final(noisy, Final([timed(40, {"B": 1}, 0.05), timed(41, {"B": 2}, 0.05)], {"B": 2}, 0))
+        store.record_rebenchmark(
+            noisy, Rebenchmark([timed(40, {"B": 1}, 0.05), timed(41, {"B": 2}, 0.05)], {"B": 2}, 0)
+        )
     store_winner(db, {"m": 64}, {"B": 1}, us=30, device="Card B", triton="3.5.0")
     store_winner(db, {"m": 64}, {"B": 1}, us=5, device="Card B")
     store_winner(db, {"s": 8}, {"B": 1}, us=900, default={"B": 2}, kernel="attn", device="cpu", timing="interpreter")

@@ -8,7 +8,7 @@ import pytest
 
 from tests.reports.support import HOSTILE, fill, hostile, rated, timed
 from tests.support import NO_RULES, SETUP, store_winner, tuner
-from tuner_db import Final, Outcome, Store
+from tuner_db import Outcome, Rebenchmark, Store
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 EXAMPLE = Path(__file__).parents[2] / "reports" / "example.db"
@@ -144,7 +144,7 @@ def test_very_slow_trials_do_not_flatten_the_convergence(opened, tmp_path):
 def test_a_narrow_axis_repeats_no_label(opened, tmp_path):
     study = store_winner(tmp_path / "t.db", {"m": 1}, {"B": 1}, default={"B": 2})
     with Store(str(tmp_path / "t.db")) as store:
-        store.record_final(study, Final([timed(10, {"B": 1}, 0), timed(10.3, {"B": 2}, 0.01)], {"B": 2}, 0))
+        store.record_rebenchmark(study, Rebenchmark([timed(10, {"B": 1}, 0), timed(10.3, {"B": 2}, 0.01)], {"B": 2}, 0))
     labels = opened(tmp_path / "t.db").locator("#gains .xtick").all_text_contents()
     assert len(labels) == len(set(labels)) > 4
 

@@ -9,7 +9,7 @@ import pytest
 from tests.reports.support import HOSTILE, fill, hostile, rated, timed
 from tests.support import NO_RULES, SETUP, store_winner, tuner, tuner_json
 from tests.tuner.test_search import FAULTY, SMALL
-from tuner_db import Outcome, Race, Store, Trial
+from tuner_db import Outcome, PeerTimes, Store, Trial
 from tuner_reports import details, summary
 
 
@@ -42,13 +42,15 @@ def test_a_peers_ratio_follows_from_the_times_beside_it(db):
 
 def test_a_copy_is_not_the_fastest_peer(db):
     with Store(str(db)) as store:
-        store.record_race(1, Race(store.study(1).best, {"copy": timed(4), "eager": timed(12), "oneDNN": timed(8)}))
+        store.record_peer_times(
+            1, PeerTimes(store.study(1).best, {"copy": timed(4), "eager": timed(12), "oneDNN": timed(8)})
+        )
         assert [peer["name"] for peer in summary.row(store.study(1))["peers"]] == ["oneDNN", "eager", "copy"]
 
 
 def test_a_race_that_an_earlier_winner_ran_is_not_shown(db):
     with Store(str(db)) as store:
-        store.record_race(1, Race(timed(20, {"OLD": 1}), {"oneDNN": timed(8)}))
+        store.record_peer_times(1, PeerTimes(timed(20, {"OLD": 1}), {"oneDNN": timed(8)}))
         assert summary.row(store.study(1))["peers"] == []
 
 

@@ -37,7 +37,7 @@ class Server:
             return Outcome("invalid", "run", "OutOfMemoryError: CUDA out of memory")
         if act == "leak until killed" and self.jobs == 50:
             os.kill(os.getpid(), signal.SIGKILL)
-        return Outcome("ok", "run", us=1.0, facts={"pid": os.getpid()})
+        return Outcome("ok", "run", us=1.0, kernel_metadata={"pid": os.getpid()})
 
 
 class DyingTurn:

@@ -103,7 +103,7 @@ def test_a_compile_that_nobody_wants_gives_its_worker_up(monkeypatch):
 def test_triton_itself_says_which_shapes_share_a_binary(tmp_path):
     code = """
 from triton.backends.compiler import GPUTarget
-from tuner import shapes
+from tuner.workloads import shapes
 from tuner.measure.compiler import Compiler
 from tuner.backends import typical_card
 from tuner_kernels.registry import TEMPLATES

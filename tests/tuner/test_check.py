@@ -3,10 +3,10 @@ import dataclasses
 import pytest
 import torch
 
-from tuner import shapes
 from tuner.measure import problem
 from tuner.measure.check import Expected
 from tuner.measure.problem import Problem, poisoned
+from tuner.workloads import shapes
 from tuner_kernels.attention import reference
 from tuner_kernels.registry import TEMPLATES
 

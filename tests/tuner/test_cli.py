@@ -5,10 +5,11 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support import ROOT, store_winner, tuner
-from tuner import shapes, templates
+from tuner import templates
 from tuner.cli import display, main
 from tuner.errors import BadInput
 from tuner.search import limits
+from tuner.workloads import shapes
 
 GEMM = "search", "--device", "cpu", "--kernel", "gemm", "--shape"
 OWN = "search", "--device", "cpu", "--shape", "n=8", "--kernel"

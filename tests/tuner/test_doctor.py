@@ -128,7 +128,7 @@ def test_a_grf_mode_that_is_ignored_is_noticed(monkeypatch, tmp_path):
 
     def trial(config, regs=None):
         assert launch_options.allows(config, hardware)
-        return Outcome("ok", "run", facts={"regs": regs or int(config["grf_mode"]), "spills": 0})
+        return Outcome("ok", "run", kernel_metadata={"regs": regs or int(config["grf_mode"]), "spills": 0})
 
     doctor._trial = trial
     assert doctor.grf_modes() == "128 is correct and spills 0 B, 256 is correct and spills 0 B"

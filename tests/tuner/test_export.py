@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.support import store_winner, tuner
-from tuner import shapes, templates
+from tuner import templates
+from tuner.workloads import shapes
 from tuner_kernels.runtime.table import read
 
 
@@ -24,7 +25,7 @@ def exported():
 
 def test_rows_spell_out_what_was_measured_and_keep_host_knobs_apart():
     facts = {"options": {"num_warps": 8, "num_stages": 2}, "host": ["SPLITS"]}
-    store_winner("tuner.db", {"m": 1}, {"B": 64, "SPLITS": 4, "maxnreg": 128}, default={"B": 1}, facts=facts)
+    store_winner("tuner.db", {"m": 1}, {"B": 64, "SPLITS": 4, "maxnreg": 128}, default={"B": 1}, kernel_metadata=facts)
     (row,) = (table := exported()).ROWS
     assert row["config"].all_kwargs() == {"B": 64, "num_warps": 8, "num_stages": 2, "num_ctas": 1, "maxnreg": 128}
     assert (row["host"], row["us"], row["gain"], row["device"]) == ({"SPLITS": 4}, 10.0, 2.0, "Card A")

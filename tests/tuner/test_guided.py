@@ -9,11 +9,11 @@ import pytest
 from tests.kernels.test_templates import CARDS
 from tests.support import SETUP, tuner
 from tests.tuner.test_loop import LARGE, Track, bowl, configs, search  # noqa: F401
-from tuner import shapes
 from tuner.errors import BadInput
 from tuner.search import leads, neighbours
 from tuner.search.budget import EFFORTS
 from tuner.search.proposer import SAMPLERS
+from tuner.workloads import shapes
 from tuner_db import Outcome, canonical
 from tuner_kernels.registry import TEMPLATES
 

@@ -146,7 +146,7 @@ def test_retries(search, budget, again):
 
 
 def test_a_changed_check_judges_stored_trials_again(search):
-    search(SMALL, Track(lambda config: Outcome("wrong", "run", facts={"check": "old"})), check="old")
+    search(SMALL, Track(lambda config: Outcome("wrong", "run", kernel_metadata={"check": "old"})), check="old")
     assert search(SMALL, Track(), check="old").best is None
     assert search(SMALL, Track(), check="mended").counts["ok"] == 12
 
@@ -168,10 +168,10 @@ def test_a_trial_that_another_search_stores_during_the_final_competes_next_time(
 
 
 def test_a_faster_trial_that_a_merge_brings_competes_next_time(search, tmp_path):
-    held = search(SMALL, Track(), trials=1).final
+    held = search(SMALL, Track(), trials=1).rebenchmark
     with Store(str(tmp_path / "t.db")) as store:
         store.record(1, {"A": 3, "B": 2}, Outcome("ok", "run", us=10))
-        store.record_final(1, dataclasses.replace(held, seen_until=time.time() + 1))
+        store.record_rebenchmark(1, dataclasses.replace(held, seen_until=time.time() + 1))
     assert search(SMALL, Track(), trials=1).best.config == {"A": 3, "B": 2}
 
 

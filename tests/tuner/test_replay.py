@@ -98,7 +98,7 @@ def test_a_dump_replays(tmp_path):
     db, out = tmp_path / "t.db", tmp_path / "out.csv"
     configs = [{"A": 1, "R": None, "S": "x"}, {"A": 2, "R": 128, "S": "y"}, {"A": 4, "R": None, "S": "x"}]
     store_winner(db, {"m": 1, "n": 2}, {"A": 9}, template="older")
-    study = store_winner(db, {"m": 1, "n": 2}, configs[0], default=configs[1], facts={"regs": 40})
+    study = store_winner(db, {"m": 1, "n": 2}, configs[0], default=configs[1], kernel_metadata={"regs": 40})
     with Store(str(db)) as store:
         store.record(study, configs[2], Outcome("wrong", "run"))
     assert tuner("db", "dump", "--db", db, "--out", out).exit_code == 0

@@ -12,12 +12,12 @@ import triton
 
 from tests.support import DOUBLE, tuner, tuner_json
 from tests.xpu.support import needs_intel
-from tuner import shapes
 from tuner.backends import choose_target, triton_hooks
 from tuner.backends.intel import target as intel
 from tuner.backends.intel.block_loads import uses_block_loads
 from tuner.measure.station import Station
 from tuner.screen.screener import Screener
+from tuner.workloads import shapes
 from tuner_db import Screened, Screening, Store
 from tuner_kernels.registry import TEMPLATES
 from tuner_reports.details import of_screening
@@ -60,7 +60,7 @@ def compile_default():
         configs = [default | {knob: value} for value in values]
         outcomes = station.ask("screen", name, shape, target, configs, timeout_s=600)
         assert [outcome.message for outcome in outcomes] == [""] * len(values)
-        return [outcome.facts for outcome in outcomes]
+        return [outcome.kernel_metadata for outcome in outcomes]
 
     yield run
     station.close()
@@ -107,7 +107,7 @@ def test_a_users_file_is_screened_and_stored_as_facts_and_not_as_times():
         ((screening, (stored,)),) = store.screenings("double", "xpu:bmg")
         assert store.studies() == []
     assert re.search("ocloc .*bmg-g31", screening.compiler)
-    assert stored.facts["regs"] == 128
+    assert stored.kernel_metadata["regs"] == 128
 
 
 @pytest.mark.service

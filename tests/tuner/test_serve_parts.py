@@ -13,21 +13,21 @@ import pytest
 
 from tests.support import store_winner, tuner
 from tests.tuner import faulty
-from tuner import shapes
 from tuner.backends import typical_card
 from tuner.errors import BadInput, TunerError
 from tuner.serve import client, limits, service, vetting
 from tuner.serve.machine import Machine, Site
-from tuner_db import engine, finding
-from tuner_db.engine import Database
-from tuner_db.jobs import Jobs, QueueFull
+from tuner.workloads import shapes
+from tuner_db import Store, connection
+from tuner_db.connection import Database
+from tuner_db.jobs import JobQueue, QueueFull
 from tuner_kernels.registry import TEMPLATES
 
 
 @pytest.fixture
 def jobs(tmp_path):
     with contextlib.closing(Database(str(tmp_path / "t.db"), create=True)) as database:
-        yield Jobs(database)
+        yield JobQueue(database)
 
 
 def test_open_work_is_queued_once_and_the_queue_has_a_limit(jobs):
@@ -45,16 +45,16 @@ def test_open_work_is_queued_once_and_the_queue_has_a_limit(jobs):
 
 def test_a_job_has_one_holder(jobs):
     seen, _ = jobs.add("a", "Card", ["gemm"], {}, 1)
-    mine = jobs.take(seen)
-    assert jobs.take(seen) is None
+    mine = jobs.claim(seen)
+    assert jobs.claim(seen) is None
     (silent,) = jobs.open()
-    assert jobs.beat(mine, 1.5)
-    assert jobs.take(silent) is None
-    theirs = jobs.take(*jobs.open())
+    assert jobs.heartbeat(mine, 1.5)
+    assert jobs.claim(silent) is None
+    theirs = jobs.claim(*jobs.open())
     assert (theirs.spent_s, theirs.started_at) == (1.5, mine.started_at)
-    assert not (jobs.beat(mine, 2) or jobs.end(mine, "done", {}) or jobs.release(mine))
+    assert not (jobs.heartbeat(mine, 2) or jobs.finish(mine, "done", {}) or jobs.release(mine))
     assert jobs.cancel(seen.id)
-    assert not jobs.end(theirs, "done", {})
+    assert not jobs.finish(theirs, "done", {})
 
 
 def test_a_shape_is_found_among_current_studies_and_those_from_before_a_key(tmp_path):
@@ -63,14 +63,14 @@ def test_a_shape_is_found_among_current_studies_and_those_from_before_a_key(tmp_
     wanted = store_winner(db, {"m": 6}, {"B": 1}, rules=rules)
     store_winner(db, {"m": 64}, {"B": 1}, rules=rules)
     biased = store_winner(db, {"m": 6, "bias": 1}, {"B": 1}, rules=rules)
-    with contextlib.closing(Database(str(db), create=False)) as database:
-        assert finding.current_studies(database, "gemm", {"m": 6, "bias": 0}) == [wanted]
-        assert finding.current_studies(database, "gemm", {"m": 6, "bias": 1}) == [biased]
+    with Store(str(db)) as store:
+        assert store.current_study_ids("gemm", {"m": 6, "bias": 0}) == [wanted]
+        assert store.current_study_ids("gemm", {"m": 6, "bias": 1}) == [biased]
 
 
 def test_the_service_opens_its_database_once(tmp_path, monkeypatch):
     monkeypatch.setattr(service, "Catalogue", mock.Mock())
-    monkeypatch.setattr(engine, "_backend", opened := mock.Mock(wraps=engine._backend))
+    monkeypatch.setattr(connection, "_open_dialect", opened := mock.Mock(wraps=connection._open_dialect))
     service.Service(str(tmp_path / "t.db"), Site("cpu", None), []).close()
     assert opened.call_count == 1
 

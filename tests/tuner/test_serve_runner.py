@@ -9,15 +9,15 @@ import pytest
 from tests.tuner import scripted
 from tuner.serve import runner
 from tuner.serve.machine import Site
-from tuner_db.engine import Database
-from tuner_db.jobs import Jobs
+from tuner_db.connection import Database
+from tuner_db.jobs import JobQueue
 
 
 @pytest.mark.parametrize(("cause", "state"), [(signal.SIGALRM, "queued"), (signal.SIGKILL, "failed")])
 def test_only_its_own_alarm_puts_a_job_back_in_the_queue(tmp_path, monkeypatch, cause, state):
     monkeypatch.setattr(runner, "Turn", scripted.DyingTurn)
     with contextlib.closing(Database(db := str(tmp_path / "t.db"), create=True)) as database:
-        jobs = Jobs(database)
+        jobs = JobQueue(database)
         job, _ = jobs.add("a", "Card", ["gemm"], {"signal": cause}, 1)
-        runner.Runner(db, jobs, mock.Mock(specs={}), Site("cpu", None))._run(jobs.take(job))
+        runner.Runner(db, jobs, mock.Mock(specs={}), Site("cpu", None))._run(jobs.claim(job))
         assert jobs.get(job.id).state == state

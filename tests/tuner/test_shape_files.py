@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tests.support import DOUBLE, store_winner, tuner, tuner_json
-from tuner import shapes, templates
-from tuner.shapefiles import source, workload
+from tuner import templates
+from tuner.workloads import shapes, source, sources
 
 CLEAN = "m,n,k\n16,4096,1024\n1,64,8192\n16,4096,1024\n"
 MISSES = """\
@@ -158,7 +158,7 @@ def test_what_is_ambiguous_names_the_file_and_line(read, content, words):
 def test_limits(read, monkeypatch):
     assert "16 MiB" in read(b"1" * (source.MOST_BYTES + 1)).stderr
     assert "500,000 lines" in read("m,n,k\n" + "1,1,1\n" * source.MOST_LINES).stderr
-    monkeypatch.setattr(workload, "MOST_SHAPES", 1)
+    monkeypatch.setattr(sources, "MAX_SHAPES", 1)
     assert "f.csv passes the limit" in read(CLEAN).stderr
 
 

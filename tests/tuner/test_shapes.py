@@ -1,8 +1,9 @@
 import pytest
 
 from tests.support import DOUBLE
-from tuner import shapes, templates
+from tuner import templates
 from tuner.errors import BadInput
+from tuner.workloads import shapes
 
 ATTN = {"b": 4, "h": 32, "hkv": 32, "sq": 4096, "sk": 4096, "d": 128, "dv": 128, "causal": 0}
 ATTN |= {"window": 0, "softcap": 0.0, "dtype": "bf16"}

@@ -33,7 +33,7 @@ def test_a_crash_costs_one_trial_and_a_new_worker(attempt, act, words):
     outcomes = [attempt(act if number == 3 else "fine") for number in range(1, 11)]
     assert [outcome.status for outcome in outcomes] == ["ok", "ok", "crash"] + ["ok"] * 7
     assert words in outcomes[2].message
-    assert len({outcome.facts["pid"] for outcome in outcomes if outcome.status == "ok"}) == 2
+    assert len({outcome.kernel_metadata["pid"] for outcome in outcomes if outcome.status == "ok"}) == 2
 
 
 def test_a_slow_compile_is_killed_with_its_children(attempt, marker):
@@ -57,7 +57,7 @@ def test_start_up_does_not_count(attempt):
 def test_a_leak_is_not_blamed_on_the_config_that_meets_it(attempt, act):
     outcomes = [attempt(act) for _ in range(60)]
     assert {outcome.status for outcome in outcomes} == {"ok"}
-    assert outcomes[48].facts["pid"] != outcomes[49].facts["pid"]
+    assert outcomes[48].kernel_metadata["pid"] != outcomes[49].kernel_metadata["pid"]
 
 
 def test_a_config_that_exhausts_a_fresh_worker_is_blamed(attempt):

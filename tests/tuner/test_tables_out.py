@@ -11,12 +11,13 @@ import torch
 
 from tests.support import store_winner, tuner, tuner_json
 from tests.tuner import fake_xpu
-from tuner import shapes, verify
+from tuner import verify
 from tuner.backends import typical_card
 from tuner.backends.base import DeviceInfo
 from tuner.export import examine, fewer, nearby
 from tuner.measure import bench, runner, workshop
 from tuner.search import job
+from tuner.workloads import shapes
 from tuner_db import Outcome, Store
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES

@@ -12,10 +12,10 @@ from tests.support import SETUP, store_winner, tuner
 from tests.tuner import fake_xpu
 from tests.tuner.test_loop import HARDWARE as NVIDIA
 from tests.tuner.test_loop import Track, configs, search  # noqa: F401
-from tuner import shapes
 from tuner.backends.triton_hooks import intercepted
 from tuner.errors import BadInput
 from tuner.search import job, leads, space
+from tuner.workloads import shapes
 from tuner_db import Screened, Screening, Store
 from tuner_kernels import Hardware, Template, fused_gemm
 from tuner_kernels.backends import intel
@@ -157,7 +157,7 @@ def test_a_new_driver_asks_for_verification_and_rows_name_their_grf_size(tmp_pat
 
 
 def test_the_size_that_the_driver_chose_is_pinned_inside_the_dict(tmp_path):
-    store_winner(tmp_path / "t.db", {}, {"B": 1}, facts={"options": {"grf_mode": "256"}})
+    store_winner(tmp_path / "t.db", {}, {"B": 1}, kernel_metadata={"options": {"grf_mode": "256"}})
     tuner("export", "--db", tmp_path / "t.db", "--out", tmp_path / "t.py")
     assert "triton.Config({'B': 1, 'grf_mode': '256'}, num_warps=4" in (tmp_path / "t.py").read_text()
 

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from tuner import shapes
 from tuner.backends import typical_card
 from tuner.backends.intel.target import toolchain_folder
+from tuner.workloads import shapes
 from tuner_kernels.registry import TEMPLATES
 
 

@@ -7,11 +7,11 @@ import torch
 
 from tests.xpu.kernels import matmul
 from tests.xpu.support import default_config, needs_intel
-from tuner import shapes
 from tuner.backends import choose_target
 from tuner.backends.triton_hooks import intercepted
 from tuner.measure.station import Station
 from tuner.screen.screener import Screener
+from tuner.workloads import shapes
 from tuner_kernels.registry import TEMPLATES
 
 pytestmark = [pytest.mark.service, needs_intel]
@@ -82,9 +82,9 @@ def test_the_default_builds_with_dpas_and_block_loads_and_a_gemm_hardly_spills(a
     outcome = ask("screen", name, shape, target, default_config(name, shape, target))
     assert outcome.message == ""
     dpas, block_loads = (name, shape) not in WITH_NEITHER, (name, shape) in WITH_BLOCK_LOADS
-    assert (outcome.facts["matrix_unit"], outcome.facts["block_loads"]) == (dpas, block_loads)
+    assert (outcome.kernel_metadata["matrix_unit"], outcome.kernel_metadata["block_loads"]) == (dpas, block_loads)
     if name == "gemm":
-        assert outcome.facts["spills"] <= MAX_GEMM_SPILL_BYTES
+        assert outcome.kernel_metadata["spills"] <= MAX_GEMM_SPILL_BYTES
 
 
 def test_every_template_is_built():
@@ -94,7 +94,7 @@ def test_every_template_is_built():
 @pytest.mark.parametrize(("name", "shape"), [("gemm", "128x4096x4096"), ("attn-decode", "16x32x8192x64,hkv=8")])
 def test_the_pointer_style_has_no_block_loads(ask, name, shape):
     config = default_config(name, shape, "xpu:pvc") | {"LOADS": "pointers"}
-    facts = ask("screen", name, shape, "xpu:pvc", config).facts
+    facts = ask("screen", name, shape, "xpu:pvc", config).kernel_metadata
     assert (facts["matrix_unit"], facts["block_loads"]) == (True, False)
 
 

@@ -9,10 +9,10 @@ import torch
 from tests.xpu import cpu_runtime
 from tests.xpu.kernels import matmul
 from tests.xpu.support import default_config, needs, needs_intel
-from tuner import shapes
 from tuner.errors import TunerError
 from tuner.measure.problem import Problem, poisoned
 from tuner.measure.station import Station
+from tuner.workloads import shapes
 from tuner_kernels.registry import TEMPLATES
 
 pytestmark = [pytest.mark.service, needs_intel, needs(cpu_runtime.LIBRARY, "run make test-xpu")]

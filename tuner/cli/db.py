@@ -34,7 +34,7 @@ def dump(out: Path, kernel: str | None, device: str | None, db: str) -> None:
 def merge(others: tuple[str, ...], db: str) -> None:
     """Join other databases' results into this one. They may be files or URLs, and are only read."""
     merged = tuner_db.merge(db, others)
-    click.echo(f"Merged {len(others)} database(s) into {tuner_db.shown(db)}: {merged.summary}")
+    click.echo(f"Merged {len(others)} database(s) into {tuner_db.redact_url(db)}: {merged.summary}")
 
 
 @command.command("examine", hidden=True)

@@ -16,7 +16,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tuner import results
-from tuner_db import Study, gist, spelled
+from tuner_db import Study, format_kv, summarize_error
 
 _LOG_EVERY_S = 5
 _UNLIMITED_WIDTH = 10**6
@@ -81,7 +81,7 @@ def print_verdicts(rows: list[dict[str, Any]]) -> None:
     for row in sorted(rows, key=lambda row: row["status"] != "ok"):
         time_us = f"  {row['us']:,.2f} us" if row["us"] else ""
         reason = f"  ({row['reason']})" if row["reason"] else ""
-        table.append((row["status"], f"{row['kernel']} {spelled(row['shape'])}{time_us}{reason}"))
+        table.append((row["status"], f"{row['kernel']} {format_kv(row['shape'])}{time_us}{reason}"))
     print_table("<<", table)
 
 
@@ -90,8 +90,8 @@ def print_screened(rows: list[dict[str, Any]]) -> None:
     for row in sorted(rows, key=lambda row: (bool(row["error"]), row["spills"] or 0)):
         shared, regs, spills = ("-" if row[name] is None else row[name] for name in ("shared", "regs", "spills"))
         matrix, block = ({True: "yes", False: "no", None: "-"}[row[name]] for name in ("matrix_unit", "block_loads"))
-        error = f"  ({gist(row['error'])})" if row["error"] else ""
-        table.append((shared, regs, spills, matrix, block, f"{spelled(row['config'])}{error}"))
+        error = f"  ({summarize_error(row['error'])})" if row["error"] else ""
+        table.append((shared, regs, spills, matrix, block, f"{format_kv(row['config'])}{error}"))
     print_table(">>>>><", table)
 
 

@@ -86,7 +86,7 @@ def token_counts(context: click.Context, parameter: click.Parameter, text: str |
 
 
 def sources(command: Any) -> Any:
-    """Where shapes come from: the fields of `workload.Sources`."""
+    """Where shapes come from: the fields of `Sources`."""
     size, path = click.IntRange(min=1), click.Path(path_type=Path, readable=False)
     each = (
         click.option("--kernel", metavar="NAME|FILE.py:NAME", help="A template [default: all that the shapes name]."),

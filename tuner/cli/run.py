@@ -6,7 +6,7 @@ import click
 from tuner import results
 from tuner.cli import display, options
 from tuner.errors import TunerError
-from tuner_db import gist, spelled
+from tuner_db import format_kv, summarize_error
 
 
 @click.command("run")
@@ -31,8 +31,8 @@ def command(device: str, timer: str | None, as_json: bool, **request: Any) -> No
         fields = {name: getattr(outcome, name) for name in ("status", "phase", "message", "us")}
         display.print_json({"config": config, "timing": chosen.timing, **fields})
     else:
-        click.echo(f"{spelled(config)}\n" + (f"ok: {outcome.us:,.2f} us" if outcome.us else outcome.message))
+        click.echo(f"{format_kv(config)}\n" + (f"ok: {outcome.us:,.2f} us" if outcome.us else outcome.message))
         if chosen.timing == "interpreter" and outcome.us:
             click.echo(results.INTERPRETER_NOTE)
     if outcome.status != "ok":
-        raise TunerError(f"{outcome.status} at {outcome.phase}: {gist(outcome.message)}")
+        raise TunerError(f"{outcome.status} at {outcome.phase}: {summarize_error(outcome.message)}")

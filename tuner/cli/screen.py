@@ -28,10 +28,12 @@ def command(as_json: bool, **request: Any) -> None:
         update = watch(request["target"])
         screened = job.run(job.Request(**request), lambda done, total: update(done, total, math.inf))
     figures = dict.fromkeys(USAGE_FIELDS)
-    rows = [{"config": each.config, **figures, **each.facts, "error": each.error or None} for each in screened]
+    rows = [
+        {"config": each.config, **figures, **each.kernel_metadata, "error": each.error or None} for each in screened
+    ]
     if as_json:
         display.print_json(rows)
     else:
         display.print_screened(rows)
-    if not any(each.facts for each in screened):
+    if not any(each.kernel_metadata for each in screened):
         raise TunerError(f"no config compiled: {screened[0].error}")

@@ -56,8 +56,8 @@ def _here(
 ) -> dict[str, Any]:
     from tuner import fleet
     from tuner.search import job, plan
-    from tuner.shapefiles import workload
+    from tuner.workloads.sources import Sources, gather
 
     chosen = fleet.choose(device, ray, timer)
-    found = job.run_all(plan.requests_for(workload.gather(workload.Sources(**sources)), **request), chosen, watch)
+    found = job.run_all(plan.requests_for(gather(Sources(**sources)), **request), chosen, watch)
     return answers.of_search([(result.study, result.default, result.measured) for result in found], display.bold)

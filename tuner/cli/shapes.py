@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tuner.cli import display, options
-from tuner_db import spelled
+from tuner_db import format_kv
 
 
 @click.command("shapes")
@@ -13,11 +13,11 @@ from tuner_db import spelled
 @options.as_json
 def command(as_json: bool, **given: Any) -> None:
     """Show the shapes that a search would read from files or a model, with their counts."""
-    from tuner.shapefiles import workload
+    from tuner.workloads.sources import Sources, gather
 
     # Whatever a user's template prints must not mix with the results.
     with contextlib.redirect_stdout(sys.stderr):
-        entries = workload.gather(workload.Sources(**given))
+        entries = gather(Sources(**given))
     if as_json:
         named = given["model"] or not given["kernel"]
         display.print_json(
@@ -27,4 +27,4 @@ def command(as_json: bool, **given: Any) -> None:
     width = max(len(entry.template.name) for entry in entries)
     click.echo(f"{'count':>9}  {'kernel':<{width}}  shape")
     for entry in entries:
-        click.echo(f"{entry.count:>9,}  {entry.template.name:<{width}}  {spelled(entry.shape)}")
+        click.echo(f"{entry.count:>9,}  {entry.template.name:<{width}}  {format_kv(entry.shape)}")

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from tuner import backends, shapes, templates
+from tuner import backends, templates
 from tuner.backends.base import TIMERS, Device
 from tuner.backends.intel import device as xpu
 from tuner.doctor.report import StageResult
@@ -19,7 +19,8 @@ from tuner.errors import BadInput, NoDevice, TunerError, describe_error
 from tuner.measure.bench import Bench, alone
 from tuner.measure.station import Station
 from tuner.search import space
-from tuner_db import Outcome, gist
+from tuner.workloads import shapes
+from tuner_db import Outcome, summarize_error
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config
 
@@ -142,7 +143,7 @@ class Doctor:
         # The larger register files allow at most 32 warps.
         config = self._default | {"num_warps": min(self._default["num_warps"], 32)}
         for mode in modes:
-            facts = self._trial(config | {launch_options.GRF_MODE: mode}).facts
+            facts = self._trial(config | {launch_options.GRF_MODE: mode}).kernel_metadata
             if str(facts["regs"]) != mode:
                 raise TunerError(f"a kernel that asked for {mode} registers was built with {facts['regs']}")
             found.append(f"{mode} is correct and spills {facts['spills']} B")
@@ -191,7 +192,7 @@ class Doctor:
             command, env=os.environ | self._environment, capture_output=True, text=True, timeout=_TIMEOUT_S
         )
         if done.returncode:
-            raise TunerError(f"`tuner {args[0]}` failed: {gist(done.stderr)}")
+            raise TunerError(f"`tuner {args[0]}` failed: {summarize_error(done.stderr)}")
         return done.stdout
 
 

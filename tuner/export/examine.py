@@ -51,12 +51,12 @@ def _check_rows(
     if max_configs and len({canonical(pick.trial.device_knobs) for pick in chosen}) > max_configs:
         _cross(store, bench, template, chosen, watch(f"{template.name} winners on each other's shapes"))
         chosen = [pick for cut in fewer.cuts(current(), max_configs) for pick in cut.kept]
-    unchecked = [pick for pick in chosen if "near" not in pick.trial.outcome.facts]
+    unchecked = [pick for pick in chosen if "near" not in pick.trial.outcome.kernel_metadata]
     checks = [nearby.Check(bench, template, pick.study.key, pick.trial.config) for pick in unchecked]
     progress = watch(f"{template.name} rows on odd shapes")
     for done, (pick, check) in enumerate(zip(unchecked, checks, strict=True), 1):
         near, fault = check.verdict()
-        store.add_facts(pick.study.id, pick.trial.config, {"near": near, "near_fault": fault})
+        store.add_metadata(pick.study.id, pick.trial.config, {"near": near, "near_fault": fault})
         progress(done, len(checks), math.inf)
     return True
 
@@ -66,7 +66,7 @@ def _cross(store: Store, bench: Bench, template: Template, chosen: list[Pick], p
     votes: Counter[str] = Counter()
     leaders = {}
     for pick in chosen:
-        for finalist in pick.study.final.finalists if pick.study.final else ():
+        for finalist in pick.study.rebenchmark.finalists if pick.study.rebenchmark else ():
             if (trial := pick.study.trial(finalist.config)) and trial.outcome.us:
                 leaders[name := canonical(trial.device_knobs)] = trial
                 votes[name] += len(chosen) if trial is pick.trial else 1

@@ -68,7 +68,7 @@ def _options(pick: Pick) -> dict[str, tuple[float, Trial]]:
 
 def _replaced(pick: Pick, trial: Trial) -> Pick:
     study = pick.study
-    finalists = {canonical(each.config): each.us for each in study.final.finalists} if study.final else {}
+    finalists = {canonical(each.config): each.us for each in study.rebenchmark.finalists} if study.rebenchmark else {}
     us = finalists.get(canonical(trial.config)) or trial.outcome.us or math.inf
     return Pick(study, trial, us, study.default.us / us if study.default else None)
 

@@ -47,7 +47,7 @@ def run(request: Request) -> tuple[dict[str, Any], list[fewer.Cut]]:
             "its device.", pick.study.title,
         )  # fmt: skip
     for pick in chosen:
-        if fault := pick.trial.outcome.facts.get("near_fault"):
+        if fault := pick.trial.outcome.kernel_metadata.get("near_fault"):
             log.warning("The row for %s serves only that shape, since its config is %s", pick.study.title, fault)
     built = table.build(chosen)
     as_python = request.out.suffix.lower() == ".py"
@@ -60,7 +60,7 @@ def examined(request: Request, chosen: list[Pick]) -> bool:
     if device == "none" or (device == "auto" and not any(any(Path("/dev").glob(node)) for node in _GPU_NODES)):
         return False
     mine = [pick for pick in chosen if pick.study.setup.interpreted == device.startswith("cpu")]
-    due = [pick for pick in mine if request.max_configs or "near" not in pick.trial.outcome.facts]
+    due = [pick for pick in mine if request.max_configs or "near" not in pick.trial.outcome.kernel_metadata]
     for name in sorted({pick.study.setup.kernel for pick in due}):
         spec = request.kernel if request.kernel and ":" in request.kernel else name
         options = ["--kernel", spec, "--device", device, f"--max-configs={request.max_configs or 0}"]

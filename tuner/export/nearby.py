@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
-from tuner import shapes
 from tuner.errors import BadInput
 from tuner.measure.bench import Bench
 from tuner.search import limits
-from tuner_db import Outcome, canonical, gist, spelled
+from tuner.workloads import shapes
+from tuner_db import Outcome, canonical, format_kv, summarize_error
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime.lookup import MAX_FACTOR
@@ -45,8 +45,8 @@ class Check:
             except BadInput as error:
                 outcome = Outcome("invalid", "run", str(error))
             if outcome.status != "ok":
-                where = spelled({name: shape[name] for name in self._template.sizes})
-                return [], f"{outcome.status} on {where}: {gist(outcome.message)}"
+                where = format_kv({name: shape[name] for name in self._template.sizes})
+                return [], f"{outcome.status} on {where}: {summarize_error(outcome.message)}"
         return self._sizes, ""
 
     def _start(self, shape: Shape) -> Future[Outcome]:

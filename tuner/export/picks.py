@@ -28,7 +28,7 @@ def winners(studies: list[Study], allow_interpreter: bool) -> list[Pick]:
         raise BadInput("every result was timed in the interpreter, which says nothing about a GPU: "
                        "search on one, or pass --allow-interpreter")  # fmt: skip
     # Where several samples share a key, the last one searched speaks for it.
-    in_order = sorted(chosen, key=lambda pick: pick.study.final.seen_until if pick.study.final else 0)
+    in_order = sorted(chosen, key=lambda pick: pick.study.rebenchmark.seen_until if pick.study.rebenchmark else 0)
     latest = {(pick.study.setup, canonical(pick.study.key)): pick for pick in in_order}
     return [pick for pick in chosen if latest[pick.study.setup, canonical(pick.study.key)] is pick]
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tuner.results import INTERPRETER_NOTE
-from tuner_db import literal, triton_config
+from tuner_reports.codegen import literal, triton_config
 
 _HEADER = '''\
 """Pinned Triton configs, written by `tuner export`. Export again to change them.

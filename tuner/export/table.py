@@ -35,6 +35,6 @@ def _row(pick: Pick) -> dict[str, Any]:
         "us": round(pick.us, 2),
         "gain": pick.gain and round(pick.gain, 3),
         "timing": study.setup.timing,
-        "near": pick.trial.outcome.facts.get("near"),
+        "near": pick.trial.outcome.kernel_metadata.get("near"),
         "sample": study.sample,
     }

@@ -63,7 +63,7 @@ class Compiler:
         seconds = time.perf_counter() - start
         shared = max((kernel.metadata.shared for kernel in kernels), default=0)
         if message := over_limit(shared, shared_limit):
-            return Outcome("invalid", "compile", message, compile_s=seconds, facts={"shared": shared})
+            return Outcome("invalid", "compile", message, compile_s=seconds, kernel_metadata={"shared": shared})
         return Outcome("ok", "compile", compile_s=seconds)
 
     def specialisation(self, config: Config) -> tuple[str, ...] | None:

@@ -75,15 +75,15 @@ class Runner:
             del result
             checked = time.perf_counter()
             spent: dict[str, Any] = {"compile_s": watch.compile_s, "check_s": checked - start - watch.compile_s}
-            facts = watch.facts(config, self._template.host_knobs, self._device) | {"check": self._check}
+            facts: Any = watch.facts(config, self._template.host_knobs, self._device) | {"check": self._check}
             facts["seed"] = self._seed
             if fault:
                 # A wrong kernel may have written over the reference too.
                 self._prepared = None
-                return Outcome("wrong", "run", fault, facts=facts, **spent)
+                return Outcome("wrong", "run", fault, kernel_metadata=facts, **spent)
             self._reset = self._problem.restorer()
             us = self._estimate(self._call(config), best_us)
-            return Outcome("ok", "run", us=us, time_s=time.perf_counter() - checked, facts=facts, **spent)
+            return Outcome("ok", "run", us=us, time_s=time.perf_counter() - checked, kernel_metadata=facts, **spent)
         except Exception as error:
             return self._failure(error)
 

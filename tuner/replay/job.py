@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tuner import shapes, templates
+from tuner import templates
 from tuner.backends import typical_card
 from tuner.errors import BadInput
 from tuner.replay import landscape
@@ -23,6 +23,7 @@ from tuner.replay.landscape import Row
 from tuner.search import leads, loop, space
 from tuner.search.budget import EFFORTS, Budget
 from tuner.search.candidates import Candidates
+from tuner.workloads import shapes
 from tuner_db import Outcome, Setup, Store, Study, canonical
 from tuner_kernels import Hardware, Template
 from tuner_kernels.template import Config, Shape

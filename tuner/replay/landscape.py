@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tuner.errors import BadInput
 from tuner.files import read_text
-from tuner_db import STATUSES, Study, canonical, spelled
+from tuner_db import STATUSES, Study, canonical, format_kv
 
 _REQUIRED = ("shape", "status", "us")
 _FACTS = ("shared", "regs", "spills")
@@ -63,9 +63,9 @@ def render(studies: Sequence[Study]) -> str:
         for trial in study.trials:
             outcome = trial.outcome
             result = ("ok", f"{outcome.us:.6g}") if outcome.status == "ok" else ("invalid", "")
-            facts = f"{outcome.compile_s:.2f}", *map(outcome.facts.get, _FACTS)
+            facts = f"{outcome.compile_s:.2f}", *map(outcome.kernel_metadata.get, _FACTS)
             values = (str(trial.config.get(name, "")) for name in knobs)
-            writer.writerow([spelled(study.shape), *result, *facts, *values])
+            writer.writerow([format_kv(study.shape), *result, *facts, *values])
     return text.getvalue()
 
 

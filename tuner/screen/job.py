@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import as_completed
 from dataclasses import dataclass, field
 
-from tuner import shapes, templates
+from tuner import templates
 from tuner.backends import choose_target
 from tuner.backends.base import USAGE_FIELDS
 from tuner.measure.pool import Pool, room_for_workers
 from tuner.screen.screener import Screener
 from tuner.search import space
+from tuner.workloads import shapes
 from tuner_db import Outcome, Screened, Screening, Store, canonical
 from tuner_kernels.template import Config
 
@@ -53,12 +54,12 @@ def run(request: Request, progress: Callable[[int, int], None]) -> list[Screened
             for found, entries in stored
             for each in entries
             # Failures are compiled again, and so are rows from before a figure was added.
-            if found == screening and each.facts.keys() >= set(USAGE_FIELDS)
+            if found == screening and each.kernel_metadata.keys() >= set(USAGE_FIELDS)
         }
 
         def screen(config: Config) -> Screened:
             outcome: Outcome = pool.attempt("screen", config, timeout_s=request.timeout_s)
-            return Screened(config, outcome.facts, outcome.message)
+            return Screened(config, outcome.kernel_metadata, outcome.message)
 
         futures = [pool.threads.submit(screen, config) for config in configs if canonical(config) not in known]
         for done, future in enumerate(as_completed(futures), 1):

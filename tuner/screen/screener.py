@@ -52,7 +52,11 @@ class Screener:
         if not built:
             return Outcome("invalid", "compile", "`launch` started no Triton kernel")
         problem = over_limit(max(usage.shared for _, usage in built), self._target.hardware.shared_bytes)
-        facts = dataclasses.asdict(main_launch(built, config)[1])
+        facts: Any = dataclasses.asdict(main_launch(built, config)[1])
         return Outcome(
-            "invalid" if problem else "ok", "compile", problem, compile_s=time.perf_counter() - start, facts=facts
+            "invalid" if problem else "ok",
+            "compile",
+            problem,
+            compile_s=time.perf_counter() - start,
+            kernel_metadata=facts,
         )

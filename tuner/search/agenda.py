@@ -46,7 +46,7 @@ class Agenda:
 
         self._spill_free, self._last = candidates.mask(leads.spill_free), candidates.mask(leads.last)
         # Trials of other values say little of today's.
-        widened = study.final and study.final.reach and not _covers(study.final.reach, space)
+        widened = study.rebenchmark and study.rebenchmark.coverage and not _covers(study.rebenchmark.coverage, space)
         self._trials = 0 if widened else sum(within(space.knobs, trial.config) for trial in self.kept)
         self._compiles, self._found = 0, any(trial.outcome.us for trial in self.kept)
         self._hinted = min(self._room, budget.effort.fewest if budget.effort else math.inf) / 2
@@ -139,7 +139,7 @@ def opening(space: SearchSpace, budget: Budget) -> list[Config]:
 
 def reached(study: Study, space: SearchSpace, budget: Budget) -> bool:
     """Whether an earlier search of at least these values ran its course, at this effort or more."""
-    reach = study.final.reach if study.final and study.best else None
+    reach = study.rebenchmark.coverage if study.rebenchmark and study.best else None
     if not (budget.effort and reach):
         return False
     return _covers(reach, space) and EFFORTS[reach["effort"]].most >= budget.effort.most
@@ -157,6 +157,6 @@ def _named(space: SearchSpace, winners: Sequence[Config]) -> list[Config]:
 def _due_again(outcome: Outcome, budget: Budget) -> bool:
     if outcome.status == "timeout" and (outcome.timeout_s or 0) < budget.timeout_s:
         return True
-    if outcome.facts.get("check", budget.check) != budget.check:
+    if outcome.kernel_metadata.get("check", budget.check) != budget.check:
         return True
     return budget.retry == "all" or (budget.retry == "failed" and outcome.status != "ok")

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tuner import shapes
 from tuner.fleet.base import Seat
 from tuner.measure.bench import Bench
 from tuner.search import leads, loop, peers
 from tuner.search.ahead import Lookahead
 from tuner.search.budget import Budget
 from tuner.search.plan import Plan, spaces_of, turn_ends
+from tuner.workloads import shapes
 from tuner_db import Setup, Store, Study
 from tuner_kernels import Template
 from tuner_kernels.template import Config, Shape
@@ -50,7 +50,7 @@ class Crew:
         spaces = spaces_of(plan, first.info)
         self._queue = [(plan.shapes[place], spaces[place]) for place in self._order]
         self._shares = [shares[place] for place in self._order]
-        searched = [study.shape for study in earlier if study.setup == self.setup and study.final]
+        searched = [study.shape for study in earlier if study.setup == self.setup and study.rebenchmark]
         # Only this host's pool can be kept busy from here, and with a single worker there is never one to spare.
         self._ahead = None
         if isinstance(first, Bench) and len(first.pool) > 1:

@@ -49,9 +49,9 @@ def _screened(
 
     nearest = min(reversed(screenings), key=distance)
     entries = nearest[1]
-    clean = [each.config for each in entries if not each.error and each.facts["spills"] == 0]
+    clean = [each.config for each in entries if not each.error and each.kernel_metadata["spills"] == 0]
     if not any(distance(nearest)):
-        heavy = [each.config for each in entries if each.error or each.facts["spills"] > _HEAVY_SPILL_BYTES]
+        heavy = [each.config for each in entries if each.error or each.kernel_metadata["spills"] > _HEAVY_SPILL_BYTES]
         return clean, heavy
 
     # Another compiler's figures rule nothing out. They carry over to values of the knobs that it held fixed.

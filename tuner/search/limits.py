@@ -3,7 +3,7 @@
 from tuner.errors import BadInput
 from tuner.measure.compiler import meta_inputs
 from tuner.measure.problem import tensors_in
-from tuner_db import spelled
+from tuner_db import format_kv
 from tuner_kernels import Template
 from tuner_kernels.template import Shape
 
@@ -15,7 +15,7 @@ _INTERPRETER_FLOPS = 2**30
 def check_interpretable(template: Template, shape: Shape) -> None:
     elements, _ = _size(template, shape)
     if elements > _INTERPRETER_ELEMENTS or (template.flops and template.flops(shape) > _INTERPRETER_FLOPS):
-        example = f", such as {spelled(template.example)}" if template.example else ""
+        example = f", such as {format_kv(template.example)}" if template.example else ""
         raise BadInput(
             f"{_named(template, shape)} is too large for Triton's interpreter: use a GPU, or a smaller shape{example}"
         )
@@ -33,7 +33,7 @@ def check_fits(template: Template, shape: Shape, device: str, memory_bytes: int)
 
 
 def _named(template: Template, shape: Shape) -> str:
-    return spelled({name: value for name, value in shape.items() if not template.keys[name].sample})
+    return format_kv({name: value for name, value in shape.items() if not template.keys[name].sample})
 
 
 def _size(template: Template, shape: Shape) -> tuple[int, int]:

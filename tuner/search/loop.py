@@ -13,7 +13,7 @@ from tuner.search.agenda import Agenda, reached
 from tuner.search.budget import Budget
 from tuner.search.leads import Leads
 from tuner.search.space import SearchSpace
-from tuner_db import Final, Outcome, Store, Study
+from tuner_db import Outcome, Rebenchmark, Store, Study
 from tuner_kernels.template import Config
 
 
@@ -75,24 +75,24 @@ def search(
 
 
 def _conclude(store: Store, study: Study, space: SearchSpace, track: Track, budget: Budget) -> None:
-    held, effort = study.final, budget.effort
-    reach = held.reach if held else None
+    held, effort = study.rebenchmark, budget.effort
+    reach = held.coverage if held else None
     cut_short = time.monotonic() >= budget.deadline or len(study.trials) >= budget.trials
     if effort and not (cut_short or reached(study, space, budget)):
         reach = {"effort": effort.name, "knobs": space.knobs}
     if held and _settled(study, space):
-        if reach != held.reach:
-            store.record_final(study.id, dataclasses.replace(held, reach=reach))
+        if reach != held.coverage:
+            store.record_rebenchmark(study.id, dataclasses.replace(held, coverage=reach))
         return
     entrants = [trial for trial in study.trials if space.allows(trial.config)]
     most = effort.finalists if effort and track.best_us > SHORT_KERNEL_US else final.MOST_ENTRANTS
     if finalists := final.hold(track, entrants, space.default, lambda *trial: store.record(study.id, *trial), most):
-        store.record_final(study.id, Final(finalists, space.default, study.trials[-1].finished_at, reach))
+        store.record_rebenchmark(study.id, Rebenchmark(finalists, space.default, study.trials[-1].finished_at, reach))
 
 
 def _settled(study: Study, space: SearchSpace) -> bool:
     """Whether the stored final has seen every correct trial and this default, and its winner still stands."""
-    held, best = study.final, study.best
+    held, best = study.rebenchmark, study.best
     if not (held and best and held.default == space.default and space.allows(best.config)):
         return False
     correct = [trial for trial in study.trials if trial.outcome.us]

@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tuner import shapes, templates
+from tuner import templates
 from tuner.backends.base import DeviceInfo
 from tuner.errors import BadInput
 from tuner.search import limits, space
 from tuner.search.budget import EFFORTS, Budget
-from tuner.shapefiles.workload import Entry
+from tuner.workloads import shapes
+from tuner.workloads.sources import Entry
 from tuner_db import canonical
 from tuner_kernels import Template
 from tuner_kernels.template import Shape

@@ -40,8 +40,8 @@ def build(service: Service, token: str | None, hosts: Collection[str] = ()) -> F
         app.add_exception_handler(kind, explain)
 
     def shown(job: Job) -> schemas.Job:
-        fields = vars(job) | job.news | job.ending
-        error = job.ending.get("error")
+        fields = vars(job) | job.updates | job.result
+        error = job.result.get("error")
         return schemas.Job.model_validate(fields | {"error": error and service.discreet(error)})
 
     def unexported(answer: dict[str, Any]) -> Response:

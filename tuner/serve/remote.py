@@ -25,7 +25,7 @@ _EXPORT_TIMEOUT_S = 6 * 3600
 
 
 def search(url: str, sources: Mapping[str, Any], options: Mapping[str, Any], watch: Watch) -> dict[str, Any]:
-    """The job, once it has ended. `sources` has the fields of `workload.Sources`."""
+    """The job, once it has ended. `sources` has the fields of `Sources`."""
     client, shapes = Client(url), _shapes(sources)
     limits.check_shapes(len(shapes))
     job = client.call("POST", "/v1/jobs", {"shapes": shapes, **options})
@@ -63,9 +63,9 @@ def _shapes(sources: Mapping[str, Any]) -> list[dict[str, Any]]:
     in_file = any(not value.isdigit() and os.path.isfile(os.path.expanduser(value)) for value in values)
     if kernel and texts and not in_file and not any(sources[name] for name in sources.keys() - {"kernel", "texts"}):
         return [{"kernel": kernel, "shape": text} for text in texts]
-    from tuner.shapefiles import workload
+    from tuner.workloads.sources import Sources, gather
 
-    entries = workload.gather(workload.Sources(**sources))
+    entries = gather(Sources(**sources))
     return [{"kernel": entry.template.name, "shape": entry.shape, "count": entry.count} for entry in entries]
 
 

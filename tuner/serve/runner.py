@@ -12,7 +12,7 @@ from tuner.measure.worker import Worker, WorkerLost
 from tuner.serve.catalogue import Catalogue
 from tuner.serve.machine import Site
 from tuner.serve.turn import Turn
-from tuner_db.jobs import Job, Jobs
+from tuner_db.jobs import Job, JobQueue
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _POLL_S = 0.5
 
 
 class Runner:
-    def __init__(self, db: str, jobs: Jobs, catalogue: Catalogue, site: Site) -> None:
+    def __init__(self, db: str, jobs: JobQueue, catalogue: Catalogue, site: Site) -> None:
         self._db, self._jobs, self._catalogue, self._site = db, jobs, catalogue, site
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._wake = threading.Event()
@@ -67,12 +67,12 @@ class Runner:
 
     def _next(self) -> Job | None:
         catalogue, waiting, now = self._catalogue, self._jobs.open(), time.monotonic()
-        beats = [(each.id, each.turn, each.beats) for each in waiting]
+        beats = [(each.id, each.attempt, each.heartbeats) for each in waiting]
         self._seen = {beat: self._seen.get(beat, now) for beat in beats}
         for each, beat in zip(waiting, beats, strict=True):
             free = each.state == "queued" or now - self._seen[beat] > LEASE_S
             ours = each.device == catalogue.machine.model and catalogue.specs.keys() >= set(each.kernels)
-            if free and ours and (job := self._jobs.take(each)):
+            if free and ours and (job := self._jobs.claim(each)):
                 return job
         return None
 
@@ -82,7 +82,7 @@ class Runner:
             self._jobs.release(job)
         else:
             # This changes nothing if the job was cancelled, or is another server's by now.
-            self._jobs.end(job, "failed" if ending["error"] else "done", ending)
+            self._jobs.finish(job, "failed" if ending["error"] else "done", ending)
 
     def _ending(self, job: Job) -> dict[str, Any] | None:
         """None if the job was interrupted through no fault of its own."""

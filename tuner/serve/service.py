@@ -17,8 +17,8 @@ from tuner.serve.chores import Chores
 from tuner.serve.limits import Refused
 from tuner.serve.machine import Site
 from tuner.serve.runner import LONGEST_S, Runner
-from tuner_db import Store, canonical, finding
-from tuner_db.jobs import Job, Jobs, QueueFull
+from tuner_db import Store, canonical
+from tuner_db.jobs import Job, JobQueue, QueueFull
 
 _CHORES_AT_ONCE = 4
 
@@ -29,7 +29,7 @@ class Service:
             self._db = db
             self._store = stack.enter_context(Store(db, create=True))
             self.catalogue = stack.enter_context(contextlib.closing(Catalogue(registered, site)))
-            self.jobs = Jobs(self._store.database)
+            self.jobs = JobQueue(self._store.database)
             self.runner = Runner(db, self.jobs, self.catalogue, site)
             stack.callback(self.runner.stop)
             self._opened = stack.pop_all()
@@ -81,9 +81,11 @@ class Service:
     def best(self, kernel: str, shape: str, device: str | None) -> list[dict[str, Any]]:
         """One for each device model. Where several samples share the key, the last searched speaks, as in a table."""
         name, key = self.catalogue.key(kernel, shape)
-        studies = map(self._store.study, finding.current_studies(self._store.database, name, key))
+        studies = map(self._store.study, self._store.current_study_ids(name, key))
         won = [s for s in studies if s.best and (device is None or s.setup.device.lower() == device.lower())]
-        latest = {s.setup.device: s for s in sorted(won, key=lambda s: s.final.seen_until if s.final else 0)}
+        latest = {
+            s.setup.device: s for s in sorted(won, key=lambda s: s.rebenchmark.seen_until if s.rebenchmark else 0)
+        }
         if not latest:
             raise Refused(404, f"there is no current result for {name} {shape}: search it first")
         return [results.as_json(latest[model]) for model in sorted(latest)]
@@ -107,14 +109,14 @@ class Service:
 
     def _still_good(self, job: Job) -> Job | None:
         """A finished job with its results as they stand now, unless they are stale or would be after a search."""
-        if job.state != "done" or job.ending["versions"] != self.catalogue.versions(job.kernels):
+        if job.state != "done" or job.result["versions"] != self.catalogue.versions(job.kernels):
             return None
-        studies = [self._store.study(study_id) for study_id in job.ending["studies"]]
+        studies = [self._store.study(study_id) for study_id in job.result["studies"]]
         if any(study.stale or study.best is None for study in studies):
             return None
-        defaults = [result["default"]["config"] for result in job.ending["results"]]
+        defaults = [result["default"]["config"] for result in job.result["results"]]
         answer = answers.of_search([(study, default, 0) for study, default in zip(studies, defaults, strict=True)])
-        return dataclasses.replace(job, news={}, ending=answer)
+        return dataclasses.replace(job, updates={}, result=answer)
 
     def _check_device(self, wanted: str) -> None:
         if not (machine := self.catalogue.machine).has(wanted):

@@ -12,8 +12,8 @@ from typing import Any
 from tuner.serve import answers
 from tuner.serve.machine import Site
 from tuner_db import StoreError
-from tuner_db.engine import Database
-from tuner_db.jobs import Job, Jobs
+from tuner_db.connection import Database
+from tuner_db.jobs import Job, JobQueue
 
 _BEAT_S = 0.5
 # The child ends after this share of the lease with no beat stored, and so before another server can take its job.
@@ -23,11 +23,11 @@ _FENCE = 0.8
 class Turn:
     def __init__(self, db: str, job: Job, lease_s: float, report: object) -> None:
         self._db, self._job, self._lease_s = db, job, lease_s
-        self._jobs = Jobs(Database(db, create=False))
+        self._jobs = JobQueue(Database(db, create=False))
         self._notes = answers.Notes()
-        self._notes.lines += job.news.get("notes", [])
+        self._notes.lines += job.updates.get("notes", [])
         self._progress: list[dict[str, Any]] = []
-        self._told = job.news
+        self._told = job.updates
         self._began: float | None = None
         self._beating = threading.Lock()
 
@@ -43,7 +43,7 @@ class Turn:
     def _search(self, site: Site, specs: Mapping[str, str]) -> dict[str, Any]:
         from tuner import fleet, templates
         from tuner.search import job, plan
-        from tuner.shapefiles.workload import Entry
+        from tuner.workloads.sources import Entry
 
         options, watch = dict(self._job.request), self._watch
         loaded = {name: templates.load(specs[name]) for name in self._job.kernels}
@@ -56,7 +56,7 @@ class Turn:
         self._began = time.monotonic()
         found = job.run_all(requests, fleet.choose(*site), watch)
         counts = [result.measured for result in found]
-        if self._job.turn > 1:
+        if self._job.attempt > 1:
             # The trials of earlier turns are this job's too.
             since = self._job.started_at or 0.0
             counts = [sum(trial.finished_at >= since for trial in result.study.trials) for result in found]
@@ -79,7 +79,7 @@ class Turn:
             news = {"progress": [dict(entry) for entry in self._progress], "notes": list(self._notes.lines)}
             now = time.monotonic()
             spent_s = self._job.spent_s + (now - self._began if self._began else 0)
-            if not self._jobs.beat(self._job, spent_s, None if news == self._told else news):
+            if not self._jobs.heartbeat(self._job, spent_s, None if news == self._told else news):
                 os._exit(0)
             self._told = news
             # The alarm is not handled, so it ends this process whatever that is stuck in.

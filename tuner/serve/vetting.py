@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tuner import shapes
 from tuner.errors import BadInput
 from tuner.search import space
+from tuner.workloads import shapes
 from tuner_kernels import Hardware, Key, Template
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Shape

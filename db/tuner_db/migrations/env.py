@@ -1,8 +1,8 @@
-"""Runs migrations inside the transaction that tuner_db.engine holds."""
+"""Runs migrations inside the transaction that tuner_db.connection holds."""
 
 from alembic import context
 
-from tuner_db.engine import VERSION_TABLE
+from tuner_db.connection import VERSION_TABLE
 
 context.configure(connection=context.config.attributes["connection"], version_table=VERSION_TABLE)
 context.run_migrations()

@@ -12,7 +12,7 @@ from tuner.backends import probe
 from tuner.backends.base import Call, DeviceInfo
 from tuner.backends.gpu_timer import GpuTimer
 from tuner.errors import TunerError, describe_error, describe_with_causes
-from tuner_db import gist
+from tuner_db import summarize_error
 from tuner_kernels.backends import hardware_of
 
 # With this on, Triton runs ocloc as it compiles. Otherwise the driver makes native code at load, one kernel at a time.
@@ -102,7 +102,9 @@ class XpuDevice:
             probe.compile_and_launch(x, generate_native_code=True)
             torch.xpu.synchronize()
         except Exception as error:
-            raise TunerError(f"ocloc cannot build for this device ({gist(describe_error(error))})") from error
+            raise TunerError(
+                f"ocloc cannot build for this device ({summarize_error(describe_error(error))})"
+            ) from error
 
     def _enable_native_builds(self) -> list[str]:
         """Turns native builds on if ocloc works and the user has not turned them off. Returns warnings."""

@@ -1,4 +1,4 @@
-"""Setups, studies, trials and finals."""
+"""Creates the tables of setups, studies, trials and re-benchmarks (`finals`)."""
 
 import sqlalchemy as sa
 from alembic import op

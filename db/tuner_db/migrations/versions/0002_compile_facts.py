@@ -1,4 +1,4 @@
-"""Compile facts from screening."""
+"""Adds the table of `tuner screen`'s results."""
 
 import sqlalchemy as sa
 from alembic import op

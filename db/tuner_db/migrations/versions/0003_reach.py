@@ -1,4 +1,4 @@
-"""How far a study has been searched."""
+"""Adds the effort and search space that a study's search has covered."""
 
 import sqlalchemy as sa
 from alembic import op

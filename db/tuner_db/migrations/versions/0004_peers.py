@@ -1,4 +1,4 @@
-"""What a result is judged against: its work, its peers' times, and the device's ceilings."""
+"""Adds a shape's FLOPs and bytes, its peers' times, and the device's peak rates."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""The service's queue."""
+"""Adds the server's job queue."""
 
 import sqlalchemy as sa
 from alembic import op

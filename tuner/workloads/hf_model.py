@@ -3,10 +3,16 @@
 Projections are fused as a server fuses them: q with k and v, and the gate with the up projection.
 """
 
+import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
+
+from tuner.errors import BadInput
+from tuner.workloads.source import Source
 from tuner_kernels.attention.shapes import MAX_HEAD_SIZE
 from tuner_kernels.common.operands import cdiv
 from tuner_kernels.template import Shape
@@ -14,6 +20,7 @@ from tuner_kernels.template import Shape
 # Up to 16 rows are one tile. Above that, rows any further apart than a doubling serve the counts between them badly.
 TOKENS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 
+_CONFIG = "config.json"
 _CONTEXT = 4096
 _LARGEST_DECODE_BATCH = 256
 _MOST_CACHED_TOKENS = 2**18  # in a batch, so that a search's copies of the cache fit a device
@@ -73,6 +80,40 @@ class Call(NamedTuple):
     kernel: str
     shape: Shape  # less the keys that take their defaults
     times: int
+
+
+def load_config(spec: str) -> dict[str, Any]:
+    source = Source(_path(spec))
+    try:
+        found = json.loads(source.text)
+    except json.JSONDecodeError as error:
+        raise source.error(error.lineno, f"not valid JSON ({error.msg}): give a model's {_CONFIG}") from error
+    if not isinstance(found, dict):
+        raise BadInput(f"{source.path} is not a model's {_CONFIG}: give a list of shapes to --shapes")
+    return found
+
+
+def _path(spec: str) -> Path:
+    path = Path(spec).expanduser()
+    if path.is_dir():
+        return path / _CONFIG
+    # A mistyped path must not be sent to the Hub.
+    if path.exists() or path.suffix.lower() == ".json" or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", spec, re.ASCII):
+        return path
+    try:
+        import huggingface_hub
+    except ImportError as error:
+        raise BadInput(
+            f"{spec} is no file or folder, and a Hub ID needs huggingface_hub: "
+            "run `pip install 'triton-tuner[transformers]'`"
+        ) from error
+    try:
+        return Path(huggingface_hub.hf_hub_download(spec, _CONFIG))
+    except Exception as error:
+        raise BadInput(
+            f"{spec} is no file or folder, and the Hub did not give its {_CONFIG} ({type(error).__name__}): "
+            "check the name and the connection, and for a gated model run `hf auth login`"
+        ) from error
 
 
 def calls(

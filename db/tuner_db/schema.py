@@ -1,4 +1,7 @@
-"""The schema. A change here needs a migration."""
+"""The database tables. A change here needs a migration in `migrations/versions`.
+
+The records in `records.py` and `jobs.py` explain the columns.
+"""
 
 from typing import Any, ClassVar
 
@@ -7,10 +10,14 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 
 class Base(DeclarativeBase):
+    """The base of all tables, which maps Python types to column types."""
+
     type_annotation_map: ClassVar = {dict[str, Any]: JSON, list[dict[str, Any]]: JSON, float: Double, str: Text}
 
 
 class SetupRow(Base):
+    """A `Setup`, with what its studies share."""
+
     __tablename__ = "setups"
     __table_args__ = (
         UniqueConstraint(
@@ -34,6 +41,8 @@ class SetupRow(Base):
 
 
 class StudyRow(Base):
+    """One shape under one setup. `key` is the shape's canonical text."""
+
     __tablename__ = "studies"
     __table_args__ = (UniqueConstraint("setup_id", "key", name="study"),)
 
@@ -42,10 +51,12 @@ class StudyRow(Base):
     key: Mapped[str]
     shape: Mapped[dict[str, Any]]
     work: Mapped[dict[str, Any] | None]
-    race: Mapped[dict[str, Any] | None]
+    race: Mapped[dict[str, Any] | None]  # Study.peer_times
 
 
 class TrialRow(Base):
+    """A `Trial`. `key` is the config's canonical text."""
+
     __tablename__ = "trials"
     __table_args__ = (UniqueConstraint("study_id", "key", name="trial"),)
 
@@ -61,21 +72,25 @@ class TrialRow(Base):
     compile_s: Mapped[float]
     check_s: Mapped[float]
     time_s: Mapped[float]
-    facts: Mapped[dict[str, Any]]
+    facts: Mapped[dict[str, Any]]  # KernelMetadata
     finished_at: Mapped[float]
 
 
-class FinalRow(Base):
+class RebenchmarkRow(Base):
+    """A study's `Rebenchmark`."""
+
     __tablename__ = "finals"
 
     study_id: Mapped[int] = mapped_column(ForeignKey("studies.id"), primary_key=True)
     finalists: Mapped[list[dict[str, Any]]]
     default_config: Mapped[dict[str, Any]]
     seen_until: Mapped[float]
-    reach: Mapped[dict[str, Any] | None]
+    reach: Mapped[dict[str, Any] | None]  # Rebenchmark.coverage
 
 
-class CompileFactRow(Base):
+class ScreenedRow(Base):
+    """A `Screened` config, with the `Screening` that it belongs to."""
+
     __tablename__ = "compile_facts"
     __table_args__ = (
         UniqueConstraint("kernel", "template", "target", "compiler", "shape_key", "config_key", name="compile_fact"),
@@ -90,11 +105,13 @@ class CompileFactRow(Base):
     shape: Mapped[dict[str, Any]]
     config_key: Mapped[str]
     config: Mapped[dict[str, Any]]
-    facts: Mapped[dict[str, Any]]
+    facts: Mapped[dict[str, Any]]  # KernelMetadata
     error: Mapped[str]
 
 
 class JobRow(Base):
+    """A `Job` in the server's queue."""
+
     __tablename__ = "jobs"
     __table_args__ = (
         UniqueConstraint("open_key", name="open_job"),
@@ -104,18 +121,17 @@ class JobRow(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     key: Mapped[str]
-    # The key until the job ends, so that the database itself refuses to queue the same work twice.
+    # Equals `key` while the job is open, and is NULL afterwards. Being unique, it stops duplicate open jobs.
     open_key: Mapped[str | None]
     device: Mapped[str]
     kernels: Mapped[list[str]] = mapped_column(JSON)
     request: Mapped[dict[str, Any]]
     state: Mapped[str]
-    # Rises each time a server takes the job. Only the holder of the last turn may write to it.
-    turn: Mapped[int]
-    beats: Mapped[int]
+    turn: Mapped[int]  # Job.attempt
+    beats: Mapped[int]  # Job.heartbeats
     spent_s: Mapped[float]
     submitted_at: Mapped[float]
     started_at: Mapped[float | None]
     ended_at: Mapped[float | None]
-    news: Mapped[dict[str, Any]]
-    ending: Mapped[dict[str, Any]]
+    news: Mapped[dict[str, Any]]  # Job.updates
+    ending: Mapped[dict[str, Any]]  # Job.result

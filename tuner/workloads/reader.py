@@ -4,10 +4,9 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from tuner import shapes
 from tuner.errors import BadInput
-from tuner.shapefiles import cells, columns, delimited, documents, fields, tunableop
-from tuner.shapefiles.source import Row, Source
+from tuner.workloads import cells, columns, delimited, documents, fields, shapes, tunableop
+from tuner.workloads.source import Row, Source
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.template import Shape

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from tuner import shapes
 from tuner.errors import BadInput, unknown_name
-from tuner.shapefiles import cells, columns
-from tuner.shapefiles.source import Pairs, Row, Source
+from tuner.workloads import cells, columns, shapes
+from tuner.workloads.source import Pairs, Row, Source
 from tuner_kernels import Key, Template
 from tuner_kernels.template import Shape
 

@@ -1,4 +1,4 @@
-"""What `--db` may name, and how to speak of it without its password."""
+"""Parses the `--db` value, a SQLite path or a database URL, and hides passwords in messages."""
 
 import re
 from pathlib import Path
@@ -9,16 +9,16 @@ from tuner_db.errors import StoreError
 
 _POSTGRES = re.compile(r"postgres(ql)?(\+psycopg)?://", re.IGNORECASE)
 _HOST = r"(\[[\w:.%]*\]|[^:@/?,\[]*)(:\d*)?"
-# Strict, because a stray @, / or ? would make a piece of the password pass for the host or the database.
+# Strict, because a stray @, / or ? could make part of the password look like the host or the database.
 _URL = re.compile(
     rf"(?P<scheme>[\w+]+://)((?P<user>[^:@/?]*)(:[^@/?]*)?@)?(?P<place>{_HOST}(,{_HOST})*(/[^@?]*)?)(\?[^@]*)?"
 )
-# A mistyped URL, or libpq's other notation. Taken for a path, it would be printed whole.
+# Matches a mistyped URL or libpq's key=value notation. Treated as a path, it would be printed with its password.
 _NOT_A_PATH = re.compile(r"://|^postgres(ql)?:|(^|\s)password\s*=", re.IGNORECASE)
 
 
-def shown(location: str) -> str:
-    """The location as messages may give it. A URL loses its password, and its options, which can hold one."""
+def redact_url(location: str) -> str:
+    """Returns a location that is safe to print. A URL loses its password and its options, which can hold one too."""
     if not _NOT_A_PATH.search(location):
         return location
     if not (url := _URL.fullmatch(location)):
@@ -27,29 +27,31 @@ def shown(location: str) -> str:
 
 
 def postgres_url(location: str) -> str | None:
-    """The URL as libpq takes it, or None if it is not PostgreSQL's."""
+    """Returns the location as a libpq URL, or None if it is not a PostgreSQL URL."""
     if not (scheme := _POSTGRES.match(location)):
         return None
     if not _URL.fullmatch(location):
-        raise unreadable()
+        raise invalid_url()
     return f"postgresql://{location[scheme.end() :]}"
 
 
-def path_of(location: str) -> Path:
+def sqlite_path(location: str) -> Path:
+    """Returns the file that a path or a `sqlite:///` URL names."""
     if not _NOT_A_PATH.search(location):
         return Path(location).expanduser()
     try:
         url = sa.make_url(location)
     except (sa.exc.ArgumentError, ValueError):
-        raise unreadable() from None
+        raise invalid_url() from None
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
         raise StoreError(
-            f"{shown(location)} is not a SQLite file or a PostgreSQL database: give a path or postgresql://HOST/NAME"
+            f"{redact_url(location)} is not a SQLite file or a PostgreSQL database: give a path or postgresql://HOST/NAME"
         )
     return Path(str(url.database))
 
 
-def unreadable() -> StoreError:
+def invalid_url() -> StoreError:
+    """Returns the error for a malformed URL. It does not quote the URL, which may hold a password."""
     return StoreError(
         "the database URL cannot be read: give a path, sqlite:///PATH or postgresql://USER:PASSWORD@HOST:PORT/NAME, "
         "with any @, /, ?, % or space in a value percent-encoded"

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tuner.shapefiles import columns
-from tuner.shapefiles.source import Pairs, Row, Source
+from tuner.workloads import columns
+from tuner.workloads.source import Pairs, Row, Source
 
 _OPENING = re.compile(r"""^[ \t]*(\{\s*["'}]|\[\s*[\[{"\]])""", re.MULTILINE)
 _GAP = re.compile(r"(?:[\s,]|(?:#|//|```).*)*")

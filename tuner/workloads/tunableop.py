@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from tuner.shapefiles.source import Row, Source
+from tuner.workloads.source import Row, Source
 
 _OPENING = re.compile(r'^[ \t"]*(\w+TunableOp_|Validator"?\s*[,;\t])', re.IGNORECASE | re.MULTILINE)
 _OP = re.compile(r"(gemm|gemmandbias|gemmstridedbatched|scaledgemm)tunableop_(.+)_([nt]{2})")

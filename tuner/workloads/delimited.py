@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from tuner.errors import BadInput
-from tuner.shapefiles import cells
-from tuner.shapefiles.source import Row, Source
+from tuner.workloads import cells
+from tuner.workloads.source import Row, Source
 
 _DELIMITERS = ",\t;|"
 _LINES_SEARCHED = 100

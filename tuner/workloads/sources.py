@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tuner import shapes, templates
+from tuner import templates
 from tuner.errors import BadInput
-from tuner.shapefiles import model, reader
-from tuner.shapefiles.source import Source
-from tuner_kernels import Template, models
+from tuner.workloads import hf_model, reader, shapes
+from tuner.workloads.source import Source
+from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.template import Shape
 
 log = logging.getLogger(__name__)
 
-MOST_SHAPES = 10_000
+MAX_SHAPES = 10_000
 
 Found = tuple[Template, Shape, int]
 
@@ -50,8 +50,8 @@ def gather(sources: Sources) -> list[Entry]:
     for origin, template, shape, count in _found(sources, chosen, notes):
         key = template.name, *shape.values()
         if key not in entries:
-            if len(entries) == MOST_SHAPES:
-                raise BadInput(f"{origin} passes the limit of {MOST_SHAPES:,} distinct shapes: keep the commonest")
+            if len(entries) == MAX_SHAPES:
+                raise BadInput(f"{origin} passes the limit of {MAX_SHAPES:,} distinct shapes: keep the commonest")
             entries[key] = Entry(sources.kernel or template.name, template, shape)
         entries[key].count += count
     if not entries:
@@ -76,9 +76,9 @@ def _commonest(rows: Iterator[Found], path: Path, notes: list[str]) -> Iterator[
     counts: Counter[tuple[Template, tuple[Any, ...]]] = Counter()
     for template, shape, count in rows:
         counts[template, tuple(shape.items())] += count
-    if len(counts) > MOST_SHAPES:
-        notes.append(f"{path}: kept the {MOST_SHAPES:,} commonest of its {len(counts):,} shapes")
-    return ((template, dict(items), count) for (template, items), count in counts.most_common(MOST_SHAPES))
+    if len(counts) > MAX_SHAPES:
+        notes.append(f"{path}: kept the {MAX_SHAPES:,} commonest of its {len(counts):,} shapes")
+    return ((template, dict(items), count) for (template, items), count in counts.most_common(MAX_SHAPES))
 
 
 def _found(sources: Sources, chosen: Template | None, notes: list[str]) -> Iterator[tuple[str, Template, Shape, int]]:
@@ -92,9 +92,9 @@ def _found(sources: Sources, chosen: Template | None, notes: list[str]) -> Itera
             yield str(path), *found
         notes += source.notes + [f"{path} holds no shapes"] * empty
     if sources.model:
-        config = model.config(sources.model)
+        config = hf_model.load_config(sources.model)
         try:
-            calls, caveats = models.calls(config, sources.tp or 1, sources.tokens or models.TOKENS, sources.context)
+            calls, caveats = hf_model.calls(config, sources.tp or 1, sources.tokens or hf_model.TOKENS, sources.context)
             wanted = [call for call in calls if chosen is None or call.kernel == chosen.name]
             for kernel, given, count in wanted:
                 yield sources.model, TEMPLATES[kernel], shapes.complete(TEMPLATES[kernel], given), count

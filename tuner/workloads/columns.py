@@ -4,7 +4,7 @@ import functools
 import re
 import unicodedata
 
-from tuner import shapes
+from tuner.workloads import shapes
 from tuner_kernels import Template
 
 # Other tools' names, without case or punctuation. Each counts only for a template that has the key.
