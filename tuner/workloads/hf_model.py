@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-
 from tuner.errors import BadInput
 from tuner.workloads.source import Source
 from tuner_kernels.attention.shapes import MAX_HEAD_SIZE
