@@ -1,4 +1,4 @@
-"""Reads text however it was saved, and writes files whole or not at all."""
+"""Reads users' text files, and writes output files atomically."""
 
 import json
 import os
@@ -8,34 +8,37 @@ from pathlib import Path
 
 from tuner.errors import BadInput
 
-_PACKED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")
+# What a non-ASCII character becomes if the file is not Unicode, as Excel's plain CSV is not.
+UNDECODABLE = "\ufffd"
+
+# The first bytes of zip (xlsx), xls, gzip and Parquet files.
+_BINARY_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")
+# BOMs left by concatenating files, zero-width characters from copy and paste, and DOS's end-of-file mark.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
 
 
-def read_text(path: Path, formats: str, most_bytes: int, shorten: str) -> str:
-    """`formats` and `shorten` are the mends for a file that is not text, and for one that is too large."""
+def read_text(path: Path, formats: str, max_bytes: int, size_advice: str) -> str:
+    """Returns the text of a user's file, with `\\n` line ends, or raises BadInput.
+
+    The error for a binary file suggests saving it as `formats`. The one for an oversize file ends in `size_advice`.
+    """
     try:
-        # A pipe has no size to ask for.
+        # A pipe has no size, so read one byte past the limit.
         with path.expanduser().open("rb") as file:
-            content = file.read(most_bytes + 1)
+            content = file.read(max_bytes + 1)
     except OSError as error:
         raise BadInput(f"cannot read {path} ({error.strerror}): name a file") from error
-    if len(content) > most_bytes:
-        raise BadInput(f"{path} is over the limit of {most_bytes // 2**20} MiB: {shorten}")
-    encoding = json.detect_encoding(content)
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        # Excel's plain CSV. A character that is lost can only spoil a value, never change it to another.
-        text = content.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
-    text = text.rstrip("\0")
-    if content.startswith(_PACKED) or "\0" in text:
+    if len(content) > max_bytes:
+        raise BadInput(f"{path} is over the limit of {max_bytes // 2**20} MiB: {size_advice}")
+    text = content.decode(json.detect_encoding(content), errors="replace").rstrip("\0")
+    if content.startswith(_BINARY_SIGNATURES) or "\0" in text:
         raise BadInput(f"{path} is not a text file: unpack it, or save it as {formats}")
     return text.translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_atomically(path: Path, text: str) -> None:
-    # Resolved, so that a link keeps pointing at the table.
+    """Replaces a file's content in one step, so that a failure or a concurrent reader never sees half of it."""
+    # Resolve symlinks, so that the file they point to is replaced and they survive.
     target = path.resolve()
     scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

@@ -1,1 +1,9 @@
-"""Shapes from the files and models that users have. docs/shapes.md describes the formats."""
+"""Where the shapes to tune come from. docs/shapes.md describes the formats for users.
+
+sources       collects a command's shapes from all of the below: start here
+shapes        parses one shape, such as `--shape m=64,n=64,k=64`
+shape_file    reads `--shapes FILE`, through `csv_format`, `json_format` or `tunableop`, and then `cells`
+lengths_file  reads `lengths=FILE` in an `attn-varlen` shape
+hf_model      derives `--model`'s shapes from a Hugging Face config
+suites        lists the shapes of `tuner bench`
+"""

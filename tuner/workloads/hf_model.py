@@ -1,6 +1,6 @@
-"""The attention and GEMM calls of a transformer's forward pass, from its Hugging Face config.
+"""Derives the attention and GEMM shapes of a transformer's forward pass from its Hugging Face config.
 
-Projections are fused as a server fuses them: q with k and v, and the gate with the up projection.
+Projections are fused as inference servers fuse them: q with k and v, and the gate with the up projection.
 """
 
 import json
@@ -11,19 +11,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.errors import BadInput
-from tuner.workloads.source import Source
+from tuner.workloads.input_file import InputFile
 from tuner_kernels.attention.shapes import MAX_HEAD_SIZE
 from tuner_kernels.common.operands import cdiv
 from tuner_kernels.template import Shape
 
-# Up to 16 rows are one tile. Above that, rows any further apart than a doubling serve the counts between them badly.
+# The default token counts. Up to 16 tokens fit one tile. Above that, with steps larger than 2x, nearest-shape
+# fallback gives poor configs for the counts in between.
 TOKENS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 _CONFIG = "config.json"
-_CONTEXT = 4096
-_LARGEST_DECODE_BATCH = 256
-_MOST_CACHED_TOKENS = 2**18  # in a batch, so that a search's copies of the cache fit a device
-_MOST_LAYERS = 1000
+_DEFAULT_CONTEXT = 4096
+_MAX_DECODE_BATCH = 256
+_MAX_CACHED_TOKENS = 2**18  # per batch, so that the search's copies of the KV cache fit in device memory
+_MAX_LAYERS = 1000
 
 # Older families' names for a field.
 _SYNONYMS = {
@@ -45,20 +46,20 @@ _SYNONYMS = {
     "qkv_bias": ("use_qkv_bias",),
     "dtype": ("torch_dtype",),
 }
-_CLASSIC = {"attention_bias": True, "mlp_bias": True, "gated": False, "hidden_activation": "gelu"}
-_ENCODER = _CLASSIC | {"is_causal": False}
+_GPT2_STYLE = {"attention_bias": True, "mlp_bias": True, "gated": False, "hidden_activation": "gelu"}
+_ENCODER = _GPT2_STYLE | {"is_causal": False}
 _GEMMA = {"gated": True, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh"}
 _GEMMA_3 = _GEMMA | {"sliding_window_pattern": 6}
-# What a family's code fixes, or its configs may leave out.
+# Defaults by model_type: values that the family's code hard-codes, or that its configs may omit.
 _FAMILIES: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("llama", "mistral", "mixtral", "ministral", "phi3", "olmo", "olmo2", "olmoe", "cohere")},
     **{name: {} for name in ("granite", "granitemoe", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe", "smollm3")},
     **{name: {} for name in ("deepseek_v2", "deepseek_v3")},
     **{name: {"qkv_bias": True} for name in ("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl")},
-    **dict.fromkeys(("gpt_bigcode", "gpt_neox", "opt", "starcoder2", "bloom"), _CLASSIC),
+    **dict.fromkeys(("gpt_bigcode", "gpt_neox", "opt", "starcoder2", "bloom"), _GPT2_STYLE),
     **dict.fromkeys(("bert", "distilbert", "roberta", "xlm-roberta"), _ENCODER),
-    "gpt2": _CLASSIC | {"layout": "nn"},
-    "phi": _CLASSIC | {"head_bias": True},
+    "gpt2": _GPT2_STYLE | {"layout": "nn"},
+    "phi": _GPT2_STYLE | {"head_bias": True},
     "falcon": {"gated": False, "hidden_activation": "gelu"},
     "qwen3": {"head_dim": 128},
     "qwen3_next": {"attn_output_gate": True, "full_attention_interval": 4},
@@ -76,23 +77,26 @@ _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention",
 
 
 class Call(NamedTuple):
+    """A kernel and shape, and how many times a forward pass calls it."""
+
     kernel: str
-    shape: Shape  # less the keys that take their defaults
+    shape: Shape  # keys that are left out take their defaults
     times: int
 
 
 def load_config(spec: str) -> dict[str, Any]:
-    source = Source(_path(spec))
+    """Reads the config that `--model` names: a config.json, its folder, or a Hub ID."""
+    file = InputFile(_config_path(spec))
     try:
-        found = json.loads(source.text)
+        found = json.loads(file.text)
     except json.JSONDecodeError as error:
-        raise source.error(error.lineno, f"not valid JSON ({error.msg}): give a model's {_CONFIG}") from error
+        raise file.error(error.lineno, f"not valid JSON ({error.msg}): give a model's {_CONFIG}") from error
     if not isinstance(found, dict):
-        raise BadInput(f"{source.path} is not a model's {_CONFIG}: give a list of shapes to --shapes")
+        raise BadInput(f"{file.path} is not a model's {_CONFIG}: give a list of shapes to --shapes")
     return found
 
 
-def _path(spec: str) -> Path:
+def _config_path(spec: str) -> Path:
     path = Path(spec).expanduser()
     if path.is_dir():
         return path / _CONFIG
@@ -118,12 +122,15 @@ def _path(spec: str) -> Path:
 def calls(
     config: Mapping[str, Any], tp: int = 1, tokens: Sequence[int] = TOKENS, context: int | None = None
 ) -> tuple[list[Call], list[str]]:
-    """One rank's calls in a pass of each size, and notes on what is left out. Raises ValueError for a bad config."""
+    """Returns one tensor-parallel rank's calls in a forward pass of each token count, and notes on what is left out.
+
+    `context` is the KV cache's length for decoding. Raises ValueError for a bad config.
+    """
     notes: list[str] = []
-    model = _Model(_fields(config, notes), tp, notes)
+    model = _Model(_normalize_config(config, notes), tp, notes)
     depth, overrides = model.size("num_hidden_layers"), model.mapping("per_layer_config")
-    if depth > _MOST_LAYERS:
-        raise ValueError(f"num_hidden_layers is {depth}: give at most {_MOST_LAYERS}")
+    if depth > _MAX_LAYERS:
+        raise ValueError(f"num_hidden_layers is {depth}: give at most {_MAX_LAYERS}")
     own = {int(index): fields for index, fields in overrides.items()}
     layers = [_Model(model.fields | own.get(index, {}), tp, notes) for index in range(depth)]
     counts: Counter[tuple[str, tuple[tuple[str, Any], ...]]] = Counter()
@@ -134,8 +141,8 @@ def calls(
     return [Call(kernel, dict(shape), times) for (kernel, shape), times in counts.items()], list(dict.fromkeys(notes))
 
 
-def _fields(config: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
-    """The language model's fields under today's names, with its family's defaults."""
+def _normalize_config(config: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
+    """Returns the language model's config fields under their current names, with its family's defaults filled in."""
     for name in ("thinker_config", "text_config", "llm_config", "language_config"):
         if isinstance(inner := config.get(name), dict):
             shared = ("model_type", "dtype", "torch_dtype", "quantization_config")
@@ -158,16 +165,16 @@ def _fields(config: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
 
 
 class _Model:
-    """A config's fields, as one tensor-parallel rank sees them."""
+    """Computes one tensor-parallel rank's kernel calls from config fields. In its methods, `m` is the token count."""
 
     def __init__(self, fields: dict[str, Any], tp: int, notes: list[str]) -> None:
         self.fields, self._tp, self._notes = fields, tp, notes
         self._hidden, self._dtype = self.size("hidden_size"), fields.get("dtype", "bf16")
         self._causal = fields.get("is_causal", True) and fields.get("use_bidirectional_attention") is not True
-        self._weights = {"layout": fields.get("layout", "nt")} | self._quantised()
+        self._weights = {"layout": fields.get("layout", "nt")} | self._quantisation_keys()
 
     def size(self, name: str, default: int | None = None) -> int:
-        """A default of 0 allows 0, for none."""
+        """Returns a field that must be a positive integer. If the default is 0, then 0 is allowed too."""
         value = self.fields.get(name, default)
         if value is None:
             raise ValueError(f"the config lacks {name}: add it, or give a transformer's config.json")
@@ -176,12 +183,14 @@ class _Model:
         return int(value)
 
     def mapping(self, name: str) -> dict[str, Any]:
+        """Returns a field that must be a JSON object, or an empty dict if it is absent."""
         if not isinstance(value := self.fields.get(name, {}), dict):
             raise ValueError(f"{name} is {value!r}: give an object")
         return value
 
     def layer(self, index: int, m: int, context: int | None) -> Iterator[Call]:
-        if (kind := self._kind(index)) in _ATTENTION_LAYERS:
+        """Yields the calls of one transformer layer."""
+        if (kind := self._layer_type(index)) in _ATTENTION_LAYERS:
             heads = self._heads()
             yield from self._projections(m, **heads)
             yield from self._attention(heads, kind == "sliding_attention", m, context)
@@ -190,19 +199,20 @@ class _Model:
         yield from self._feed_forward(index, m)
 
     def head(self, m: int) -> Iterator[Call]:
+        """Yields the output head's GEMM. Encoders have none."""
         if self._causal:
-            yield self._plain(m, cdiv(self.size("vocab_size"), self._tp), "head_bias")
+            yield self._unquantised_linear(m, cdiv(self.size("vocab_size"), self._tp), "head_bias")
 
     def _indices(self, name: str, default: list[int]) -> list[int]:
         if not isinstance(value := self.fields.get(name, default), list):
             raise ValueError(f"{name} is {value!r}: give a list of layers")
         return value
 
-    def _kind(self, index: int) -> str:
+    def _layer_type(self, index: int) -> str:
         fields = self.fields
         if "layer_types" in fields:
             if not isinstance(kinds := fields["layer_types"], list) or index >= len(kinds):
-                raise ValueError("layer_types does not list num_hidden_layers layers: mend one of them")
+                raise ValueError("layer_types does not list num_hidden_layers layers: fix one of them")
             return str(kinds[index])
         if (index + 1) % self.size("full_attention_interval", 1):
             return "linear_attention"
@@ -214,8 +224,9 @@ class _Model:
         return "sliding_attention" if sliding else "full_attention"
 
     def _heads(self) -> dict[str, int]:
+        """Returns this rank's head counts and head sizes, as attention shape keys."""
         total = self.size("num_attention_heads")
-        h = self._split("num_attention_heads", total)
+        h = self._shard("num_attention_heads", total)
         if "kv_lora_rank" in self.fields:
             d = self.size("qk_nope_head_dim") + self.size("qk_rope_head_dim")
             return {"h": h, "hkv": h, "d": d, "dv": self.size("v_head_dim")}
@@ -223,13 +234,13 @@ class _Model:
             raise ValueError(f"hidden_size={self._hidden} is not a multiple of {total} heads: add head_dim")
         d, hkv = self.size("head_dim", self._hidden // total), self.size("num_key_value_heads", total)
         # With fewer KV heads than ranks, several ranks hold a copy of each.
-        hkv = 1 if self._tp % hkv == 0 else self._split("num_key_value_heads", hkv)
+        hkv = 1 if self._tp % hkv == 0 else self._shard("num_key_value_heads", hkv)
         return {"h": h, "hkv": hkv, "d": d, "dv": self.size("v_head_dim", d)}
 
     def _projections(self, m: int, h: int, hkv: int, d: int, dv: int) -> Iterator[Call]:
         fields, bias = self.fields, self.fields.get("attention_bias")
         if "kv_lora_rank" in fields:
-            # Latent attention. Every rank makes the latents whole, and expands them to its own heads.
+            # Latent attention. Every rank computes the full latents, and expands them to its own heads.
             q_rank, kv_rank, rope = (
                 self.size("q_lora_rank", 0),
                 self.size("kv_lora_rank"),
@@ -253,14 +264,16 @@ class _Model:
             "softcap": self.fields.get("attn_logit_softcapping", 0),
             "dtype": self._dtype,
         }
-        longest = self.size("max_position_embeddings", max(m, _CONTEXT))
+        longest = self.size("max_position_embeddings", max(m, _DEFAULT_CONTEXT))
         if m > 1 or not self._causal:
-            # More tokens than one sequence can have are several sequences.
+            # Tokens beyond the maximum sequence length are split into several sequences.
             b = cdiv(m, longest)
             yield Call("attn", shape | {"b": b, "s": m // b, "causal": int(self._causal)}, 1)
-        if self._causal and m <= _LARGEST_DECODE_BATCH:
+        if self._causal and m <= _MAX_DECODE_BATCH:
             yield Call(
-                "attn-decode", shape | {"b": m, "sk": context or min(longest, _CONTEXT, _MOST_CACHED_TOKENS // m)}, 1
+                "attn-decode",
+                shape | {"b": m, "sk": context or min(longest, _DEFAULT_CONTEXT, _MAX_CACHED_TOKENS // m)},
+                1,
             )
 
     def _feed_forward(self, index: int, m: int) -> Iterator[Call]:
@@ -273,30 +286,29 @@ class _Model:
             and index in self._indices("moe_layers", [index])
         )
         if not routed:
-            # Only the families without a gate leave the width out.
+            # Only families without a gated MLP may omit its width.
             usual = 4 * self._hidden if fields.get("gated") is False else None
             name = "intermediate_size_mlp" if "intermediate_size_mlp" in fields else "intermediate_size"
             yield from self._mlp(m, name, self.size(name, usual))
             return
         name = "moe_intermediate_size" if "moe_intermediate_size" in fields else "intermediate_size"
-        # Routing is taken to be even.
+        # Assume that tokens are routed evenly over the experts.
         routes = m * self.size("num_experts_per_tok")
-        yield self._plain(m, experts, "router_bias")
+        yield self._unquantised_linear(m, experts, "router_bias")
         yield from self._mlp(cdiv(routes, experts), name, self.size(name), min(routes, experts))
-        if shared := self.size("shared_expert_intermediate_size", 0) or self.size("n_shared_experts", 0) * self.size(
-            name
-        ):
+        shared_width = self.size("shared_expert_intermediate_size", 0)
+        if shared := shared_width or self.size("n_shared_experts", 0) * self.size(name):
             yield from self._mlp(m, "the shared experts' width", shared)
 
     def _mlp(self, m: int, name: str, total: int, times: int = 1) -> Iterator[Call]:
-        width, bias = self._split(name, total), self.fields.get("mlp_bias")
+        width, bias = self._shard(name, total), self.fields.get("mlp_bias")
         act = _ACTIVATIONS.get(str(self.fields.get("hidden_activation", "silu")), "none")
         if not self.fields.get("gated", act == "silu"):
             yield self._linear(m, width, self._hidden, bias, act, times)
         elif act == "silu":
             yield self._linear(m, width, self._hidden, bias, "swiglu", times)
         else:
-            # No other gate can be fused, so the product keeps both halves.
+            # Only SwiGLU can be fused, so for other gates the GEMM outputs both halves.
             yield self._linear(m, 2 * width, self._hidden, bias, times=times)
         yield self._linear(m, self._hidden, width, bias, times=times)
 
@@ -304,18 +316,19 @@ class _Model:
         shape = {"m": m, "n": n, "k": k, "bias": int(bool(bias)), "act": act, "dtype": self._dtype}
         return Call("gemm", shape | self._weights, times)
 
-    def _plain(self, m: int, n: int, bias: str) -> Call:
-        """A router or the output head, which quantisation leaves alone."""
+    def _unquantised_linear(self, m: int, n: int, bias: str) -> Call:
+        """Returns the GEMM of a router or the output head, which stay unquantised."""
         shape = {"m": m, "n": n, "k": self._hidden, "bias": int(bool(self.fields.get(bias))), "dtype": self._dtype}
         return Call("gemm", shape, 1)
 
-    def _split(self, name: str, total: int) -> int:
+    def _shard(self, name: str, total: int) -> int:
+        """Returns one rank's share of a size."""
         if total % self._tp:
             raise ValueError(f"{name} is {total}, which {self._tp} ranks cannot share: choose a --tp that divides it")
         return total // self._tp
 
-    def _quantised(self) -> Shape:
-        """The keys of 8-bit products, where weights and activations both have scales that `fused_gemm` takes."""
+    def _quantisation_keys(self) -> Shape:
+        """Returns the GEMM shape keys for W8A8 quantisation, if `fused_gemm` supports its scales."""
         if not (scheme := self.mapping("quantization_config")):
             return {}
         method = scheme.get("quant_method")

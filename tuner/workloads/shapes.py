@@ -1,4 +1,4 @@
-"""Turns what the user typed into a template's full shape key."""
+"""Parses and validates one shape, and fills in the keys that were left out."""
 
 import math
 import re
@@ -6,16 +6,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from tuner.errors import BadInput, unknown_name
+from tuner.files import UNDECODABLE
+from tuner.workloads import lengths_file
 from tuner_kernels import Key, Template
 from tuner_kernels.template import Shape
 
+# The sign between sizes. Saved as cp1252, a multiplication sign is undecodable.
+TIMES = f"[xX\u00d7{UNDECODABLE}]"
+
 _DTYPE_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 _SHORT_DTYPES = {"f16": "fp16", "f32": "fp32", "i8": "int8"}
-_TRUTH = {"true": 1, "false": 0}
+_BOOLEANS = {"true": 1, "false": 0}
 
 
 def parse(template: Template, text: str) -> Shape:
-    """From `name=value` pairs, sizes joined by x, or the sizes and then pairs."""
+    """Returns the full shape for text such as `m=8,n=16,k=32`, `8x16x32` or `8x16x32,bias=1`. Raises BadInput."""
     given: dict[str, Any] = {}
     for name, value in pairs(template, text):
         if name.lower() in given:
@@ -25,7 +30,8 @@ def parse(template: Template, text: str) -> Shape:
 
 
 def pairs(template: Template, text: str) -> list[tuple[str, str]]:
-    parts = [part for part in re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", _joined(text))) if part]
+    """Splits a shape's text into names and values, without validating them."""
+    parts = [part for part in re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", _normalize_sizes(text))) if part]
     found = _short_form(template, parts.pop(0)) if parts and "=" not in parts[0] else []
     for part in parts:
         name, equals, value = part.partition("=")
@@ -36,12 +42,13 @@ def pairs(template: Template, text: str) -> list[tuple[str, str]]:
 
 
 def accepted(template: Template) -> dict[str, Key]:
-    """The template's keys, and the shorthands that stand for several."""
+    """Returns the keys that a user may give: the template's own, and shorthands such as `s` for `sq` and `sk`."""
     keys = template.keys
     return keys | {key.same_as: key for key in keys.values() if key.same_as and key.same_as not in keys}
 
 
 def complete(template: Template, given: Mapping[str, Any]) -> Shape:
+    """Validates the given keys, and returns the shape with derived and default values filled in. Raises BadInput."""
     keys, kinds = template.keys, accepted(template)
     names = {name.lower(): name for name in kinds}
     for name in given:
@@ -53,8 +60,10 @@ def complete(template: Template, given: Mapping[str, Any]) -> Shape:
             raise BadInput(f"{shorthand} is given along with every key that it stands for: drop it")
 
     values = {name: value_of(name, kinds[name], value) for name, value in values.items()}
+    if template.name == "attn-varlen" and "lengths" in values:
+        values["lengths"] = lengths_file.resolve(values["lengths"])
     try:
-        shape = _filled(template, template.derive(values) if template.derive else values)
+        shape = _fill_defaults(template, template.derive(values) if template.derive else values)
         if template.check_shape:
             template.check_shape(shape)
     except ValueError as error:
@@ -63,7 +72,7 @@ def complete(template: Template, given: Mapping[str, Any]) -> Shape:
 
 
 def key_rules(template: Template) -> dict[str, Any]:
-    """How left-out keys are filled in, and which only the sample inputs need, for readers that have no template."""
+    """Describes the template's keys as JSON, so that stored shapes can be read without it. See `Study.key_rules`."""
     return {
         "defaults": {name: key.default for name, key in template.keys.items() if key.default is not None},
         "same_as": {name: key.same_as for name, key in template.keys.items() if key.same_as},
@@ -71,7 +80,7 @@ def key_rules(template: Template) -> dict[str, Any]:
     }
 
 
-def _filled(template: Template, values: Shape) -> Shape:
+def _fill_defaults(template: Template, values: Shape) -> Shape:
     shape: Shape = {}
     for name, key in template.keys.items():
         source = name if name in values or not key.same_as else key.same_as
@@ -82,12 +91,14 @@ def _filled(template: Template, values: Shape) -> Shape:
     return shape
 
 
-def _joined(text: str) -> str:
-    sizes = re.match(r"[-\d\sxX\u00d7]*\d", text)
-    return re.sub(r"\s*[xX\u00d7]\s*", "x", sizes[0]) + text[sizes.end() :] if sizes else text
+def _normalize_sizes(text: str) -> str:
+    """Rewrites leading sizes such as `8 X 16` as `8x16`."""
+    sizes = re.match(rf"(?:[-\d\s]|{TIMES})*\d", text)
+    return re.sub(rf"\s*{TIMES}\s*", "x", sizes[0]) + text[sizes.end() :] if sizes else text
 
 
 def _short_form(template: Template, text: str) -> list[tuple[str, str]]:
+    """Pairs the sizes in `8x16x32` with the keys that they stand for."""
     names = template.short_form or [
         name for name, key in template.keys.items() if key in (Key(int), Key(int, exact=True))
     ]
@@ -99,6 +110,7 @@ def _short_form(template: Template, text: str) -> list[tuple[str, str]]:
 
 
 def value_of(name: str, key: Key, given: Any) -> Any:
+    """Converts one value to its key's type and standard spelling, and checks its range. Raises BadInput."""
     text = str(given).strip()
     value: Any
     if key.type is str:
@@ -108,16 +120,16 @@ def value_of(name: str, key: Key, given: Any) -> Any:
             value = "fp8" if re.fullmatch(r"(float|fp?)8(_?e\dm\d\w*)?", plain) else _SHORT_DTYPES.get(plain, value)
         value = next((choice for choice in key.choices if str(choice).lower() == value.lower()), value)
     else:
-        value = _number(name, key, text)
+        value = _parse_number(name, key, text)
     if key.choices and value not in key.choices:
         raise unknown_name(name, text, map(str, key.choices))
     return value
 
 
-def _number(name: str, key: Key, text: str) -> Any:
+def _parse_number(name: str, key: Key, text: str) -> Any:
     flag = key.type is bool or set(key.choices) == {0, 1}
     try:
-        number = float(_TRUTH.get(text.lower(), text) if flag else text)
+        number = float(_BOOLEANS.get(text.lower(), text) if flag else text)
     except ValueError:
         number = math.nan
     if flag and number not in (0, 1):

@@ -1,4 +1,4 @@
-"""Gathers a command's shapes from all its sources, and counts the repeats."""
+"""Collects a command's shapes from `--shape`, `--shapes` and `--model`, and counts the repeats."""
 
 import logging
 from collections import Counter
@@ -9,8 +9,8 @@ from typing import Any
 
 from tuner import templates
 from tuner.errors import BadInput
-from tuner.workloads import hf_model, reader, shapes
-from tuner.workloads.source import Source
+from tuner.workloads import hf_model, shape_file, shapes
+from tuner.workloads.input_file import InputFile
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.template import Shape
@@ -19,11 +19,13 @@ log = logging.getLogger(__name__)
 
 MAX_SHAPES = 10_000
 
-Found = tuple[Template, Shape, int]
+CountedShape = tuple[Template, Shape, int]
 
 
 @dataclass(frozen=True)
 class Sources:
+    """Where a command's shapes come from. `texts` are the `--shape` values, and `files` are the `--shapes` files."""
+
     kernel: str | None = None
     texts: Sequence[str] = ()
     files: Sequence[Path] = ()
@@ -35,6 +37,8 @@ class Sources:
 
 @dataclass
 class Entry:
+    """One distinct shape of one kernel, and how often the workload calls it."""
+
     kernel: str  # as --kernel takes it
     template: Template
     shape: Shape
@@ -42,12 +46,12 @@ class Entry:
 
 
 def gather(sources: Sources) -> list[Entry]:
-    """The distinct shapes, in the order first seen. There is at least one."""
-    _check(sources)
+    """Returns the distinct shapes in the order first seen, and logs what was skipped. Raises BadInput if none."""
+    _check_options(sources)
     chosen = templates.load(sources.kernel) if sources.kernel else None
     entries: dict[tuple[object, ...], Entry] = {}
     notes: list[str] = []
-    for origin, template, shape, count in _found(sources, chosen, notes):
+    for origin, template, shape, count in _read_all(sources, chosen, notes):
         key = template.name, *shape.values()
         if key not in entries:
             if len(entries) == MAX_SHAPES:
@@ -56,13 +60,13 @@ def gather(sources: Sources) -> list[Entry]:
         entries[key].count += count
     if not entries:
         raise BadInput("; ".join(notes) + ": there is nothing to tune, so give other shapes or another --kernel")
-    # Held back until now, so that an error is the only line.
+    # Notes are logged last, so that a failure prints only its error.
     for note in notes:
         log.warning("%s", note)
     return list(entries.values())
 
 
-def _check(sources: Sources) -> None:
+def _check_options(sources: Sources) -> None:
     if not (sources.texts or sources.files or sources.model):
         raise BadInput("no shapes are given: add --shape, --shapes FILE or --model")
     if sources.texts and not sources.kernel:
@@ -72,7 +76,8 @@ def _check(sources: Sources) -> None:
             raise BadInput(f"--{name} is for a model's shapes: add --model, or drop it")
 
 
-def _commonest(rows: Iterator[Found], path: Path, notes: list[str]) -> Iterator[Found]:
+def _most_common(rows: Iterator[CountedShape], path: Path, notes: list[str]) -> Iterator[CountedShape]:
+    """Keeps the MAX_SHAPES most frequent shapes of a miss log."""
     counts: Counter[tuple[Template, tuple[Any, ...]]] = Counter()
     for template, shape, count in rows:
         counts[template, tuple(shape.items())] += count
@@ -81,16 +86,19 @@ def _commonest(rows: Iterator[Found], path: Path, notes: list[str]) -> Iterator[
     return ((template, dict(items), count) for (template, items), count in counts.most_common(MAX_SHAPES))
 
 
-def _found(sources: Sources, chosen: Template | None, notes: list[str]) -> Iterator[tuple[str, Template, Shape, int]]:
+def _read_all(
+    sources: Sources, chosen: Template | None, notes: list[str]
+) -> Iterator[tuple[str, Template, Shape, int]]:
+    """Yields every shape of every source, with the source's name for messages, its template and its count."""
     if chosen:
         yield from (("--shape", chosen, shapes.parse(chosen, text), 1) for text in sources.texts)
     for path in sources.files:
-        source, empty = Source(path), True
-        rows = reader.read(source, chosen)
-        for found in _commonest(rows, path, notes) if reader.is_miss_log(source) else rows:
+        file, empty = InputFile(path), True
+        rows = shape_file.read(file, chosen)
+        for found in _most_common(rows, path, notes) if shape_file.is_miss_log(file) else rows:
             empty = False
             yield str(path), *found
-        notes += source.notes + [f"{path} holds no shapes"] * empty
+        notes += file.notes + [f"{path} holds no shapes"] * empty
     if sources.model:
         config = hf_model.load_config(sources.model)
         try:

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import DOUBLE, store_winner, tuner, tuner_json
 from tuner import templates
-from tuner.workloads import shapes, source, sources
+from tuner.workloads import input_file, shapes, sources
 
 CLEAN = "m,n,k\n16,4096,1024\n1,64,8192\n16,4096,1024\n"
 MISSES = """\
@@ -46,6 +46,9 @@ def expected(kernel, counts):
         *(CLEAN.replace(",", ";").replace("4096", size) for size in ("4,096", "4096,0", "4.096,00")),
         *(title + CLEAN for title in ("Shapes for M, N, K\n\n", "sweep over b m n k\n", "sep=,\n", "# ", "[v2],,\n")),
         "Größen,K,N,M (tokens)\né,1024,4096,16\n,8192,64,1\nx,1024,4096,16\nTotal,10240,8256,33\n".encode("cp1252"),
+        *(CLEAN.replace(",", ";").replace("4096", size).encode("cp1252") for size in ("4\xa0096", "4\u2019096")),
+        CLEAN.replace("\n", "\xa0\n").encode("cp1252"),
+        "16\xd74096\xd71024\n1 \xd7 64 \xd7 8192\n16x4096x1024".encode("cp1252"),
         'note,m,n,k,calls\n"a\n# b, c",16,4096,1024,2\n#2,3,4\nx,1,64,8192,\n',
         "m,n,k\n16,4096,1024\nDecode\n\ufeffk,n,m\n8192,64,1\n1024,4096,16",
         "kernel,shape,m,n,k\nCijk,qkv,16,4096,1024\nCijk,o,1,64,8192\nCijk,qkv,16,4096,1024\n",
@@ -142,6 +145,8 @@ def test_what_is_passed_over_gets_a_note(read, content, words):
         ("[[2, 3, 4]]", "line 1: bare sizes"),
         pytest.param("[" * 100_000, "line 1: this JSON is nested too deeply", id="deep"),
         ("GemmTunableOp_Half_TN,tn_3_2", "line 1: cannot read this row"),
+        ("m,n,k,act\n2,3,4,gélu".encode("cp1252"), "line 2: act=g\ufffdlu has a character that is not UTF-8"),
+        ("m,n,k\n128\u2013256,3,4".encode("cp1252"), "line 2: m=128\ufffd256 is not valid"),
         ("M,N,K\n", "holds no shapes"),
         ("", "holds no shapes"),
         (b"PK\x03\x04", "is not a text file"),
@@ -156,8 +161,8 @@ def test_what_is_ambiguous_names_the_file_and_line(read, content, words):
 
 
 def test_limits(read, monkeypatch):
-    assert "16 MiB" in read(b"1" * (source.MOST_BYTES + 1)).stderr
-    assert "500,000 lines" in read("m,n,k\n" + "1,1,1\n" * source.MOST_LINES).stderr
+    assert "16 MiB" in read(b"1" * (input_file.MAX_BYTES + 1)).stderr
+    assert "500,000 lines" in read("m,n,k\n" + "1,1,1\n" * input_file.MAX_LINES).stderr
     monkeypatch.setattr(sources, "MAX_SHAPES", 1)
     assert "f.csv passes the limit" in read(CLEAN).stderr
 

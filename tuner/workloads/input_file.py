@@ -1,0 +1,65 @@
+"""A user's input file while it is being read, and the rows that the format readers find in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tuner.errors import BadInput
+from tuner.files import read_text
+
+MAX_BYTES = 16 * 2**20
+MAX_LINES = 500_000
+
+_SIZE_ADVICE = "list each shape once, with a count"
+
+# Names and values. Unlike a dict, this keeps a name that is given twice.
+Pairs = Sequence[tuple[str, Any]]
+
+
+class Row(NamedTuple):
+    """One record of a shape file, in any format, before it is interpreted."""
+
+    line: int
+    # Under the file's own column names: shape keys, a kernel, a count, and anything else.
+    fields: Pairs = ()
+    # Values that must be shape keys, or text in the syntax of --shape.
+    shape: Pairs | str = ()
+    delimiter: str = ""  # empty unless the row is from a table
+
+
+class InputFile:
+    """A file's text. It also builds errors that name a line, and collects notes on what was skipped."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.text = path, read_text(path, "CSV or JSON", MAX_BYTES, _SIZE_ADVICE)
+        if self.text.count("\n") > MAX_LINES:
+            raise BadInput(f"{path} is over the limit of {MAX_LINES:,} lines: {_SIZE_ADVICE}")
+        self._notes: dict[str, _Lines] = {}
+
+    def error(self, line: int, message: object) -> BadInput:
+        """Returns an error that names this file and the line."""
+        return BadInput(f"{self.path}, line {line}: {message}")
+
+    def note(self, line: int, message: str) -> None:
+        """Records that something on a line was skipped or ignored."""
+        lines = self._notes.setdefault(message, _Lines(line, line))
+        lines.more += line != lines.last
+        lines.last = line
+
+    @property
+    def notes(self) -> list[str]:
+        """Each distinct note once, with the first line that it applies to and the number of others."""
+        return [f"{self.path}, {lines}: {message}" for message, lines in self._notes.items()]
+
+
+@dataclass
+class _Lines:
+    """The lines that one note applies to."""
+
+    first: int
+    last: int
+    more: int = 0
+
+    def __str__(self) -> str:
+        return f"line {self.first}" + (f" and {self.more:,} more" if self.more else "")
