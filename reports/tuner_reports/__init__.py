@@ -1,6 +1,14 @@
-"""Dashboards of stored results. Python works out plain data, and the page's script draws it."""
+"""Presents stored results: the HTML dashboard, CSV and Markdown tables, and configs as Python source.
 
-from tuner_reports.changes import Comparison
+summary     one row of figures per shape
+details     one shape's trials, knob importance and failures
+comparison  what changed between two sets of results
+page        embeds that data in one HTML file, where the scripts in `assets/` draw it
+tabular     the summary or a comparison as CSV or Markdown
+codegen     `triton.Config(...)` source, which exported tables use too
+"""
+
+from tuner_reports.comparison import Comparison
 from tuner_reports.page import render
 from tuner_reports.tabular import tabulate
 

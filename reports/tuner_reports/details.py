@@ -1,4 +1,4 @@
-"""One search: how it went, why its winner wins, and what failed."""
+"""The data behind the dashboard's view of one shape (convergence, knob importance, failures) or one screening."""
 
 import itertools
 import math
@@ -10,14 +10,17 @@ from typing import Any
 from tuner_db import Screened, Screening, Study, Trial, canonical, format_kv, summarize_error
 from tuner_reports.codegen import literal, triton_config
 
-_EXAMPLES = 20
-# A trial's own phases do not cover passing it between processes.
-_HANDOVER_S = 1.0
+_MAX_EXAMPLES = 20
+# The time allowed per trial for passing it between processes, which its own timers do not cover.
+_OVERHEAD_S = 1.0
 _GRF = "grf_mode"
 
 
 def of_study(study: Study) -> dict[str, Any]:
-    """Trials are columns, and a config is the index of each knob's value, which keeps a large page small."""
+    """Returns a study's trials and their analysis, as JSON data.
+
+    To keep the page small, trials are stored by column, and each knob's `at` holds indices into its `values`.
+    """
     trials, best, default = study.trials, study.best, study.rebenchmark.default if study.rebenchmark else None
     configs = [trial.config for trial in trials]
     knobs = _knobs(configs)
@@ -39,31 +42,35 @@ def of_study(study: Study) -> dict[str, Any]:
         "default": configs.index(default) if default is not None and default in configs else None,
         "importance": importance(trials, winner) if winner else [],
         "grf": grf_pairs((trial.config, trial.outcome.us) for trial in trials),
-        "pinned": _pinned(winner) if winner else "",
+        "pinned": _config_source(winner) if winner else "",
         "failures": [_failure(study, group) for group in study.failures],
     }
 
 
 def of_screening(screening: Screening, entries: Sequence[Screened]) -> dict[str, Any]:
-    built = [each for each in entries if each.kernel_metadata]
+    """Returns a screening's shared memory and spills per config, as JSON data."""
+    compiled = [each for each in entries if each.kernel_metadata]
     return {
         "kernel": screening.kernel,
         "label": f"{screening.kernel} {format_kv(screening.shape)} for {screening.target}, with {screening.compiler}",
         "failed": sum(bool(each.error) for each in entries),
         "total": len(entries),
-        # Other vendors have no block loads, and older rows do not say.
+        # Only Intel has block loads, and older rows do not record them.
         "block_loads": [
-            each.kernel_metadata["block_loads"] for each in built if each.kernel_metadata.get("block_loads") is not None
+            each.kernel_metadata["block_loads"]
+            for each in compiled
+            if each.kernel_metadata.get("block_loads") is not None
         ],
         "configs": [
-            [format_kv(each.config), each.kernel_metadata["shared"], each.kernel_metadata["spills"]] for each in built
+            [format_kv(each.config), each.kernel_metadata["shared"], each.kernel_metadata["spills"]]
+            for each in compiled
         ],
-        "grf": grf_pairs((each.config, each.kernel_metadata["spills"]) for each in built),
+        "grf": grf_pairs((each.config, each.kernel_metadata["spills"]) for each in compiled),
     }
 
 
 def importance(trials: Sequence[Trial], winner: Trial) -> list[dict[str, Any]]:
-    """What is lost without each of the winner's values: the best time with another, over the best time with it.
+    """Returns each knob's importance: how much slower the best config is without the winner's value for that knob.
 
     Unlike a share of the variance, this does not depend on how often the search visited slow configs.
     """
@@ -77,7 +84,7 @@ def importance(trials: Sequence[Trial], winner: Trial) -> list[dict[str, Any]]:
 
 
 def grf_pairs(figures: Iterable[tuple[dict[str, Any], float | None]]) -> list[list[Any]]:
-    """For configs that differ only in having 128 or 256 registers: the other knobs, and the figure with each."""
+    """Pairs configs that differ only in GRF mode, as `[other knobs, figure with 128, figure with 256]`."""
     by_tiles: dict[str, dict[str, Any]] = defaultdict(dict)
     for config, figure in figures:
         if _GRF in config and figure is not None:
@@ -86,9 +93,10 @@ def grf_pairs(figures: Iterable[tuple[dict[str, Any], float | None]]) -> list[li
     return [[each["label"], each["128"], each["256"]] for each in by_tiles.values() if {"128", "256"} <= each.keys()]
 
 
-def command(study: Study, trial: Trial) -> str:
+def reproduce_command(study: Study, trial: Trial) -> str:
+    """Returns the `tuner run` command that reproduces a trial."""
     source, outcome = study.key_rules.get("source", study.setup.kernel), trial.outcome
-    # A value with a comma in it would be cut there.
+    # A value that contains a comma needs JSON, since name=value pairs are split on commas.
     config = canonical(trial.config) if "," in "".join(map(str, trial.config.values())) else format_kv(trial.config)
     words = ["tuner", "run", "--kernel", source, "--shape", format_kv(study.shape), "--config", config]
     words += ["--device", "cpu"] * study.setup.interpreted
@@ -106,22 +114,22 @@ def _knobs(configs: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
 
 
 def _seconds(trials: Sequence[Trial]) -> list[float]:
-    """When each ended. A pause between two runs of a search does not count."""
+    """Returns the elapsed search time at the end of each trial, leaving out pauses between runs of the search."""
     steps, last = [], None
     for trial in trials:
         outcome = trial.outcome
-        own = (
+        duration = (
             outcome.compile_s
             + outcome.check_s
             + outcome.time_s
             + (outcome.status == "timeout") * (outcome.timeout_s or 0)
         )
-        steps.append(own if last is None else min(trial.finished_at - last, own + _HANDOVER_S))
+        steps.append(duration if last is None else min(trial.finished_at - last, duration + _OVERHEAD_S))
         last = trial.finished_at
     return [round(total, 2) for total in itertools.accumulate(steps)]
 
 
-def _pinned(winner: Trial) -> str:
+def _config_source(winner: Trial) -> str:
     host = f"\n# Host-side knobs: {literal(winner.host_knobs)}" if winner.host_knobs else ""
     return triton_config(winner.pinned) + host
 
@@ -131,7 +139,9 @@ def _failure(study: Study, trials: Sequence[Trial]) -> dict[str, Any]:
     return {
         "kind": f"{first.status} at {first.phase}",
         "cause": first.cause,
-        "gist": summarize_error(first.message),
+        "summary": summarize_error(first.message),
         "count": len(trials),
-        "examples": [[format_kv(t.config), t.outcome.message, command(study, t)] for t in trials[:_EXAMPLES]],
+        "examples": [
+            [format_kv(t.config), t.outcome.message, reproduce_command(study, t)] for t in trials[:_MAX_EXAMPLES]
+        ],
     }

@@ -1,4 +1,4 @@
-"""Joins the data, plotly and the page's own files into one HTML file that needs no network."""
+"""Builds the dashboard: one HTML file with the data, plotly and our scripts inlined, so that it works offline."""
 
 import json
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from string import Template
 
 from tuner_db import Screened, Screening, Study
 from tuner_reports import details, summary
-from tuner_reports.changes import Comparison
+from tuner_reports.comparison import Comparison
 
 _SCRIPTS = ("dom.js", "charts.js", "overview.js", "shape.js", "main.js")
 
@@ -17,6 +17,7 @@ def render(
     screenings: Sequence[tuple[Screening, Sequence[Screened]]] = (),
     comparison: Comparison | None = None,
 ) -> str:
+    """Returns the dashboard's HTML."""
     # Imported here, because every export imports this package.
     from plotly.offline import get_plotlyjs
 
@@ -32,7 +33,7 @@ def render(
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
         plotly=get_plotlyjs(),
-        # With no "<" in it, no stored text can end its element.
+        # Escape "<", so that stored text cannot close the script element.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
         script="\n".join(map(_asset, _SCRIPTS)),
     )

@@ -1,4 +1,4 @@
-"""What tuning bought on each shape, and how far that is from the device's limit."""
+"""Each shape's summary: its speedup over the default and the vendor kernels, and its share of the device's peak."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +8,7 @@ from tuner_db import Finalist, Study, format_kv
 
 
 def row(study: Study) -> dict[str, Any]:
+    """Returns a study's row of the summary, as JSON data."""
     best, default = study.best, study.default
     return {
         "kernel": study.setup.kernel,
@@ -15,8 +16,8 @@ def row(study: Study) -> dict[str, Any]:
         "device": study.setup.device,
         "versions": f"Triton {study.setup.triton}, driver {study.setup.driver}, template {study.setup.template}",
         "marks": study.marks,
-        "best": timed(best),
-        "default": timed(default),
+        "best": time_interval(best),
+        "default": time_interval(default),
         "gain": ratio(default, best) if best and default else None,
         "peers": _peers(study),
         "rates": _rates(study),
@@ -26,42 +27,51 @@ def row(study: Study) -> dict[str, Any]:
 
 
 def with_ceilings(studies: Sequence[Study]) -> list[Study]:
-    """Ceilings are stored with the kernel whose search measured them, but hold for every kernel on that device."""
+    """Gives each study its device's peak rates, which are stored only with the kernel whose search measured them."""
 
-    def card(study: Study) -> tuple[str, str]:
+    def device_key(study: Study) -> tuple[str, str]:
         return study.setup.device, study.setup.variant
 
-    known = {card(study): study.ceilings for study in sorted(studies, key=lambda s: not s.stale) if study.ceilings}
-    return [replace(study, ceilings=study.ceilings or known.get(card(study))) for study in studies]
+    known = {
+        device_key(study): study.ceilings for study in sorted(studies, key=lambda s: not s.stale) if study.ceilings
+    }
+    return [replace(study, ceilings=study.ceilings or known.get(device_key(study))) for study in studies]
 
 
-def timed(finalist: Finalist | None) -> list[float] | None:
+def time_interval(finalist: Finalist | None) -> list[float] | None:
+    """Returns `[median, low, high]` in microseconds, or None if there is no time."""
     return [finalist.us, finalist.low_us, finalist.high_us] if finalist else None
 
 
 def ratio(theirs: Finalist, ours: Finalist) -> dict[str, Any]:
-    """Their time over ours, with the widest interval that the two allow. It is `real` if that leaves out 1."""
+    """Returns their time divided by ours, with a conservative interval. It is `significant` if that excludes 1."""
     low, high = (1.0, 1.0) if theirs is ours else (theirs.low_us / ours.high_us, theirs.high_us / ours.low_us)
-    return {"value": theirs.us / ours.us, "low": low, "high": high, "real": not low <= 1 <= high}
+    return {"value": theirs.us / ours.us, "low": low, "high": high, "significant": not low <= 1 <= high}
 
 
 def _peers(study: Study) -> list[dict[str, Any]]:
-    """Fastest first. A race that an earlier winner ran says nothing of today's."""
-    race, best = study.peer_times, study.best
-    if not (race and best and race.ours.config == best.config):
+    """Returns the peers' times, fastest first, provided that they were measured beside the current winner."""
+    measured, best = study.peer_times, study.best
+    if not (measured and best and measured.ours.config == best.config):
         return []
-    # A copy is a floor and computes nothing, so it never stands in for the fastest peer where there is another.
-    ranked = sorted(race.peers.items(), key=lambda peer: (peer[0] == "copy", peer[1].us))
+    # The "copy" peer is only a lower bound and computes nothing, so it is ranked last.
+    ranked = sorted(measured.peers.items(), key=lambda peer: (peer[0] == "copy", peer[1].us))
     return [
-        {"name": name, "time": timed(peer), "ours": timed(race.ours), "ratio": ratio(peer, race.ours)}
+        {
+            "name": name,
+            "time": time_interval(peer),
+            "ours": time_interval(measured.ours),
+            "ratio": ratio(peer, measured.ours),
+        }
         for name, peer in ranked
     ]
 
 
 def _rates(study: Study) -> dict[str, Any] | None:
+    """Returns the winner's throughput, its arithmetic intensity, and its `share` of the compute or memory peak."""
     if not (study.best and study.work and min(study.work.values()) > 0):
         return None
-    flops, moved, rates = study.work["flops"], study.work["bytes"], study.rates(study.best.us)
+    flops, bytes_moved, rates = study.work["flops"], study.work["bytes"], study.rates(study.best.us)
     share = max(rates[name] / limits[name] for name in rates) if (limits := study.limits) else None
-    roof = {"ceilings": limits, "ceilings_8bit": study.has_8bit_ceiling}
-    return rates | roof | {"flops": flops, "intensity": flops / moved, "share": share}
+    peaks = {"ceilings": limits, "ceilings_8bit": study.has_8bit_ceiling}
+    return rates | peaks | {"flops": flops, "intensity": flops / bytes_moved, "share": share}

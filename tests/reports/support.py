@@ -21,9 +21,11 @@ def fill(db):
     with Store(str(db), create=True) as store:
         study = store.begin_study(SETUP, NO_RULES, {"m": 64})
         for config, us in times:
-            facts = {"spills": 512 * (config["grf_mode"] == "128"), "host": ["SPLITS"], "seed": 3}
+            metadata = {"spills": 512 * (config["grf_mode"] == "128"), "host": ["SPLITS"], "seed": 3}
             result = ("ok", "run", "", us) if us else ("wrong", "run", "output is off by 0.5")
-            store.record(study, config, Outcome(*result, compile_s=2, check_s=0.25, time_s=0.5, kernel_metadata=facts))
+            store.record(
+                study, config, Outcome(*result, compile_s=2, check_s=0.25, time_s=0.5, kernel_metadata=metadata)
+            )
         winner = timed(10, tiles(64, 64))
         store.record_rebenchmark(study, Rebenchmark([winner, timed(20, tiles(32, 32))], tiles(32, 32), 0))
         store.record_peer_times(study, PeerTimes(timed(9, winner.config), {"oneDNN": timed(7.2), "eager": timed(27)}))
@@ -45,7 +47,7 @@ def fill(db):
 
 
 def rated(db, ceilings):
-    """A bf16 and an fp8 product, and another kernel that has no ceilings of its own. Each runs at 300 TFLOP/s."""
+    """A bf16 and an fp8 GEMM, and another kernel that has no ceilings of its own. Each runs at 300 TFLOP/s."""
     for kernel, dtype in (("gemm", "bf16"), ("gemm", "fp8"), ("other", "bf16")):
         study = store_winner(db, {"dtype": dtype}, {"B": 1}, us=10, kernel=kernel)
         with Store(str(db)) as store:

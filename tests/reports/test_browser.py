@@ -26,10 +26,10 @@ def browser():
 
 @pytest.fixture
 def opened(browser, tmp_path):
-    page, trouble = browser.new_page(viewport={"width": 1366, "height": 768}), []
-    page.on("console", lambda message: message.type in ("error", "warning") and trouble.append(message.text))
-    page.on("pageerror", lambda error: trouble.append(error))
-    page.on("request", lambda request: request.url.startswith("file:") or trouble.append(request.url))
+    page, errors = browser.new_page(viewport={"width": 1366, "height": 768}), []
+    page.on("console", lambda message: message.type in ("error", "warning") and errors.append(message.text))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("request", lambda request: request.url.startswith("file:") or errors.append(request.url))
 
     def open_report(db, *options):
         assert tuner("report", "--db", db, "--out", tmp_path / "r.html", *options).exit_code == 0
@@ -39,7 +39,7 @@ def opened(browser, tmp_path):
     yield open_report
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     page.close()
-    assert trouble == []
+    assert errors == []
 
 
 def cells(page, table):
@@ -61,12 +61,12 @@ def test_it_leads_with_the_answer_and_follows_the_selection(opened, tmp_path):
     page.select_option("#kernel", "attn")
     assert all("interpreter" in page.inner_text(part) for part in ("#answer", "#summary", "#title", "#notes"))
     assert "[interpreter]" in page.text_content("#by-trial")
-    assert not page.is_visible("#limit")
+    assert not page.is_visible("#peak")
     page.select_option("#kernel", "gemm")
     page.select_option("#device", "Card B")
     assert [row[0] for row in cells(page, "summary")] == ["gemm m=64", "gemm m=64stale"]
-    assert page.inner_text("#verdict") == "5.00 µs: nothing beat the default in the final."
-    assert not page.is_visible("#race-note")
+    assert page.inner_text("#verdict") == "5.00 µs: nothing beat the default in the re-benchmark."
+    assert not page.is_visible("#vendor-note")
     page.select_option("#device", "Card A")
     assert cells(page, "summary") == [
         ["gemm m=64", "20.00 ±1.0%", "10.00 ±1.0%", "2.00x", "oneDNN 7.20 ±1.0%", "9.00 ±1.0%", "0.80x", "50%", "4"],
@@ -75,17 +75,17 @@ def test_it_leads_with_the_answer_and_follows_the_selection(opened, tmp_path):
     assert trace(page, "gains", "the default")["marker"]["symbol"] == ["circle", "circle-open"]
     point = trace(page, "roofline", "gemm on Card A")
     assert (point["x"], point["y"]) == ([1000], [100])
-    assert "separate race" in page.inner_text("#bought")
+    assert "separate run" in page.inner_text("#speedup")
     page.select_option("#shape", label="gemm m=64")
     assert page.inner_text("#verdict") == (
         "10.00 µs: 2.00x the default (20.00 µs). "
-        "In a separate race it took 9.00 µs: 0.80x oneDNN (7.20 µs), 3.00x eager (27.00 µs)."
+        "Timed beside the vendor kernels it took 9.00 µs: 0.80x oneDNN (7.20 µs), 3.00x eager (27.00 µs)."
     )
     page.select_option("#shape", label="gemm m=128")
-    assert page.inner_text("#verdict") == "40.00 µs: level with the default (41.00 µs)."
+    assert page.inner_text("#verdict") == "40.00 µs: tied with the default (41.00 µs)."
 
 
-def test_a_shape_shows_its_search_its_reasons_and_its_failures(opened, tmp_path):
+def test_a_shape_shows_its_search_its_knobs_and_its_failures(opened, tmp_path):
     page = opened(fill(tmp_path / "t.db"))
     page.locator("#causes").get_by_role("button", name="gemm m=64").click()
     assert page.inner_text("#pinned pre").splitlines() == [
@@ -113,10 +113,10 @@ def test_a_shape_shows_its_search_its_reasons_and_its_failures(opened, tmp_path)
     page.wait_for_selector("#failures button:text('Copied')")
 
 
-def test_an_fp8_shape_gets_its_own_roof(opened, tmp_path):
+def test_an_fp8_shape_gets_its_own_roofline(opened, tmp_path):
     page = opened(rated(tmp_path / "t.db", {"tflops_8bit": 500}))
     assert [row[-2] for row in cells(page, "summary")] == ["120%", "60%", "120%"]
-    assert all("can pass 100%" in page.inner_text(part) for part in ("#bought", "#limit"))
+    assert all("can pass 100%" in page.inner_text(part) for part in ("#speedup", "#peak"))
     colours = set()
     for roof, tflops in (("Card A", 250), ("Card A, 8-bit", 500)):
         line = trace(page, "roofline", f"{roof}: {tflops} TFLOP/s, 1,000 GB/s")
@@ -125,7 +125,7 @@ def test_an_fp8_shape_gets_its_own_roof(opened, tmp_path):
         colours.add(line["line"]["color"])
     assert len(colours) == 2
     page.select_option("#shape", label="gemm dtype=fp8")
-    assert page.inner_text("#rates") == "300.0 TFLOP/s and 100 GB/s: 60% of the measured compute ceiling."
+    assert page.inner_text("#rates") == "300.0 TFLOP/s and 100 GB/s: 60% of the measured compute peak."
 
     page = opened(rated(tmp_path / "none.db", {"tflops_8bit": 0}))
     assert [row[-2] for row in cells(page, "summary")] == ["120%"] * 3
@@ -154,7 +154,7 @@ def test_the_example_database_opens_with_its_headline(opened, tmp_path):
     page = opened(shutil.copy(EXAMPLE, tmp_path))
     assert page.inner_text("#answer") == (
         "Tuning sped up 30 of 55 shapes: 1.03x the speed of the default configs (geomean of all; at most 1.31x). "
-        "The winners run at 1.12x the speed of the fastest peer: ahead on 33, behind on 16."
+        "The winners run at 1.12x the speed of the fastest vendor or torch kernel: ahead on 33, behind on 16."
     )
     assert page.evaluate("byId('summary').scrollWidth <= byId('summary').clientWidth")
     assert page.locator("#roofline .nsewdrag").bounding_box()["height"] > 250

@@ -24,7 +24,7 @@ def rows(db, *options):
     return list(csv.DictReader(io.StringIO(result.stdout)))
 
 
-def test_the_summary_has_the_finals_times_the_fastest_peer_and_the_marks(db):
+def test_the_summary_has_the_rebenchmarks_times_the_fastest_peer_and_the_marks(db):
     fields = "device", "marks", "best_us", "gain", "peer", "peer_ratio", "failed"
     assert [tuple(row[name] for name in fields) for row in rows(db)] == [
         ("cpu", "interpreter", "900", "2.0", "", "", "0"),
@@ -48,7 +48,7 @@ def test_a_copy_is_not_the_fastest_peer(db):
         assert [peer["name"] for peer in summary.row(store.study(1))["peers"]] == ["oneDNN", "eager", "copy"]
 
 
-def test_a_race_that_an_earlier_winner_ran_is_not_shown(db):
+def test_peer_times_of_an_earlier_winner_are_not_shown(db):
     with Store(str(db)) as store:
         store.record_peer_times(1, PeerTimes(timed(20, {"OLD": 1}), {"oneDNN": timed(8)}))
         assert summary.row(store.study(1))["peers"] == []

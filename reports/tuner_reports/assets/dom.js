@@ -1,24 +1,25 @@
-// Elements and tables. Stored text only ever becomes text nodes.
+// Helpers for DOM elements, number formats and sortable tables. Stored text is only inserted as text nodes, never as HTML.
 
 const byId = (id) => document.getElementById(id);
 
 function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children.flat(Infinity).filter((child) => child !== null && child !== undefined));
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children.flat(Infinity).filter((child) => child !== null && child !== undefined));
+  return node;
 }
 
+// `fill` replaces an element's children. `show` shows or hides it, and returns whether it is visible.
 const fill = (id, ...children) => byId(id).replaceChildren(...element("div", {}, children).childNodes);
 const show = (id, shown) => !(byId(id).hidden = !shown);
 const marks = (row) => row.marks.map((mark) => element("mark", {}, mark));
 const code = (text) => element("code", {}, text);
-// A shape has no spaces, and would otherwise break within a word.
+// Allows line breaks after commas, since a shape has no spaces.
 const breakable = (text) => text.split(/(?<=,)/).map((part) => [part, element("wbr", {})]);
 const unique = (values) => [...new Set(values)];
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const geomean = (values) => Math.exp(sum(values.map(Math.log)) / values.length);
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-// Making a formatter takes far longer than using one.
+// Formatters are cached, because they are slow to create.
 const formats = [];
 const fixed = (value, digits) =>
   (formats[digits] ??= new Intl.NumberFormat("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })).format(value);
@@ -36,12 +37,13 @@ function setOptions(id, options) {
   if (options.some(([value]) => String(value) === kept)) byId(id).value = kept;
 }
 
+// Returns a code block with a Copy button.
 function copyable(text) {
   const block = element("pre", {}, text);
   const button = element("button", {}, "Copy");
   button.onclick = async () => {
     getSelection().selectAllChildren(block);
-    // The clipboard's own interface is missing on plain HTTP.
+    // navigator.clipboard is not available over plain HTTP.
     const copied = await (navigator.clipboard?.writeText(text) ?? Promise.reject()).then(
       () => true,
       () => document.execCommand("copy"),
@@ -51,7 +53,7 @@ function copyable(text) {
   return element("div", { className: "copy" }, block, button);
 }
 
-// A column has a `head`, a `cell(row)`, and a `key(row)` to sort by. Rows with no key come last either way.
+// Draws a sortable table. A column has a `head`, a `cell(row)`, and a `key(row)` to sort by. Rows with no key sort last.
 function table(id, columns, rows, sortedBy = null, direction = 1) {
   const keyed = rows.map((row) => [sortedBy?.key(row) ?? null, row]);
   const order = (a, b) => (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b);

@@ -1,4 +1,4 @@
-// The selection, and what follows from it.
+// The entry point: connects the kernel, device and shape menus, and redraws the page when they change.
 
 const DATA = JSON.parse(byId("data").textContent);
 
@@ -14,10 +14,10 @@ function refresh() {
   const screenings = DATA.screenings.filter((each) => isChosen("kernel", each.kernel));
   setOptions("screening", screenings.map((each) => [DATA.screenings.indexOf(each), each.label]));
 
-  showAnswer(rows, screenings);
+  showHeadline(rows, screenings);
   showChanges(DATA.changes, DATA.changes?.rows.filter((row) => isChosen("kernel", row.kernel)));
   showSummary(rows);
-  showLimit(rows);
+  showPeak(rows);
   showCauses(rows);
   showStudy(DATA.studies[byId("shape").value]);
   showScreening(DATA.screenings[byId("screening").value]);
@@ -31,7 +31,7 @@ function openShape(id) {
   byId("study").scrollIntoView();
 }
 
-// A list with one entry has no "All", and must not pin that entry for later selections.
+// A device menu with one entry has no "All". Clear it, or that device would stay selected for the next kernel.
 function changeKernel() {
   if (byId("device").options.length === 1) fill("device");
   refresh();

@@ -1,4 +1,4 @@
-// One shape's search, and one screening.
+// The sections for the selected shape (convergence, knobs and failures) and for the selected screening.
 
 const NEAR_BEST = 1.1, FAR_FROM_BEST = 1.5;
 
@@ -13,26 +13,26 @@ function showStudy(row) {
   fill("title", `${nameOf(row)} on ${row.device}`, marks(row));
   fill("versions", row.versions);
   fill("verdict", verdictOf(row));
-  fill("rates", isRated(row) ? `${ratesOf(row)}.` : null);
+  fill("rates", hasRates(row) ? `${ratesOf(row)}.` : null);
   fill("pinned", row.best && copyable(details.pinned));
   if (show("converged", timed.length)) drawConvergence(row, trials, timed);
-  if (show("why", row.best)) drawReasons(row, timed);
+  if (show("why", row.best)) drawKnobCharts(row, timed);
   showFailures(details.failures);
 }
 
 function verdictOf(row) {
   if (!row.best) return row.counts.ok ? "This search did not finish: run it again." : "No config was correct.";
-  const against = (name, time, ratio) => `${ratio.real ? times(ratio.value) : "level with"} ${name} (${micros(time[0])} µs)`;
-  const rivals = row.peers.map((peer) => against(peer.name, peer.time, peer.ratio));
+  const against = (name, time, ratio) => `${ratio.significant ? times(ratio.value) : "tied with"} ${name} (${micros(time[0])} µs)`;
+  const peers = row.peers.map((peer) => against(peer.name, peer.time, peer.ratio));
   return [
     element("b", {}, `${micros(row.best[0])} µs`),
-    !row.gain ? ". The default failed." : row.details.winner === row.details.default ? ": nothing beat the default in the final."
+    !row.gain ? ". The default failed." : row.details.winner === row.details.default ? ": nothing beat the default in the re-benchmark."
       : `: ${against("the default", row.default, row.gain)}.`,
-    rivals.length ? ` In a separate race it took ${micros(row.peers[0].ours[0])} µs: ${rivals.join(", ")}.` : null,
+    peers.length ? ` Timed beside the vendor kernels it took ${micros(row.peers[0].ours[0])} µs: ${peers.join(", ")}.` : null,
   ];
 }
 
-// The other trials, with the default and the winner picked out.
+// Returns scatter traces of all trials, with the default and the winner highlighted.
 function trialPoints(details, timed, x) {
   const entries = (wanted) => timed.filter(wanted).map((trial) => [x(trial), trial.us, trial.text]);
   return [
@@ -55,34 +55,34 @@ function drawConvergence(row, trials, timed) {
     let best = Infinity;
     const steps = trials.slice(timed[0].index).map((trial) => [x(trial), (best = Math.min(best, trial.us ?? Infinity))]);
     const line = { ...points("best so far", BEST, steps), mode: "lines", hoverinfo: "skip", line: { shape: "hv", color: BEST, width: 1.5 } };
-    draw(id, marked(title, row), [line, ...trialPoints(details, shown, x)], {
+    draw(id, withMarks(title, row), [line, ...trialPoints(details, shown, x)], {
       xaxis: axis(unit), yaxis: logAxis("time (µs)", shown.map((trial) => trial.us)),
     });
   };
   history("by-trial", "By trial", "trials", (trial) => trial.index + 1);
-  history("by-second", "By the clock", "search time (s)", (trial) => trial.seconds);
+  history("by-second", "By search time", "search time (s)", (trial) => trial.seconds);
   const y = Object.values(details.spent);
   const bars = { type: "bar", x: Object.keys(details.spent), y, text: y.map((s) => fixed(s, 1)), marker: { color: TRIAL }, hoverinfo: "skip", textposition: "outside", cliponaxis: false };
   draw("spent", "Where the time went", [bars], { xaxis: axis(""), yaxis: axis("summed over workers (s)") });
 }
 
-function drawReasons(row, timed) {
+function drawKnobCharts(row, timed) {
   const { details } = row, ranked = details.importance.toReversed();
   const bars = {
     type: "bar", orientation: "h", marker: { color: BEST }, hoverinfo: "skip", textposition: "outside", cliponaxis: false,
-    x: ranked.map((each) => 100 * each.loss), y: ranked.map((each) => plain(each.knob)), text: ranked.map((each) => `${fixed(100 * each.loss, 1)}%`),
+    x: ranked.map((each) => 100 * each.loss), y: ranked.map((each) => escapeHtml(each.knob)), text: ranked.map((each) => `${fixed(100 * each.loss, 1)}%`),
   };
-  draw("importance", marked("Knob importance: the loss without the winner's value", row), [bars], {
+  draw("importance", withMarks("Knob importance: slowdown without the winner's value", row), [bars], {
     margin: { l: 10, r: 50, t: 40, b: 10 },
     xaxis: axis("slowdown of the best config with another value (%)", { rangemode: "nonnegative" }), yaxis: axis("", { type: "category", ticksuffix: " " }),
   });
   drawTiles(row, timed);
   drawParallel(row, timed);
   const known = timed.filter((trial) => trial.spills !== null);
-  draw("spills", marked("Spills against time", row), trialPoints(details, known, (trial) => trial.spills), {
+  draw("spills", withMarks("Spills against time", row), trialPoints(details, known, (trial) => trial.spills), {
     xaxis: axis("spilled registers (bytes)"), yaxis: logAxis("time (µs)", timed.map((trial) => trial.us)),
   });
-  drawGrf("grf", marked("Time of the same tiles", row), "µs", details.grf);
+  drawGrf("grf", withMarks("Time of the same tiles", row), "µs", details.grf);
 }
 
 function drawTiles(row, timed) {
@@ -95,13 +95,13 @@ function drawTiles(row, timed) {
     line[across.at[index]] = Math.min(line[across.at[index]] ?? Infinity, us);
   }
   const heat = {
-    type: "heatmap", x: across.values.map(plain), y: down.values.map(plain), xgap: 2, ygap: 2, hoverinfo: "skip",
+    type: "heatmap", x: across.values.map(escapeHtml), y: down.values.map(escapeHtml), xgap: 2, ygap: 2, hoverinfo: "skip",
     z: cells.map((line) => line.map((us) => us && us / fastest)), zmin: 1, zmax: 2, colorscale: [[0, BEST], [0.3, "#A9D6F2"], [1, "#F1F3F5"]],
     text: cells.map((line) => line.map((us) => (us ? micros(us) : ""))), texttemplate: "%{text}",
-    colorbar: { title: { text: "over the best", side: "right" }, thickness: 10, outlinewidth: 0, tickvals: [1, 1.5, 2], ticktext: ["1x", "1.5x", "≥2x"] },
+    colorbar: { title: { text: "relative to the best", side: "right" }, thickness: 10, outlinewidth: 0, tickvals: [1, 1.5, 2], ticktext: ["1x", "1.5x", "≥2x"] },
   };
-  const category = (knob) => axis(plain(knob.name), { type: "category", showgrid: false });
-  draw("tiles", marked("The best time in each cell (µs); blank where none ran", row), [heat], {
+  const category = (knob) => axis(escapeHtml(knob.name), { type: "category", showgrid: false });
+  draw("tiles", withMarks("The best time in each cell (µs); blank where none ran", row), [heat], {
     margin: { l: 10, r: 10, t: 40, b: 10 }, xaxis: category(across), yaxis: category(down),
   });
 }
@@ -119,12 +119,12 @@ function drawParallel(row, timed) {
     const entries = timed.filter(wanted).flatMap((trial) => [...heights(trial).map((y, x) => [x, y, trial.text]), [null, null]]);
     return { ...points(name, colour, entries), mode: "lines", line: { color: colour, width } };
   };
-  const label = (x, y, text) => ({ x, y, text: plain(text), showarrow: false, bgcolor: "#FFFFFFE6", font: { size: 11 } });
+  const label = (x, y, text) => ({ x, y, text: escapeHtml(text), showarrow: false, bgcolor: "#FFFFFFE6", font: { size: 11 } });
   const ticks = (knob, x) => knob.values
     .map((value, index) => label(x, index / (knob.values.length - 1), value))
     .filter((_, index) => index % Math.ceil(knob.values.length / 12) === 0);
-  const names = [...varied.map((knob) => plain(knob.name)), "time (µs, log)"];
-  draw("parallel", marked("Each config's path through the knobs", row), [
+  const names = [...varied.map((knob) => escapeHtml(knob.name)), "time (µs, log)"];
+  draw("parallel", withMarks("Parallel coordinates: one line per config", row), [
     lines("slower", "#D5DADF", 0.7, (trial) => trial.us > NEAR_BEST * fastest),
     lines("within 10% of the best", NEAR, 1.2, (trial) => trial.us <= NEAR_BEST * fastest),
     lines("default", DEFAULT, 7, (trial) => trial.index === details.default),
@@ -137,8 +137,8 @@ function drawParallel(row, timed) {
 }
 
 function showFailures(failures) {
-  const cause = ({ count, kind, gist, examples }) => element("details", {},
-    element("summary", {}, element("b", {}, `${count} ${kind}`), `: ${cut(gist, 200)}`),
+  const cause = ({ count, kind, summary, examples }) => element("details", {},
+    element("summary", {}, element("b", {}, `${count} ${kind}`), `: ${truncate(summary, 200)}`),
     examples.map(([config, message, command]) => element("div", {}, code(config), element("pre", {}, message), copyable(command))),
     count > examples.length ? element("div", { className: "hint" }, `And ${count - examples.length} more like these.`) : null);
   fill("failures", element("h3", {}, "What failed here?"), failures.length ? failures.map(cause) : element("p", {}, "Nothing."));

@@ -1,4 +1,4 @@
-"""What changed between two sets of results."""
+"""Compares two sets of results shape by shape, for `tuner report --compare`."""
 
 import math
 from collections.abc import Sequence
@@ -8,20 +8,23 @@ from typing import Any
 from tuner_db import Study, canonical, format_kv
 from tuner_reports import summary
 
-# Two runs of one config, on different days or cards, differ by this much.
-_LEAST_CHANGE = 0.02
+# A smaller change is noise: two runs of one config on different days or cards differ by this much.
+_MIN_CHANGE = 0.02
+# In display order. These are values in the CSV, where "mended" means that the shape had no winner and now has one.
 _VERDICTS = ("failed", "slower", "missing", "same", "faster", "mended", "new")
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """Two named sets of studies to compare."""
+
     before_name: str
     before: Sequence[Study]
     after_name: str
     after: Sequence[Study]
 
     def rows(self) -> list[dict[str, Any]]:
-        """Regressions first, the worst of them first."""
+        """Returns one row of JSON data per shape, with the worst regressions first."""
         before, after = _latest(self.before), _latest(self.after)
         # Where the two sides share a device, each device is compared with itself.
         by_device = bool({study.setup.device for study in before} & {study.setup.device for study in after})
@@ -43,6 +46,7 @@ def _identity(study: Study) -> tuple[str, str, str]:
 
 
 def _latest(studies: Sequence[Study]) -> list[Study]:
+    """Keeps one study per kernel, shape and device: the current one, or else the newest."""
     return list({_identity(s): s for s in sorted(studies, key=lambda study: (not study.stale, study.id))}.values())
 
 
@@ -51,8 +55,8 @@ def _row(old: Study | None, new: Study | None) -> dict[str, Any]:
     was, now = (study.best if study else None for study in (old, new))
     change = now.us / was.us - 1 if was and now else None
     if was and now:
-        real = summary.ratio(was, now)["real"] and abs(math.log(now.us / was.us)) > _LEAST_CHANGE
-        verdict = "same" if not real else "slower" if now.us > was.us else "faster"
+        significant = summary.ratio(was, now)["significant"] and abs(math.log(now.us / was.us)) > _MIN_CHANGE
+        verdict = "same" if not significant else "slower" if now.us > was.us else "faster"
     elif old and new:
         verdict = "failed" if was else "mended" if now else "same"
     else:
@@ -67,8 +71,8 @@ def _row(old: Study | None, new: Study | None) -> dict[str, Any]:
         "shape": format_kv(sides[0].short_shape),
         "device": " to ".join(dict.fromkeys(study.setup.device for study in sides)),
         "marks": sorted({mark for study in sides for mark in study.marks}),
-        "before": summary.timed(was),
-        "after": summary.timed(now),
+        "before": summary.time_interval(was),
+        "after": summary.time_interval(now),
         "change": change,
         "verdict": verdict,
         "knobs": ", ".join(knobs),
