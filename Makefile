@@ -11,7 +11,7 @@ search: $(VENV)/.installed
 report: $(VENV)/.installed
 	$(VENV)/bin/tuner report --db reports/example.db --out report.html
 
-test: $(VENV)/.installed
+test: $(VENV)/.test
 	$(VENV)/bin/pytest -q -n 2
 
 test-service: $(VENV)/.service test-xpu
@@ -26,16 +26,24 @@ lint: $(VENV)/.service
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-$(VENV)/.service: $(VENV)/.installed
+# Each file below marks one set of packages as installed.
+
+$(VENV)/.service: $(VENV)/.test
 	$(VENV)/bin/pip install -q -e '.[postgres,ray,serve]'
 	touch $@
 
 # Intel's OpenCL CPU runtime, which exists only for x86-64.
-$(VENV)/.opencl: $(VENV)/.installed
+$(VENV)/.opencl: $(VENV)/.test
 	[ "$$(uname -m)" != x86_64 ] || $(VENV)/bin/pip install -q intel-opencl-rt intel-cmplr-lib-rt pyopencl
 	touch $@
 
+# The `test` extra without its Triton, which would overwrite the one that Intel's torch brings.
+$(VENV)/.test: $(VENV)/.installed
+	$(VENV)/bin/pip install -q pytest pytest-xdist onnx onnxruntime playwright transformers
+	touch $@
+
+# Only torch, Triton and the project's own dependencies.
 $(VENV)/.installed: pyproject.toml
 	scripts/make-venv $(PYTHON) $(VENV) '$(TRITON)'
-	$(VENV)/bin/pip install -q -e . pytest pytest-xdist onnx onnxruntime playwright transformers
+	$(VENV)/bin/pip install -q -e .
 	touch $@
