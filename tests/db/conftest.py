@@ -4,7 +4,7 @@ import pytest
 
 from tests.db.postgres import postgres  # noqa: F401
 
-BACKENDS = ["sqlite", pytest.param("postgres", marks=pytest.mark.service)]
+DIALECTS = ["sqlite", pytest.param("postgres", marks=pytest.mark.service)]
 
 
 def _maker(request, folder):
@@ -14,15 +14,15 @@ def _maker(request, folder):
     return lambda: str(folder / f"a 100% odd?{request.fixturename} {next(numbers)}.db")
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=DIALECTS)
 def new_db(request, tmp_path):
     """Gives the location of an unused database each time it is called."""
     return _maker(request, tmp_path)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=DIALECTS)
 def new_source(request, tmp_path):
-    """The same, so that a test can run on every pair of backends."""
+    """Like `new_db`, but chosen independently, so that a test runs on every pair of SQLite and PostgreSQL."""
     return _maker(request, tmp_path)
 
 

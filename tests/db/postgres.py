@@ -1,4 +1,4 @@
-"""A real PostgreSQL server on loopback, for the length of the session."""
+"""A real PostgreSQL server on loopback, shared by all tests of a run."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""A database as another program sees it."""
+"""Helpers that read and alter a database with raw SQL, bypassing `Store`."""
 
 import contextlib
 from pathlib import Path
@@ -23,7 +23,7 @@ def sql(db, *statements):
 
 
 def contents(db):
-    """Differs after any write, even one of the same values."""
+    """Returns a snapshot that differs after any write, even one of the same values."""
     if "://" not in db:
         return Path(db).read_bytes()
     with connect(db) as connection:

@@ -30,7 +30,7 @@ def fill(db, us=10.0, error=""):
     return study
 
 
-def test_all_arrives_once_and_the_source_is_untouched(db, new_source):
+def test_every_row_is_copied_once_and_the_source_is_untouched(db, new_source):
     study = fill(source := new_source())
     before = contents(source)
     assert tuner("db", "merge", source, "--db", db).stdout.endswith(
@@ -92,7 +92,7 @@ def test_the_order_does_not_matter(new_db, tmp_path):
     assert screenings[0][1][0].error == "too big"
 
 
-def test_facts_added_to_copies_of_a_trial_are_all_kept(db, tmp_path):
+def test_metadata_added_to_copies_of_a_trial_is_all_kept(db, tmp_path):
     store_winner(source := str(tmp_path / "source.db"), {}, {"B": 1}, kernel_metadata={"regs": 1})
     merge(db, [source])
     for location, name in ((db, "here"), (source, "there")):

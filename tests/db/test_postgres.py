@@ -1,4 +1,4 @@
-"""What only a server can do wrong."""
+"""Failures that only PostgreSQL has: bad URLs, leaked passwords and dropped connections."""
 
 import socket
 import subprocess

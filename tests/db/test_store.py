@@ -1,4 +1,4 @@
-"""The store's contract. A test that takes `db` runs on every backend."""
+"""The store's contract. A test that takes `db` runs on SQLite and on PostgreSQL."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ from tuner_reports import render
 OK, WRONG = Outcome("ok", "run", us=5.0, kernel_metadata={"regs": 32}), Outcome("wrong", "run", "off by one")
 
 
-def test_migrations_build_the_models_schema(db):
+def test_migrations_build_the_declared_schema(db):
     with Store(db, create=True), connect(db) as connection:
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
         assert compare_metadata(context, Base.metadata) == []

@@ -112,7 +112,7 @@ def test_intels_reports(read):
         ("GemmTunableOp_double_TN,tn_5_6_7\nGemmTunableOp_BFloat16_TN,tn_3_2_4", "line 1: left out"),
     ],
 )
-def test_what_is_passed_over_gets_a_note(read, content, words):
+def test_what_is_skipped_gets_a_note(read, content, words):
     result = read(content)
     assert [row["shape"] for row in rows(result)] == [shapes.parse(templates.load("gemm"), "2x3x4")]
     (note,) = result.stderr.splitlines()

@@ -76,14 +76,15 @@ def _check_options(sources: Sources) -> None:
             raise BadInput(f"--{name} is for a model's shapes: add --model, or drop it")
 
 
-def _most_common(rows: Iterator[CountedShape], path: Path, notes: list[str]) -> Iterator[CountedShape]:
+def _keep_frequent(rows: Iterator[CountedShape], path: Path, notes: list[str]) -> Iterator[CountedShape]:
     """Keeps the MAX_SHAPES most frequent shapes of a miss log."""
     counts: Counter[tuple[Template, tuple[Any, ...]]] = Counter()
     for template, shape, count in rows:
         counts[template, tuple(shape.items())] += count
     if len(counts) > MAX_SHAPES:
         notes.append(f"{path}: kept the {MAX_SHAPES:,} commonest of its {len(counts):,} shapes")
-    return ((template, dict(items), count) for (template, items), count in counts.most_common(MAX_SHAPES))
+    kept = sorted(counts.items(), key=lambda each: -each[1])[:MAX_SHAPES]
+    return ((template, dict(items), count) for (template, items), count in kept)
 
 
 def _read_all(
@@ -95,7 +96,7 @@ def _read_all(
     for path in sources.files:
         file, empty = InputFile(path), True
         rows = shape_file.read(file, chosen)
-        for found in _most_common(rows, path, notes) if shape_file.is_miss_log(file) else rows:
+        for found in _keep_frequent(rows, path, notes) if shape_file.is_miss_log(file) else rows:
             empty = False
             yield str(path), *found
         notes += file.notes + [f"{path} holds no shapes"] * empty
