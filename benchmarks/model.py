@@ -18,7 +18,7 @@ import torch
 
 import tuner_kernels
 from tuner import backends
-from tuner.measure import turns
+from tuner.benchmark import timing
 from tuner.workloads.sources import Sources, gather
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import lookup
@@ -55,7 +55,7 @@ def main(folder: Path) -> None:
         inputs = template.inputs(result["shape"] | result["sample"], torch.device(device.torch_device))
         configs = lookup.config_for(template, result["shape"], hardware), result["best"]["config"]
         calls = [functools.partial(template.launch, config, *inputs) for config in configs]
-        times = turns.interleave(functools.partial(device.time, reset=lambda: None), calls, turns.PEERS)
+        times = timing.time_interleaved(functools.partial(device.time, reset=lambda: None), calls, timing.PEERS)
         losses.append(statistics.median(times[0]) / statistics.median(times[1]))
         print(f"{losses[-1] - 1:+.1%} on {template.name} {[result['shape'][name] for name in template.sizes]}")
     print(f"lookup loses {statistics.geometric_mean(losses) - 1:.1%} (geomean), serving {tuner_kernels.stats()}")

@@ -9,7 +9,7 @@ import time
 
 from tuner.backends import typical_card
 from tuner.search import space
-from tuner.search.proposer import SAMPLERS, Proposer
+from tuner.search.samplers import SAMPLERS, make_proposer
 from tuner.workloads import shapes
 from tuner_kernels.registry import TEMPLATES
 
@@ -23,13 +23,13 @@ def main() -> None:
     configs = space.build(gemm, shape, typical_card("cuda:90"), WIDER)
     legal = configs.legal
     for sampler in SAMPLERS:
-        chance, proposer, times = random.Random(0), Proposer(configs.candidates, 0, sampler), []
-        for config in chance.sample(legal, STORED):
-            proposer.tell(config, configs.cost(config, shape) * chance.lognormvariate(0, 0.1))
+        rng, proposer, times = random.Random(0), make_proposer(configs.candidates, 0, sampler), []
+        for config in rng.sample(legal, STORED):
+            proposer.tell(config, configs.cost(config, shape) * rng.lognormvariate(0, 0.1))
         for _ in range(PROPOSALS):
             start = time.perf_counter()
             config = proposer.ask(proposer.untried)
-            proposer.tell(config, configs.cost(config, shape) * chance.lognormvariate(0, 0.1))
+            proposer.tell(config, configs.cost(config, shape) * rng.lognormvariate(0, 0.1))
             times.append(1e3 * (time.perf_counter() - start))
         print(f"{sampler}: median {statistics.median(times):.1f} ms, worst {max(times):.1f}, of {len(legal):,} configs")
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from tuner.backends import typical_card
-from tuner.search import crew, space
+from tuner.search import scheduler, space
 from tuner.workloads import shapes
 from tuner_db import Finalist, PeerTimes, Rebenchmark, Setup, Store, canonical
 from tuner_kernels.registry import TEMPLATES
@@ -39,7 +39,7 @@ def make_up(db: Path, count: int = SHAPES) -> None:
     with Store(str(db), create=True) as store:
         for number in range(count):
             shape = shapes.parse(GEMM, f"{int(8192 ** chance.random())}x{1024 + 16 * number}x4096,bias=1")
-            study = crew.begin_study(store, SETUP, GEMM, "gemm", shape)
+            study = scheduler.begin_study(store, SETUP, GEMM, "gemm", shape)
             tried = {canonical(c): c for c in (configs.default, *chance.sample(legal, TRIALS))}
             times = {}
             for index, (key, config) in enumerate(list(tried.items())[:TRIALS]):

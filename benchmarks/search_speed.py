@@ -18,11 +18,12 @@ from typing import Any
 import torch
 import triton
 
-from tuner import backends
+from tuner import api, backends
 from tuner.backends.triton_hooks import intercepted
-from tuner.measure import turns
-from tuner.search import job, plan
+from tuner.benchmark import timing
+from tuner.search.plan import roofline_cost
 from tuner.workloads import shapes
+from tuner.workloads.sources import Sources, gather
 from tuner.workloads.suites import suites
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.operands import cdiv
@@ -49,13 +50,13 @@ def ours(db: str, seconds: str = "") -> dict[str, Any]:
         starts.append(time.time())
         return lambda *_: None
 
-    request = job.Request("gemm", TEXTS, db, time_s=float(seconds or 0))
     # Time is shared by count times cost, and these counts share it evenly.
-    costs = plan.planned(request, "device").weights
-    request = dataclasses.replace(request, counts=[round(100 * max(costs) / cost) for cost in costs])
-    found = job.run(request, backends.choose_device("auto"), watch)
+    entries = gather(Sources("gemm", TEXTS))
+    costs = [roofline_cost(GEMM, entry.shape) if seconds else 1 for entry in entries]
+    entries = [dataclasses.replace(e, count=round(100 * max(costs) / c)) for e, c in zip(entries, costs, strict=True)]
+    found = api.search("gemm", entries, time=float(seconds) if seconds else None, db=db, progress=watch)
     trials = sum(each.measured for each in found)
-    return {"winners": [each.study.best.config for each in found], "starts": starts, "trials": trials}
+    return {"winners": [each.best.config for each in found], "starts": starts, "trials": trials}
 
 
 def autotuned() -> dict[str, Any]:
@@ -113,7 +114,7 @@ def main(folder: str) -> None:
     for index, text in enumerate(TEXTS):
         inputs = GEMM.inputs(shapes.parse(GEMM, text), torch.device(device.torch_device))
         calls = [functools.partial(GEMM.launch, run["winners"][index], *inputs) for run in runs.values()]
-        times = turns.interleave(functools.partial(device.time, reset=lambda: None), calls, turns.PEERS)
+        times = timing.time_interleaved(functools.partial(device.time, reset=lambda: None), calls, timing.PEERS)
         own, theirs, longer = map(statistics.median, times)
         ratios.append((theirs / own, longer / own))
         print(f"{text}: {own:.1f} us, {theirs / own:.3f}x autotune's winner, {longer / own:.3f}x the longer search's")

@@ -19,7 +19,7 @@ from contextlib import closing
 from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 
-from tuner.search import job
+from tuner.search import scheduler
 from tuner.workloads import shapes
 from tuner_db import Finalist, Outcome, Rebenchmark, Setup, Store, canonical
 from tuner_kernels.registry import TEMPLATES
@@ -37,7 +37,7 @@ def make_up(db: Path) -> None:
     rows = []
     with Store(str(db), create=True) as store:
         for text in TEXTS:
-            study = job.begin_study(store, SETUP, GEMM, "gemm", shapes.parse(GEMM, text))
+            study = scheduler.begin_study(store, SETUP, GEMM, "gemm", shapes.parse(GEMM, text))
             rows += [(study, canonical(c), json.dumps(c), "ok", "run", "", 9.0, 2, 0, 0, "{}", 0) for c in configs]
             store.record_rebenchmark(study, Rebenchmark([Finalist(configs[0], 9.0, 8.9, 9.1)], configs[0], 0))
     # The store commits each trial, which would take minutes.
@@ -68,7 +68,7 @@ def latencies(server: http.client.HTTPConnection) -> str:
 def flood(db: Path, written: Synchronized) -> None:
     """Commits trials far faster than the interpreter can make them."""
     with Store(str(db)) as store:
-        study = job.begin_study(store, SETUP, GEMM, "gemm", shapes.parse(GEMM, "8x8x8"))
+        study = scheduler.begin_study(store, SETUP, GEMM, "gemm", shapes.parse(GEMM, "8x8x8"))
         while True:
             store.record(study, {"BLOCK_M": written.value}, Outcome("ok", "run", us=9.0))
             written.value += 1

@@ -12,7 +12,7 @@ import torch
 from tuner import backends
 from tuner.backends import probe, profiler
 from tuner.backends.base import Call, Device, DeviceInfo
-from tuner.measure import turns
+from tuner.benchmark import timing
 from tuner.workloads import shapes
 from tuner_kernels.registry import TEMPLATES
 
@@ -56,8 +56,10 @@ def main() -> None:
         call()
         # The schedule is the re-benchmark's, with the two timers as its rivals.
         timers = {functools.partial(call): each for each in (device, by_events)}
-        rounds = turns.interleave(
-            lambda call, count, timers=timers: timers[call].time(call, count, lambda: None), list(timers), turns.FINAL
+        rounds = timing.time_interleaved(
+            lambda call, count, timers=timers: timers[call].time(call, count, lambda: None),
+            list(timers),
+            timing.REBENCHMARK,
         )
         profiled, events = map(statistics.median, rounds)
         run = profiler.record_runs(device.label.partition(":")[0], call, 20, device.gpu_timer.flush_l2)[-1]

@@ -7,22 +7,27 @@ import sys
 import tempfile
 import time
 
+from tests.support import search_on
 from tests.tuner import timed_devices
-from tuner.fleet.local import Local
-from tuner.search import job
 
-# Sixteen trials and a final of 150 ms runs make a shape take about ten seconds.
+# Sixteen trials and a re-benchmark of 150 ms runs make a shape take about ten seconds.
 RUN_US, TRIALS = 150_000, 16
 
 
 def timed(workers: int, shapes: int) -> tuple[float, float]:
     """The whole search's seconds, and those before its first shape began."""
     start, begun = time.monotonic(), []
-    fleet = Local([timed_devices.Card(index, RUN_US) for index in range(workers)])
+    cards = [timed_devices.Card(index, RUN_US) for index in range(workers)]
     with tempfile.TemporaryDirectory() as folder:
         sizes = [f"n={n + 1}" for n in range(shapes)]
-        request = job.Request(f"{timed_devices.__file__}:plain", sizes, f"{folder}/tuner.db", trials=TRIALS)
-        job.run_all([request], fleet, lambda label: begun.append(time.monotonic()) or (lambda *_: None))
+        search_on(
+            cards,
+            f"{timed_devices.__file__}:plain",
+            sizes,
+            progress=lambda label: begun.append(time.monotonic()) or (lambda *_: None),
+            db=f"{folder}/tuner.db",
+            trials=TRIALS,
+        )
     return time.monotonic() - start, begun[0] - start
 
 

@@ -66,4 +66,4 @@ def quick_interpreter():
 @pytest.fixture(autouse=True)
 def own_device_locks(tmp_path_factory, monkeypatch):
     """Tests judge no times, so they need not wait for each other's devices."""
-    monkeypatch.setattr("tuner.measure.claim.FOLDER", tmp_path_factory.getbasetemp())
+    monkeypatch.setattr("tuner.benchmark.device_lock.FOLDER", tmp_path_factory.getbasetemp())

@@ -11,6 +11,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from tuner.cli import main
+from tuner.search.options import SearchOptions, no_progress
 from tuner_db import Finalist, Outcome, Rebenchmark, Setup, Store
 
 ROOT = Path(__file__).parent.parent
@@ -67,3 +68,13 @@ def processes_with(marker):
         except OSError:
             continue
     return found
+
+
+def search_on(devices, kernel, shapes, progress=no_progress, db="tuner.db", **options):
+    """Searches on device objects, which `api.search` cannot be given."""
+    from tuner.benchmark.local import LocalExecutor
+    from tuner.search.scheduler import run_search
+    from tuner.workloads.sources import Sources, gather
+
+    executor = LocalExecutor(devices if isinstance(devices, list) else [devices])
+    return run_search(gather(Sources(kernel, shapes)), SearchOptions(**options), executor, db, progress)

@@ -1,1 +1,1 @@
-"""The tuner. Its public interface is the `tuner` command."""
+"""The tuner. Its public interface is the `tuner` command and `tuner.api`."""

@@ -1,76 +1,201 @@
-"""Stored studies as the commands show them."""
+"""The typed results of `tuner.api`. Their fields are those of the commands' JSON output."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from tuner.errors import BadInput, TunerError, unknown_name
-from tuner_db import Store, Study, format_kv, redact_url, summarize_error
+from tuner_db import Status, Store, Study, format_kv, redact_url, summarize_error
+
+if TYPE_CHECKING:
+    import optuna
 
 INTERPRETER_NOTE = "Interpreter times say nothing about a GPU: they only show that these configs are correct."
 
 _CAUSES_SHOWN = 5
 
 
-def read(db: str, kernel: str | None) -> list[Study]:
+@dataclass(frozen=True)
+class TimedConfig:
+    """A config, and its time in microseconds from the re-benchmark. `us` is None for a default that failed."""
+
+    config: dict[str, Any]
+    us: float | None
+
+
+@dataclass(frozen=True)
+class Versions:
+    """The versions that a result was measured with. A search under other ones makes it stale."""
+
+    template: str
+    triton: str
+    driver: str
+
+
+class TrialCounts(dict[Status, int]):
+    """How many of a shape's stored trials have each status, as `counts["ok"]` or `counts.ok`."""
+
+    ok = property(lambda self: self["ok"])
+    wrong = property(lambda self: self["wrong"])
+    invalid = property(lambda self: self["invalid"])
+    crash = property(lambda self: self["crash"])
+    timeout = property(lambda self: self["timeout"])
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """The state of one shape's search on one model of device."""
+
+    kernel: str
+    shape: dict[str, Any]
+    sample: dict[str, Any]  # what else the measured inputs were made from
+    device: str  # the model's name
+    timing: str  # "device" or "interpreter"
+    stale: bool
+    versions: Versions
+    best: TimedConfig | None  # None if no config is correct, or the search has not finished
+    default: TimedConfig
+    trials: TrialCounts
+    measured: int | None  # the trials that this call ran; None in the results of `best`
+
+    @classmethod
+    def of(cls, study: Study, default: dict[str, Any] | None = None, measured: int | None = None) -> Self:
+        """Build the result of a stored study. `default` is the template's default config, where that is known."""
+        best, setup = study.best, study.setup
+        if default is None:
+            # A search starts with its default.
+            default = study.rebenchmark.default if study.rebenchmark else next((t.config for t in study.trials), None)
+        result = cls(
+            kernel=setup.kernel,
+            shape=study.key,
+            sample=study.sample,
+            device=setup.device,
+            timing=setup.timing,
+            stale=study.stale,
+            versions=Versions(setup.template, setup.triton, setup.driver),
+            best=TimedConfig(best.config, best.us) if best else None,
+            default=TimedConfig(default, study.default.us if study.default else None),  # type: ignore[arg-type]
+            trials=TrialCounts(study.counts),
+            measured=measured,
+        )
+        # Not a field, so that `repr`, `==` and `dataclasses.asdict` see only the public ones.
+        vars(result)["_study"] = study
+        return result
+
+    @property
+    def study(self) -> Study:
+        """The stored study with all its trials. It is internal, and may change between releases."""
+        return vars(self)["_study"]
+
+    def with_study(self, study: Study) -> Self:
+        """Return the result for a newer reading of the same study. It is internal too."""
+        return self.of(study, self.default.config, self.measured)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result as `--json` prints it."""
+        fields = dataclasses.asdict(self) | {"trials": dict(self.trials)}
+        return {name: value for name, value in fields.items() if name != "measured" or value is not None}
+
+    def to_optuna(self) -> "optuna.Study":
+        """Return the shape's trials as an in-memory Optuna study, for Optuna's plots and dashboard.
+
+        Each knob is a categorical parameter, and a trial's value is its time in microseconds from the search. A
+        trial that is not `ok` has the state FAIL. Every trial has the user attributes `status` and `message`.
+        """
+        from tuner.search.samplers import to_optuna_study
+
+        return to_optuna_study(self.study)
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """What `export` wrote."""
+
+    path: Path
+    rows: int
+    unchecked: int  # rows that have not been checked on nearby shapes
+    remarks: list[str] = field(default_factory=list)  # such as what `max_configs` cost
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    """The verdict on one row of a table. Times are in microseconds, and None where nothing was timed."""
+
+    kernel: str
+    device: str
+    shape: dict[str, Any]
+    status: str  # "ok", "wrong", "regressed" or "skipped"
+    reason: str
+    us: float | None
+    table_us: float | None
+    default_us: float | None
+    timing: str  # "device" or "interpreter"
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("wrong", "regressed")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result as `--json` lists it. `timing` stands once there, beside the list."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if name != "timing"}
+
+
+def stored_name(db: str, kernel: str | None) -> str | None:
+    """Return the name under which a kernel's results are stored. It may be given in any case, or as FILE.py:NAME."""
+    if kernel is None:
+        return None
     with Store(db) as store:
         known = store.kernels()
-        if kernel is not None and kernel not in known:
-            # `search` takes file.py:name, and a built-in's name in any case.
-            name = kernel.rpartition(":")[2]
-            if not (found := [each for each in known if each.lower() == name.lower()]):
-                raise unknown_name(f"kernel in {redact_url(db)}", kernel, known)
-            kernel = found[0]
-        return store.studies(kernel)
+    name = kernel.rpartition(":")[2].lower()
+    if found := kernel if kernel in known else next((each for each in known if each.lower() == name), None):
+        return found
+    raise unknown_name(f"kernel in {redact_url(db)}", kernel, known)
 
 
-def of_one_setup(studies: list[Study], device: str | None) -> list[Study]:
-    """The current studies, which must all be of one kernel on one device."""
+def read_studies(db: str, kernel: str | None) -> list[Study]:
+    """Return the stored studies of one kernel, or of all."""
+    name = stored_name(db, kernel)
+    with Store(db) as store:
+        return store.studies(name)
+
+
+def studies_of_one_setup(studies: list[Study], device: str | None) -> list[Study]:
+    """Return the current studies on a device model. Raise BadInput unless they are of one kernel and one model."""
     current = [study for study in studies if study.trials and not study.stale]
     if not current:
         raise TunerError("there are no results yet: run `tuner search`")
     chosen = [study for study in current if device is None or study.setup.device.lower() == device.lower()]
     if not chosen:
         raise unknown_name("device", str(device), (study.setup.device for study in current))
-    for field in ("kernel", "device"):
-        if len(names := sorted({getattr(study.setup, field) for study in chosen})) > 1:
-            raise BadInput(f"there are results for {' and '.join(names)}: choose one with --{field}")
+    for option in ("kernel", "device"):
+        if len(names := sorted({getattr(study.setup, option) for study in chosen})) > 1:
+            raise BadInput(f"there are results for {' and '.join(names)}: choose one with --{option}")
     return chosen
 
 
-def as_json(study: Study, default: dict[str, Any] | None = None) -> dict[str, Any]:
-    best, timed_default, setup = study.best, study.default, study.setup
-    if default is None:
-        # A search starts from its default.
-        default = (
-            study.rebenchmark.default if study.rebenchmark else next((trial.config for trial in study.trials), None)
-        )
-    return {
-        "kernel": setup.kernel,
-        "shape": study.key,
-        "sample": study.sample,
-        "device": setup.device,
-        "timing": setup.timing,
-        "stale": study.stale,
-        "versions": {"template": setup.template, "triton": setup.triton, "driver": setup.driver},
-        "best": {"config": best.config, "us": best.us} if best else None,
-        "default": {"config": default, "us": timed_default.us if timed_default else None},
-        "trials": study.counts,
-    }
-
-
-def summary(studies: list[Study], heading: Callable[[str], str] = str) -> str:
-    """`heading` styles the name of each study."""
+def format_results(results: Sequence[SearchResult], heading: Callable[[str], str] = str) -> str:
+    """Return the text that `tuner search` and `tuner best` print. `heading` styles each result's first line."""
     lines = []
-    for study in studies:
+    for study in (result.study for result in results):
         lines.append(heading(f"{study.title} on {study.setup.device}") + "".join(f" [{mark}]" for mark in study.marks))
-        lines += [f"  {label:<8} {text}" for label, text in _lines(study)]
-    if any(study.setup.interpreted for study in studies):
+        lines += [f"  {label:<8} {text}" for label, text in _detail_lines(study)]
+    if any(result.timing == "interpreter" for result in results):
         lines.append(INTERPRETER_NOTE)
     return "".join(f"{line}\n" for line in lines)
 
 
-def failures(study: Study) -> list[str]:
-    """One line for each cause, commonest first."""
+def search_error(results: Sequence[SearchResult]) -> str | None:
+    """Return the message with which a search fails if a shape has no correct config, and otherwise None."""
+    if not (failed := [result.study for result in results if result.best is None]):
+        return None
+    causes = "; ".join(_failure_lines(failed[0])[:3])
+    return f"no correct config for {', '.join(study.title for study in failed)}: {causes}"
+
+
+def _failure_lines(study: Study) -> list[str]:
+    """Return one line for each cause of failure, commonest first."""
     firsts = ((len(trials), trials[0].outcome, trials[0].config) for trials in study.failures)
     return [
         f"{count} {outcome.status} at {outcome.phase}: {summarize_error(outcome.message)} (such as {format_kv(config)})"
@@ -78,7 +203,7 @@ def failures(study: Study) -> list[str]:
     ]
 
 
-def _lines(study: Study) -> Iterator[tuple[str, str]]:
+def _detail_lines(study: Study) -> Iterator[tuple[str, str]]:
     best, default = study.best, study.default
     if best is None:
         yield "best", "none yet: run the search again to finish it" if study.counts["ok"] else "no correct config"
@@ -89,5 +214,5 @@ def _lines(study: Study) -> Iterator[tuple[str, str]]:
         yield "best", f"{best.us:,.2f} us  {format_kv(best.config)}{gain}"
         yield "default", f"{default.us:,.2f} us  {format_kv(default.config)}" if default else "failed"
     yield "trials", study.tally
-    for cause in failures(study)[:_CAUSES_SHOWN]:
+    for cause in _failure_lines(study)[:_CAUSES_SHOWN]:
         yield "", cause

@@ -49,7 +49,7 @@ def digests(names=CASES):
     from triton.backends.compiler import GPUTarget
 
     from tuner.backends.triton_hooks import compile_for, intercepted
-    from tuner.measure.compiler import meta_inputs
+    from tuner.benchmark.compile_worker import meta_inputs
     from tuner.workloads import shapes
     from tuner_kernels.registry import TEMPLATES
     from tuner_kernels.version import template_version

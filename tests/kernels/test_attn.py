@@ -13,7 +13,7 @@ from tests.kernels.support import (
     scattered,
     wide,
 )
-from tuner.measure.problem import poisoned
+from tuner.benchmark.accuracy import nan_filled_allocations
 from tuner_kernels import flash_attn_func
 from tuner_kernels.attention import reference
 from tuner_kernels.attention import shapes as keys
@@ -35,7 +35,7 @@ def test_random_shapes_options_and_configs(device, seed):
     q, k, v = (scattered(chance, x) for x in qkv(device, **shape | {"dtype": DTYPES[shape["dtype"]]}))
     scoring, options = random_scoring(chance, shape["d"])
 
-    with poisoned():
+    with nan_filled_allocations():
         config = random_config(chance, attn, shape, device)
         out, lse = flash_attn_func(q, k, v, **options, return_attn_probs=True, config=config)
 

@@ -12,7 +12,7 @@ from tests.kernels.support import (
     scattered,
     wide,
 )
-from tuner.measure.problem import poisoned
+from tuner.benchmark.accuracy import nan_filled_allocations
 from tuner_kernels import flash_attn_with_kvcache
 from tuner_kernels.attention import reference
 from tuner_kernels.attention.cache import Cache, Rotary, Start
@@ -53,7 +53,7 @@ def test_random_caches_options_and_configs(device, seed):
             options["rotary_seqlens"] = indices(angle_starts := [250, 3], device)
     exact_q, exact_cache, exact_new, exact_rotary = wide(q, cache, new, rotary)
 
-    with poisoned():
+    with nan_filled_allocations():
         out, lse, *_ = flash_attn_with_kvcache(
             q, cache.k, cache.v, *new, cache_seqlens=before[0] if before[0] == before[1] else indices(before, device),
             cache_batch_idx=cache.rows, cache_leftpad=leftpad, page_table=cache.pages, **options,

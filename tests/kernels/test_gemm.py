@@ -10,8 +10,8 @@ from tests.kernels.test_tables import launched
 from tests.kernels.test_templates import CARDS
 from tests.support import store_winner, tuner
 from tuner.backends import typical_card
+from tuner.benchmark.accuracy import AccuracyCheck, nan_filled_allocations
 from tuner.errors import BadInput
-from tuner.measure.problem import Problem, poisoned
 from tuner.workloads import shapes
 from tuner_kernels import fused_gemm, use_table
 from tuner_kernels.backends import hardware_of, ptx
@@ -82,7 +82,7 @@ def test_random_shapes_epilogues_and_configs(device, seed, allow_tf32):
     a, b = scattered(chance, a), scattered(chance, b) if seed % 3 == 0 else b
     allow_tf32(given["dtype"] == "tf32")
 
-    with poisoned():
+    with nan_filled_allocations():
         out = fused_gemm(a, b, **options, config=random_config(chance, gemm, given, device))
 
     assert out.dtype == options["out_dtype"]
@@ -96,23 +96,23 @@ def test_random_shapes_epilogues_and_configs(device, seed, allow_tf32):
 def test_the_tuners_check_passes_each_dtype_and_fails_a_lost_term(dtype, device):
     given = {"m": 32, "n": 32, "k": 256, "bias": 1, "act": "swiglu", "residual": 1, "scales": "row", "dtype": dtype}
     shape = shapes.complete(gemm, given)
-    problem, config = Problem(gemm, shape, device, 0, True), gemm.default_for(shape, hardware_of(device))
+    problem, config = AccuracyCheck(gemm, shape, device, 0, True), gemm.default_for(shape, hardware_of(device))
     a, b, fusion = problem.inputs
-    assert problem.fault(gemm.launch(config, a, b, fusion)) is None
-    assert problem.fault(gemm.launch(config, a[..., 1:], b[..., 1:, :], fusion))
+    assert problem.mismatch(gemm.launch(config, a, b, fusion)) is None
+    assert problem.mismatch(gemm.launch(config, a[..., 1:], b[..., 1:, :], fusion))
 
 
 @pytest.mark.parametrize("splits", [1, 4, 16])
 def test_a_long_split_sum_passes_the_check_with_the_same_bits_every_time(device, splits):
     shape = shapes.parse(gemm, f"64x64x{2048 if device.type == 'cpu' else 32768},dtype=fp16")
-    problem, hardware = Problem(gemm, shape, device, 0, True), hardware_of(device)
+    problem, hardware = AccuracyCheck(gemm, shape, device, 0, True), hardware_of(device)
     config = gemm.default_for(shape, hardware) | {"SPLIT_K": splits}
     first, *others = (gemm.launch(config, *problem.inputs) for _ in range(2 if device.type == "cpu" else 50))
-    assert problem.fault(first) is None
+    assert problem.mismatch(first) is None
     assert all(torch.equal(first, other) for other in others)
     a, b, fusion = problem.inputs
     kept = shape["k"] // 16 * 15
-    assert problem.fault(gemm.launch(config, a[..., :kept], b[:, :kept], fusion))
+    assert problem.mismatch(gemm.launch(config, a[..., :kept], b[:, :kept], fusion))
 
 
 @pytest.mark.parametrize("act", ["gelu", "swiglu"])
@@ -120,7 +120,7 @@ def test_a_long_split_sum_passes_the_check_with_the_same_bits_every_time(device,
 def test_a_split_sum_gets_the_whole_epilogue_once(device, act, splits):
     given = {"m": 5, "n": 33, "k": 300, "b": 2, "bias": 1, "act": act, "residual": 1, "scales": "row", "pre": "exp"}
     a, b, options = sample(given | {"dtype": "fp32"}, device)
-    with poisoned():
+    with nan_filled_allocations():
         assert_matches(fused_gemm(a, b, **options, config={"SPLIT_K": splits}), exact(a, b, **options))
 
 
@@ -297,7 +297,7 @@ def test_tiles_that_overlap_at_the_edges(device, layout, knobs):
     given = {"m": 88, "n": 72, "k": 64, "layout": layout, "bias": 1, "residual": 1, "scales": "row"}
     a, b, options = sample(given, device)
     config = {"LOADS": "tma", "BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "num_warps": 4} | knobs
-    with poisoned():
+    with nan_filled_allocations():
         assert_matches(fused_gemm(a, b, **options, config=config), exact(a, b, **options))
 
 
@@ -308,7 +308,7 @@ def test_an_fp8_tile_in_two_bands(device, act, loads, m, monkeypatch):
     given = {"m": m, "n": 80, "k": 160, "dtype": "fp8", "scales": "row", "act": act, "bias": 1, "residual": 1}
     a, b, options = sample(given, device)
     tiles = {"BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 128, "num_warps": 4, "num_stages": 3}
-    with poisoned():
+    with nan_filled_allocations():
         out = fused_gemm(a, b, **options, config=tiles | {"LOADS": loads, "SUBTILE": 2})
     assert_matches(out, exact(a, b, **options))
 

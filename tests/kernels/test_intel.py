@@ -8,8 +8,8 @@ import torch
 from tests.kernels.support import assert_matches, wide
 from tuner.backends import typical_card
 from tuner.backends.triton_hooks import intercepted
-from tuner.measure.compiler import meta_inputs
-from tuner.measure.problem import poisoned
+from tuner.benchmark.accuracy import nan_filled_allocations
+from tuner.benchmark.compile_worker import meta_inputs
 from tuner.workloads import shapes
 from tuner_kernels.attention.cache import Start
 from tuner_kernels.attention.samples import indices
@@ -117,7 +117,7 @@ def test_a_paged_cache_is_read_through_descriptors(device, name, text, page):
         pages[cdiv(length, page) :] = 2**30
     config = template.default_for(shape, hardware_of(device)) | {"LOADS": "descriptors", "BLOCK_N": 16}
     assert launches(template, config, inputs)[0]["LOADS"] == "descriptors"
-    with poisoned():
+    with nan_filled_allocations():
         assert_matches(template.launch(config, *inputs), template.reference(*wide(*inputs)))
 
 

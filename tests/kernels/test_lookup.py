@@ -176,16 +176,17 @@ def test_with_no_table_the_default_fits_a_small_card(tmp_path):
     code = """
 from tuner.workloads import shapes
 from triton.backends.compiler import GPUTarget
-from tuner.measure.compiler import Compiler
+from tuner.benchmark.compile_worker import CompileWorker
 from tuner.backends import typical_card
 from tuner_kernels.runtime import lookup
 from tuner_kernels.registry import TEMPLATES
 
 card = typical_card("cuda:86")
 for name, text in (("gemm", "4096x4096x4096"), ("attn", "4x32x4096x128")):
-    compiler, shape = Compiler(name, print), shapes.parse(TEMPLATES[name], text)
+    compiler, shape = CompileWorker(name), shapes.parse(TEMPLATES[name], text)
     compiler.prepare(GPUTarget("cuda", 86, 32), shape)
-    print(card.shared_bytes, compiler.build(lookup.config_for(TEMPLATES[name], shape, card), card.shared_bytes).status)
+    config = lookup.config_for(TEMPLATES[name], shape, card)
+    print(card.shared_bytes, compiler.compile(config, card.shared_bytes).status)
 """
     assert python(code, TRITON_INTERPRET="0").split() == ["101376", "ok"] * 2
 

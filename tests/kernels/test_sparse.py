@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.kernels.support import assert_matches, random_config, wide
+from tuner.benchmark.accuracy import nan_filled_allocations
 from tuner.errors import BadInput
-from tuner.measure.problem import poisoned
 from tuner.workloads import shapes
 from tuner_kernels import sparse_attention
 from tuner_kernels.attention import patterns, reference
@@ -48,7 +48,7 @@ class Case:
 
     def run(self):
         rotary = dict(zip(("rotary_cos", "rotary_sin", "rotary_interleaved"), self.rotary or (), strict=False))
-        with poisoned():
+        with nan_filled_allocations():
             return sparse_attention(
                 *self.qkv, *self.caches, *self.csr, self.lengths, total_sequence_length=self.shape["sk"],
                 sparse_block_size=self.block, softmax_scale=self.scale, **rotary,

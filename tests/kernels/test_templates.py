@@ -6,8 +6,8 @@ import torch
 from tests.kernels.support import assert_matches, wide
 from tests.support import store_winner, tuner
 from tuner.backends import choose_target
-from tuner.measure.compiler import as_tuple
-from tuner.measure.problem import Problem, poisoned
+from tuner.benchmark.accuracy import AccuracyCheck, nan_filled_allocations
+from tuner.benchmark.compile_worker import as_tuple
 from tuner.search import space
 from tuner.workloads import shapes
 from tuner.workloads.suites import suites
@@ -50,9 +50,9 @@ def example(template, device):
 @every_template
 def test_the_default_passes_the_tuners_check(template, device):
     shape, _, config = example(template, device)
-    problem = Problem(template, shape, device, seed=0, float64=True)
-    with poisoned():
-        assert problem.fault(template.launch(config, *problem.inputs)) is None
+    problem = AccuracyCheck(template, shape, device, seed=0, float64=True)
+    with nan_filled_allocations():
+        assert problem.mismatch(template.launch(config, *problem.inputs)) is None
 
 
 @pytest.mark.parametrize("name", [name for name, template in TEMPLATES.items() if template.sample])

@@ -14,8 +14,8 @@ from tests.kernels.support import (
     wide,
 )
 from tuner.backends.triton_hooks import intercepted
+from tuner.benchmark.accuracy import nan_filled_allocations
 from tuner.errors import BadInput
-from tuner.measure.problem import poisoned
 from tuner.workloads import shapes
 from tuner_kernels import flash_attn_varlen_func, segment_attention
 from tuner_kernels.attention import lengths, reference
@@ -54,7 +54,7 @@ def test_random_lengths_options_and_configs(device, seed):
         cache, cu_k = paged_cache(shape, device, k_lengths), cu_k if used_k is None else None
     scoring, options = random_scoring(chance, shape["d"])
 
-    with poisoned():
+    with nan_filled_allocations():
         out, lse = flash_attn_varlen_func(
             q, cache.k, cache.v, cu_q, cu_k, 150, 200, seqused_q=used_q, seqused_k=used_k, page_table=cache.pages,
             **options, return_attn_probs=True,
@@ -81,7 +81,7 @@ def test_random_tags_and_configs(device, seed):
     q_tags = random_tags(chance, len(q), device)
     k_tags = q_tags if len(q) == len(k) else random_tags(chance, len(k), device)
 
-    with poisoned():
+    with nan_filled_allocations():
         config = random_config(chance, attn_varlen, shape | {"lengths": 9}, device)
         out, lse = segment_attention(
             q, k, v, q_tags, k_tags, cu_q, cu_k, 150, mask=shape["mask"], return_lse=True, config=config
@@ -117,7 +117,7 @@ def test_tiles_of_other_tags_are_never_read(device, mask):
 def test_empty_sequences(device, swap):
     sizes = [[150, 0, 150], [100, 100, 100]][:: -1 if swap else 1]
     q, k, v, cu_q, cu_k = packed(SMALL, device, *sizes)
-    with poisoned():
+    with nan_filled_allocations():
         out = flash_attn_varlen_func(q, k, v, cu_q, cu_k, 150, 150)
     for b in (0, 2):
         mine, theirs = slice(*cu_q[b : b + 2].tolist()), slice(*cu_k[b : b + 2].tolist())

@@ -9,13 +9,14 @@ import signal
 import subprocess
 import time
 
+from tuner.benchmark.process import report_phase
 from tuner_db import Outcome
 
 
 class Server:
-    def __init__(self, start_s, report):
+    def __init__(self, start_s):
         time.sleep(start_s)
-        self.report, self.jobs = report, 0
+        self.jobs = 0
 
     def pid(self):
         return os.getpid()
@@ -29,7 +30,7 @@ class Server:
         if act == "slow compiler":
             subprocess.run(["sleep", "600"])
         if act == "hang":
-            self.report("run")
+            report_phase("run")
             time.sleep(600)
         if act == "poison":
             return Outcome("crash", "run", "the context is lost")
@@ -43,7 +44,7 @@ class Server:
 class DyingTurn:
     """Stands in for the child that runs a service's job."""
 
-    def __init__(self, db, job, lease_s, report):
+    def __init__(self, db, job, lease_s):
         self.signal = job.request["signal"]
 
     def run(self, site, specs):

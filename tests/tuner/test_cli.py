@@ -8,7 +8,7 @@ from tests.support import ROOT, store_winner, tuner
 from tuner import templates
 from tuner.cli import display, main
 from tuner.errors import BadInput
-from tuner.search import limits
+from tuner.search import plan
 from tuner.workloads import shapes
 
 GEMM = "search", "--device", "cpu", "--kernel", "gemm", "--shape"
@@ -55,9 +55,9 @@ def test_debug_shows_the_traceback():
 
 def test_a_shape_must_fit_the_devices_memory():
     template = templates.load("gemm")
-    limits.check_fits(template, shapes.parse(template, "4096x4096x4096"), "Card", 2**30)
+    plan.check_fits(template, shapes.parse(template, "4096x4096x4096"), "Card", 2**30)
     with pytest.raises(BadInput, match="cannot fit Card"):
-        limits.check_fits(template, shapes.parse(template, "40000x40000x16"), "Card", 2**30)
+        plan.check_fits(template, shapes.parse(template, "40000x40000x16"), "Card", 2**30)
 
 
 def test_kernels_and_devices():

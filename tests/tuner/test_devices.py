@@ -18,8 +18,8 @@ from tests.tuner.fake_xpu import HostXpu as Xpu
 from tuner import backends
 from tuner.backends.base import TIMERS
 from tuner.backends.interpreter import Interpreter
-from tuner.measure.builds import Builds
-from tuner.measure.compiler import Compiler
+from tuner.benchmark.compile_pool import CompileCache
+from tuner.benchmark.compile_worker import CompileWorker
 
 NATIVE = "TRITON_XPU_GEN_NATIVE_CODE"
 
@@ -194,7 +194,7 @@ def test_the_pool_builds_native_code_exactly_when_the_timing_worker_does(
     assert os.environ.pop(NATIVE) == native
     assert [warning in each for each in info.warnings] == ([True] if warning else [])
 
-    compiler = Compiler(DOUBLE, print)
-    pool = mock.MagicMock(attempt=lambda *_, prepare, **__: compiler.prepare(*prepare), __len__=lambda _: 1)
-    Builds(pool, info, 60).build({"n": 8}, {})
+    compiler = CompileWorker(DOUBLE)
+    pool = mock.MagicMock(try_config=lambda work, *, prepare, **_: prepare(compiler), size=1)
+    CompileCache(pool, info, 60).compile({"n": 8}, {})
     assert os.environ[NATIVE] == native

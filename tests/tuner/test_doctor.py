@@ -109,7 +109,7 @@ def test_intels_stages_name_what_is_wrong(monkeypatch):
     (card := fake_xpu.Card()).install(monkeypatch)
     monkeypatch.setenv("TRITON_XPU_GEN_NATIVE_CODE", "0")
     monkeypatch.setattr("shutil.which", lambda name: name)
-    checks = DeviceChecks(fake_xpu.HostXpu(0), print)
+    checks = DeviceChecks(fake_xpu.HostXpu(0))
     assert "loads and runs" in checks.ocloc()
     assert checks.timer("profiler").startswith("400.0 us for a Triton kernel, +0.0% on events (device id 0x0bda")
     card.ocloc_works = card.profiler = False

@@ -1,4 +1,4 @@
-"""The search loop, against a scripted track."""
+"""The search loop, against a scripted benchmarker."""
 
 import dataclasses
 import math
@@ -11,9 +11,10 @@ import pytest
 
 from tests.support import NO_RULES, SETUP
 from tuner.errors import BadInput, TunerError
-from tuner.search import final, loop, space
-from tuner.search.budget import Budget
-from tuner.search.leads import Leads
+from tuner.search import loop, space
+from tuner.search.options import Budget
+from tuner.search.rebenchmark import rebenchmark
+from tuner.search.warm_start import WarmStart
 from tuner_db import Outcome, Store, Trial, canonical
 from tuner_kernels import Hardware, Template
 
@@ -33,17 +34,17 @@ def bowl(config):
     return 10 + (config["A"] - 3) ** 2 + (config["B"] - 2) ** 2
 
 
-class Track:
-    """Stands in for our own bench, and models no device. `script` gives a config's true time, or its Outcome."""
+class ScriptedBenchmarker:
+    """Stands in for our own Benchmarker, and models no device. `script` gives a config's true time, or its Outcome."""
 
-    def __init__(self, script=bowl, noise=0.0, seed=0, width=1):
-        self.script, self.noise, self.chance, self.width = script, noise, random.Random(seed), width
-        self.tried, self.races = [], 0
+    def __init__(self, script=bowl, noise=0.0, seed=0, max_in_flight=1):
+        self.script, self.noise, self.rng, self.max_in_flight = script, noise, random.Random(seed), max_in_flight
+        self.tried, self.timings = [], 0
 
-    def built(self):
+    def precompiled(self):
         return []
 
-    def submit(self, config):
+    def submit(self, config, best_us):
         self.tried.append(config)
         future = Future()
         future.set_result(self.recheck(config))
@@ -54,13 +55,13 @@ class Track:
         return result if isinstance(result, Outcome) else Outcome("ok", "run", us=self.sample(config))
 
     def sample(self, config):
-        return self.script(config) * self.chance.gauss(1, self.noise)
+        return self.script(config) * self.rng.gauss(1, self.noise)
 
-    def race(self, entrants):
-        self.races += 1
-        return [[statistics.median(self.sample(c) for _ in range(5)) for _ in range(7)] for c in entrants]
+    def time_interleaved(self, finalists):
+        self.timings += 1
+        return [[statistics.median(self.sample(c) for _ in range(5)) for _ in range(7)] for c in finalists]
 
-    def abandon(self):
+    def cancel_pending(self):
         pass
 
 
@@ -68,10 +69,12 @@ class Track:
 def search(tmp_path):
     with Store(str(tmp_path / "t.db"), create=True) as store:
 
-        def run(knobs, track, shape=0, leads=None, **budget):
+        def run(knobs, benchmarker, shape=0, warm_start=None, **budget):
             study = store.begin_study(SETUP, NO_RULES, {"n": shape})
             built = configs(knobs) if isinstance(knobs, dict) else knobs
-            assert loop.search(store, study, built, track, Budget(**budget), leads or Leads()) == len(track.tried)
+            assert loop.search_shape(
+                store, study, built, benchmarker, Budget(**budget), warm_start or WarmStart()
+            ) == len(benchmarker.tried)
             return store.study(study)
 
         yield run
@@ -79,16 +82,21 @@ def search(tmp_path):
 
 @pytest.mark.parametrize(("knobs", "expected"), [(LARGE, 100), (SMALL, 12)])
 def test_never_repeats_a_config(search, knobs, expected):
-    track = Track(width=8)
-    study = search(knobs, track, trials=100)
-    assert len({canonical(config) for config in track.tried}) == len(track.tried) == len(study.trials) == expected
+    benchmarker = ScriptedBenchmarker(max_in_flight=8)
+    study = search(knobs, benchmarker, trials=100)
+    assert (
+        len({canonical(config) for config in benchmarker.tried})
+        == len(benchmarker.tried)
+        == len(study.trials)
+        == expected
+    )
     assert study.best.us == 10
 
 
 def test_learns_where_the_fast_configs_are(search):
-    track = Track()
-    search(LARGE, track, trials=60)
-    times = sorted(map(bowl, track.tried[-30:]))
+    benchmarker = ScriptedBenchmarker()
+    search(LARGE, benchmarker, trials=60)
+    times = sorted(map(bowl, benchmarker.tried[-30:]))
     everything = sorted(map(bowl, configs(LARGE).legal))
     assert times[15] <= everything[len(everything) // 4]
 
@@ -96,39 +104,39 @@ def test_learns_where_the_fast_configs_are(search):
 def test_order_is_default_then_hints_then_picks_and_only_legal_configs(search):
     picks = [{"A": 4, "B": 4}, {"A": 2, "B": 3}, {"A": 4, "B": 1}]
     built = configs(SMALL, legal=lambda c, s, h: c["A"] * c["B"] != 6, picks=lambda s, h: picks)
-    track = Track()
-    search(built, track, leads=Leads([{"OLD": 1}, {"A": 2, "B": 2}]))
-    assert track.tried[:3] == [{"A": 1, "B": 1}, {"A": 2, "B": 2}, {"A": 4, "B": 1}]
-    assert sorted(map(canonical, track.tried)) == sorted(map(canonical, built.legal))
-    assert len(track.tried) == 10
+    benchmarker = ScriptedBenchmarker()
+    search(built, benchmarker, warm_start=WarmStart([{"OLD": 1}, {"A": 2, "B": 2}]))
+    assert benchmarker.tried[:3] == [{"A": 1, "B": 1}, {"A": 2, "B": 2}, {"A": 4, "B": 1}]
+    assert sorted(map(canonical, benchmarker.tried)) == sorted(map(canonical, built.legal))
+    assert len(benchmarker.tried) == 10
 
 
 def test_the_seed_fixes_the_proposals(search):
-    tracks = [Track() for _ in range(3)]
-    for shape, (track, seed) in enumerate(zip(tracks, (1, 1, 2), strict=True)):
-        search(LARGE, track, shape, trials=15, seed=seed)
-    assert tracks[0].tried == tracks[1].tried != tracks[2].tried
+    benchmarkers = [ScriptedBenchmarker() for _ in range(3)]
+    for shape, (benchmarker, seed) in enumerate(zip(benchmarkers, (1, 1, 2), strict=True)):
+        search(LARGE, benchmarker, shape, trials=15, seed=seed)
+    assert benchmarkers[0].tried == benchmarkers[1].tried != benchmarkers[2].tried
 
 
-def test_resuming_counts_stored_trials_and_keeps_a_settled_final(search):
-    first, second, third = Track(), Track(), Track()
+def test_resuming_counts_stored_trials_and_keeps_an_up_to_date_rebenchmark(search):
+    first, second, third = ScriptedBenchmarker(), ScriptedBenchmarker(), ScriptedBenchmarker()
     search(SMALL, first, trials=5)
     search(SMALL, second, trials=8)
     study = search(SMALL, third, trials=8)
     assert (len(second.tried), len(third.tried), len(study.trials)) == (3, 0, 8)
-    assert (second.races, third.races) == (1, 0)
+    assert (second.timings, third.timings) == (1, 0)
 
 
 def test_a_space_can_be_widened_and_narrowed_between_runs(search):
-    search(configs(SMALL, {"a": ["2"]}), Track())
-    study = search(configs(SMALL, {"A": ["2", "9"], "B": ["1"]}), track := Track())
-    assert track.tried == [{"A": 9, "B": 1}]
+    search(configs(SMALL, {"a": ["2"]}), ScriptedBenchmarker())
+    study = search(configs(SMALL, {"A": ["2", "9"], "B": ["1"]}), benchmarker := ScriptedBenchmarker())
+    assert benchmarker.tried == [{"A": 9, "B": 1}]
     assert len(study.trials) == 5
 
 
 def test_a_new_default_is_measured_even_with_the_budget_spent(search):
-    search(configs(SMALL, {"A": ["1"]}), Track(), trials=2)
-    study = search(configs(SMALL, default={"A": 3, "B": 2}), Track(), trials=2)
+    search(configs(SMALL, {"A": ["1"]}), ScriptedBenchmarker(), trials=2)
+    study = search(configs(SMALL, default={"A": 3, "B": 2}), ScriptedBenchmarker(), trials=2)
     assert study.best == study.default
     assert study.best.config == {"A": 3, "B": 2}
 
@@ -139,103 +147,124 @@ def test_a_new_default_is_measured_even_with_the_budget_spent(search):
 )
 def test_retries(search, budget, again):
     failures = {2: Outcome("timeout", "compile", timeout_s=2), 3: Outcome("crash", "run")}
-    search(SMALL, Track(lambda config: failures.get(config["A"], 5)))
-    study = search(SMALL, track := Track(), **budget)
-    assert len(track.tried) == again
+    search(SMALL, ScriptedBenchmarker(lambda config: failures.get(config["A"], 5)))
+    study = search(SMALL, benchmarker := ScriptedBenchmarker(), **budget)
+    assert len(benchmarker.tried) == again
     assert study.counts["ok"] == min(6 + again, 12)
 
 
 def test_a_changed_check_judges_stored_trials_again(search):
-    search(SMALL, Track(lambda config: Outcome("wrong", "run", kernel_metadata={"check": "old"})), check="old")
-    assert search(SMALL, Track(), check="old").best is None
-    assert search(SMALL, Track(), check="mended").counts["ok"] == 12
+    search(
+        SMALL,
+        ScriptedBenchmarker(lambda config: Outcome("wrong", "run", kernel_metadata={"check": "old"})),
+        check_version="old",
+    )
+    assert search(SMALL, ScriptedBenchmarker(), check_version="old").best is None
+    assert search(SMALL, ScriptedBenchmarker(), check_version="fixed").counts["ok"] == 12
+
+
+def test_failures_of_the_xpu_timer_that_saw_no_kernel_are_measured_again(search):
+    message = "RuntimeError: the device keeps giving times that are missing or not positive"
+    assert search(SMALL, ScriptedBenchmarker(lambda config: Outcome("invalid", "run", message))).best is None
+    assert search(SMALL, ScriptedBenchmarker()).counts["ok"] == 12
 
 
 def test_a_winner_that_is_no_longer_legal_is_replaced(search):
-    search(SMALL, Track())
-    assert search(configs(SMALL, legal=lambda c, s, h: c["A"] < 3), Track()).best.config == {"A": 2, "B": 2}
+    search(SMALL, ScriptedBenchmarker())
+    assert search(configs(SMALL, legal=lambda c, s, h: c["A"] < 3), ScriptedBenchmarker()).best.config == {
+        "A": 2,
+        "B": 2,
+    }
 
 
-def test_a_trial_that_another_search_stores_during_the_final_competes_next_time(search, tmp_path):
-    class Overtaken(Track):
-        def race(self, entrants):
+def test_a_trial_that_another_search_stores_during_the_rebenchmark_competes_next_time(search, tmp_path):
+    class Overtaken(ScriptedBenchmarker):
+        def time_interleaved(self, finalists):
             with Store(str(tmp_path / "t.db")) as other:
                 other.record(1, {"A": 3, "B": 2}, Outcome("ok", "run", us=10))
-            return super().race(entrants)
+            return super().time_interleaved(finalists)
 
     search(SMALL, Overtaken(), trials=1)
-    assert search(SMALL, Track(), trials=1).best.config == {"A": 3, "B": 2}
+    assert search(SMALL, ScriptedBenchmarker(), trials=1).best.config == {"A": 3, "B": 2}
 
 
 def test_a_faster_trial_that_a_merge_brings_competes_next_time(search, tmp_path):
-    held = search(SMALL, Track(), trials=1).rebenchmark
+    held = search(SMALL, ScriptedBenchmarker(), trials=1).rebenchmark
     with Store(str(tmp_path / "t.db")) as store:
         store.record(1, {"A": 3, "B": 2}, Outcome("ok", "run", us=10))
         store.record_rebenchmark(1, dataclasses.replace(held, seen_until=time.time() + 1))
-    assert search(SMALL, Track(), trials=1).best.config == {"A": 3, "B": 2}
+    assert search(SMALL, ScriptedBenchmarker(), trials=1).best.config == {"A": 3, "B": 2}
 
 
 def test_with_no_time_left_only_the_default_is_measured(search):
-    study = search(LARGE, Track(width=4), deadline=time.monotonic())
+    study = search(LARGE, ScriptedBenchmarker(max_in_flight=4), deadline=time.monotonic())
     assert [trial.config for trial in study.trials] == [study.best.config] == [configs(LARGE).default]
 
 
 def test_the_deadline_does_not_wait_for_a_slow_compile(tmp_path):
-    class Stuck(Track):
-        def submit(self, config):
-            return Future() if self.tried else super().submit(config)
+    class Stuck(ScriptedBenchmarker):
+        def submit(self, config, best_us):
+            return Future() if self.tried else super().submit(config, best_us)
 
     with Store(str(tmp_path / "t.db"), create=True) as store:
         study = store.begin_study(SETUP, NO_RULES, {})
         budget = Budget(deadline=time.monotonic() + 0.2)
-        assert loop.search(store, study, configs(SMALL), Stuck(), budget, Leads()) == 1
+        assert loop.search_shape(store, study, configs(SMALL), Stuck(), budget, WarmStart()) == 1
         assert store.study(study).best
 
 
-def test_noise_alone_never_unseats_the_default():
+def test_noise_alone_never_replaces_the_default():
     entries = [{"A": n} for n in range(12)]
     for seed in range(300):
-        track = Track(lambda config: 10, noise=0.02, seed=seed)
-        trials = [Trial(config, track.recheck(config), 0) for config in entries]
-        assert final.hold(track, trials, entries[0], print)[0].config == entries[0]
+        benchmarker = ScriptedBenchmarker(lambda config: 10, noise=0.02, seed=seed)
+        trials = [Trial(config, benchmarker.recheck(config), 0) for config in entries]
+        assert rebenchmark(benchmarker, trials, entries[0], print)[0].config == entries[0]
 
 
 def test_no_gain_is_claimed_from_noise_and_a_real_one_is_found(search):
-    assert search(SMALL, Track(lambda config: 10, noise=0.02)).gain == 1
-    study = search(SMALL, Track(lambda config: 9.4 if config == {"A": 4, "B": 3} else 10, noise=0.02), shape=1)
+    assert search(SMALL, ScriptedBenchmarker(lambda config: 10, noise=0.02)).gain == 1
+    study = search(
+        SMALL, ScriptedBenchmarker(lambda config: 9.4 if config == {"A": 4, "B": 3} else 10, noise=0.02), shape=1
+    )
     assert study.best.config == {"A": 4, "B": 3}
 
 
 def test_a_gain_in_doubt_gets_more_rounds():
-    entries, wins, races = [{"A": 0}, {"A": 1}], 0, set()
+    entries, wins, timings = [{"A": 0}, {"A": 1}], 0, set()
     for seed in range(40):
-        track = Track(lambda config: 10 - 0.4 * config["A"], noise=0.025, seed=seed)
+        benchmarker = ScriptedBenchmarker(lambda config: 10 - 0.4 * config["A"], noise=0.025, seed=seed)
         trials = [Trial(config, Outcome("ok", "run", us=10), 0) for config in entries]
-        wins += final.hold(track, trials, entries[0], print)[0].config == entries[1]
-        races.add(track.races)
-    assert races == {1, 2}
+        wins += rebenchmark(benchmarker, trials, entries[0], print)[0].config == entries[1]
+        timings.add(benchmarker.timings)
+    assert timings == {1, 2}
     assert wins > 30
 
 
-@pytest.mark.parametrize(("gain", "fewest", "most"), [(0, 0, 0), (0.05, 130, 200)])
-def test_a_power_limited_cards_dips_neither_hide_a_gain_nor_make_one(gain, fewest, most):
-    class Dipping(Track):
-        """Slows one turn in four, as docs/measuring.md reports of a power-limited card."""
+@pytest.mark.parametrize(("gain", "low", "high"), [(0, 0, 0), (0.05, 130, 200)])
+def test_a_power_limited_cards_dips_neither_hide_a_gain_nor_make_one(gain, low, high):
+    class Dipping(ScriptedBenchmarker):
+        """Slows one round in four, as docs/measuring.md reports of a power-limited card."""
 
-        def race(self, entrants):
-            return [[self.sample(config) * self.dip() for _ in range(7)] for config in entrants]
+        def time_interleaved(self, finalists):
+            return [[self.sample(config) * self.dip() for _ in range(7)] for config in finalists]
 
         def dip(self):
-            return self.chance.uniform(1.04, 1.18) if self.chance.random() < 0.25 else 1
+            return self.rng.uniform(1.04, 1.18) if self.rng.random() < 0.25 else 1
 
     entries = [{"A": 0}, {"A": 1}]
     trials = [Trial(config, Outcome("ok", "run", us=10), 0) for config in entries]
-    tracks = [Dipping(lambda config: 10 * (1 - gain * config["A"]), noise=0.012, seed=seed) for seed in range(200)]
-    assert fewest <= sum(final.hold(track, trials, entries[0], print)[0].config["A"] for track in tracks) <= most
+    benchmarkers = [
+        Dipping(lambda config: 10 * (1 - gain * config["A"]), noise=0.012, seed=seed) for seed in range(200)
+    ]
+    assert (
+        low
+        <= sum(rebenchmark(benchmarker, trials, entries[0], print)[0].config["A"] for benchmarker in benchmarkers)
+        <= high
+    )
 
 
-def test_the_reported_time_is_the_finals(search):
-    class Lucky(Track):
+def test_the_reported_time_is_the_rebenchmarks(search):
+    class Lucky(ScriptedBenchmarker):
         def recheck(self, config):
             return Outcome("ok", "run", us=9.0 if config["A"] == 4 else bowl(config))
 
@@ -243,34 +272,34 @@ def test_the_reported_time_is_the_finals(search):
     assert (best.config, best.us) == ({"A": 3, "B": 2}, 10)
 
 
-@pytest.mark.parametrize("stage", ["recheck", "race"])
-def test_a_leader_that_fails_in_the_final_is_recorded_and_replaced(search, stage):
+@pytest.mark.parametrize("stage", ["recheck", "timing"])
+def test_a_leader_that_fails_in_the_rebenchmark_is_recorded_and_replaced(search, stage):
     leader, failure = {"A": 3, "B": 2}, Outcome("wrong", "run", "only sometimes")
 
-    class Flaky(Track):
+    class Flaky(ScriptedBenchmarker):
         def recheck(self, config):
             again = stage == "recheck" and len(self.tried) == 12 and config == leader != self.tried[-1]
             return failure if again else super().recheck(config)
 
-        def race(self, entrants):
-            return failure if stage == "race" and leader in entrants else super().race(entrants)
+        def time_interleaved(self, finalists):
+            return failure if stage == "timing" and leader in finalists else super().time_interleaved(finalists)
 
     study = search(configs(SMALL, picks=lambda s, h: [leader]), Flaky())
     assert study.trial(leader).outcome.status == "wrong"
     assert study.best.us == 11
 
 
-def test_a_final_that_keeps_failing_ends_the_job(search):
-    class Crowded(Track):
-        def race(self, entrants):
-            return Outcome("crash", "run", "lost") if len(entrants) > 1 else super().race(entrants)
+def test_a_rebenchmark_that_keeps_failing_ends_the_job(search):
+    class Crowded(ScriptedBenchmarker):
+        def time_interleaved(self, finalists):
+            return Outcome("crash", "run", "lost") if len(finalists) > 1 else super().time_interleaved(finalists)
 
-    with pytest.raises(TunerError, match="final failed"):
+    with pytest.raises(TunerError, match="re-benchmark failed"):
         search(SMALL, Crowded())
 
 
 def test_an_enormous_space_is_sampled(monkeypatch):
-    monkeypatch.setattr(space, "MOST_CONFIGS", 500)
+    monkeypatch.setattr(space, "MAX_CONFIGS", 500)
     built = configs({name: [*range(10)] for name in "ABCDEFGHIJ"})
     assert built.sampled
     assert len(built.legal) == 500 < math.prod(map(len, built.knobs.values()))

@@ -7,9 +7,8 @@ import uuid
 import pytest
 
 from tests.support import ROOT, processes_with, wait_until
+from tuner.benchmark.ray_actor import DeviceActor, TemplateBundle
 from tuner.errors import BadInput
-from tuner.fleet import luggage
-from tuner.fleet.actor import Actor
 from tuner_db import Store
 
 TEMPLATE = """
@@ -59,7 +58,7 @@ def spec(tmp_path, monkeypatch):
 
 
 def test_a_template_travels_with_what_it_imports_and_nothing_else(spec):
-    assert luggage.pack(spec).sources.keys() == {"kernel.py", "ray_helpers/__init__.py", "ray_helpers/log.py"}
+    assert TemplateBundle.pack(spec).sources.keys() == {"kernel.py", "ray_helpers/__init__.py", "ray_helpers/log.py"}
 
 
 @pytest.mark.service
@@ -81,7 +80,7 @@ def test_a_lost_node_costs_only_its_trial_in_flight(spec, tmp_path):
     lost = [(n, config) for node, n, config, _ in launches if node == "doomed"]
     assert len(set(lost)) == 4
     resumed = [(n, config) for node, n, config, _ in launches if (node, n) == ("head", lost[0][0])]
-    # The head's first five configs of that shape are the one in flight and the four untried. The final follows.
+    # The head's first five configs of that shape are the one in flight and the four untried. The re-benchmark follows.
     assert resumed[0] == lost[-1]
     assert {*list(dict.fromkeys(resumed))[:5]} & {*lost} == {lost[-1]}
     wait_until(lambda: not processes_with(marker))
@@ -89,4 +88,4 @@ def test_a_lost_node_costs_only_its_trial_in_flight(spec, tmp_path):
 
 def test_an_actor_opens_its_device_with_the_searchs_timer():
     with pytest.raises(BadInput, match="--timer events needs a GPU"):
-        Actor(luggage.pack("gemm"), "cpu", 60, 1, 1.0, "events").describe()
+        DeviceActor(TemplateBundle.pack("gemm"), "cpu", "events", 60, 1, 1.0).describe()

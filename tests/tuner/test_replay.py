@@ -4,7 +4,8 @@ import gzip
 import pytest
 
 from tests.support import ROOT, store_winner, tuner, tuner_json
-from tuner.replay import job, landscape
+from tuner.search import landscape
+from tuner.search.replay import RecordedBenchmarker
 from tuner_db import Outcome, Store
 
 TINY = "shape,status,us,A,STYLE\nn=1,ok,4,1,x\nn=1,ok,2,2,x\nn=1,invalid,,4,x\nn=2,ok,3,1,x\nn=2,ok,6,2,y\n"
@@ -33,8 +34,10 @@ def test_with_no_cost_model_it_still_beats_tpe():
 
 def test_an_invalid_config_costs_a_trial_and_untried_rows_stay_unseen(tiny, monkeypatch):
     seen = []
-    recheck = job.Recording.recheck
-    monkeypatch.setattr(job.Recording, "recheck", lambda self, config: seen.append(config) or recheck(self, config))
+    recheck = RecordedBenchmarker.recheck
+    monkeypatch.setattr(
+        RecordedBenchmarker, "recheck", lambda self, config: seen.append(config) or recheck(self, config)
+    )
     found = tuner_json("replay", tiny, "--trials", 1, "--seeds", 12)
     first = [config["A"] for config in seen if config["A"] == 4]
     assert first and found["trials"] == 1

@@ -15,7 +15,7 @@ from tests.xpu.support import needs_intel
 from tuner.backends import choose_target, triton_hooks
 from tuner.backends.intel import target as intel
 from tuner.backends.intel.block_loads import uses_block_loads
-from tuner.measure.station import Station
+from tuner.benchmark.process import RestartingWorker
 from tuner.screen.screener import Screener
 from tuner.workloads import shapes
 from tuner_db import Screened, Screening, Store
@@ -34,11 +34,8 @@ def screen(kernel, shape, target, **knobs):
 
 
 class Screeners:
-    def __init__(self, report):
-        self.report = report
-
     def screen(self, name, shape, target, configs):
-        return list(map(Screener(name, shape, target, self.report).screen, configs))
+        return list(map(Screener(name, shape, target).screen, configs))
 
 
 # Every template's example, and the shapes that reach its other kernels.
@@ -51,19 +48,19 @@ SHAPES += [("gemm", {"m": 64, "n": 64, "k": 64, "act": "swiglu", "residual": 1, 
 @pytest.fixture(scope="module")
 def compile_default():
     """Compiles a shape's default with one knob varied. All share a worker, since starting one costs more than most."""
-    station = Station(Screeners, {"TRITON_INTERPRET": "0"})
+    worker = RestartingWorker(Screeners, {"TRITON_INTERPRET": "0"})
 
     def run(name, example, target, knob, values):
         template, target = TEMPLATES[name], choose_target(target)
         shape = shapes.complete(template, example)
         default = template.default_for(shape, target.hardware)
         configs = [default | {knob: value} for value in values]
-        outcomes = station.ask("screen", name, shape, target, configs, timeout_s=600)
+        outcomes = worker.call(lambda screeners: screeners.screen(name, shape, target, configs))
         assert [outcome.message for outcome in outcomes] == [""] * len(values)
         return [outcome.kernel_metadata for outcome in outcomes]
 
     yield run
-    station.close()
+    worker.close()
 
 
 @pytest.mark.service

@@ -13,11 +13,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.support import DOUBLE, ROOT, processes_with, python, tuner, tuner_json, wait_until
+from tests.support import DOUBLE, ROOT, processes_with, python, search_on, tuner, tuner_json, wait_until
 from tuner import templates
 from tuner.backends.base import DeviceInfo
 from tuner.backends.interpreter import Interpreter
-from tuner.search import job
 from tuner_db import Store
 from tuner_kernels import Hardware
 
@@ -124,7 +123,7 @@ class Hopper(Interpreter):
     timing = "device"
 
     def __init__(self):
-        # The pool asks first, and then the bench.
+        # The pool asks first, and then the session.
         self.modes = iter("01")
 
     def __reduce__(self):
@@ -144,8 +143,7 @@ def test_the_pool_compiles_without_a_device_and_survives_its_compilers(tmp_path,
     # On one core the others queue behind the slow compile, which must not count against them.
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
     settings = {"FAULT": ["none", "compiles for ever", "aborts the compiler", "skips the last block"]}
-    request = job.Request(f"{FAULTY}:sound", [SMALL], "tuner.db", timeout_s=8, settings=settings)
-    job.run(request, Hopper(), lambda label: lambda *_: None)
+    search_on(Hopper(), f"{FAULTY}:sound", [SMALL], timeout_s=8, settings=settings)
 
     assert {fault: (outcome.status, outcome.phase) for fault, outcome in outcomes().items()} == {
         "none": ("ok", "run"),

@@ -9,16 +9,16 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.support import DOUBLE, python, tuner, tuner_json
+from tests.support import DOUBLE, python, search_on, tuner, tuner_json
 from tests.tuner import fake_xpu
 from tests.tuner.fake_xpu import HostXpu, ScriptedXpu
-from tuner import backends, verify
+from tuner import backends
 from tuner.backends import probe, profiler
+from tuner.benchmark.benchmark_worker import BenchmarkWorker
+from tuner.benchmark.local import open_session
 from tuner.errors import TimerError, TunerError
-from tuner.export import examine
-from tuner.measure.bench import alone
-from tuner.measure.runner import Runner
-from tuner.search import job
+from tuner.tables.validate import validate_rows
+from tuner.tables.verify import VerifyOptions, verify_table
 from tuner_db import Store
 from tuner_kernels import Template
 
@@ -169,15 +169,15 @@ def test_a_sound_profiler_is_the_default_even_where_events_do_not_work(card):
     [("profiler", "lost_records", 10**6), ("profiler", "profiler", False), ("events", "events", False)],
 )
 def test_a_timer_that_fails_later_is_not_the_configs_fault(card, timer, fault, value):
-    runner = Runner(SCRIPTED, HostXpu(0, timer), nothing)
-    runner.prepare({"n": 4}, 0)
-    assert runner.measure({"COST": 10}, 1e9).us == pytest.approx(1050)
+    worker = BenchmarkWorker(SCRIPTED, HostXpu(0, timer))
+    worker.prepare({"n": 4}, 0)
+    assert worker.run_trial({"COST": 10}, 1e9).us == pytest.approx(1050)
     setattr(card, fault, value)
-    for attempt in (lambda: runner.measure({"COST": 10}, 1e9), lambda: runner.race([{"COST": 10}])):
+    for attempt in (lambda: worker.run_trial({"COST": 10}, 1e9), lambda: worker.time_interleaved([{"COST": 10}])):
         with pytest.raises(TimerError, match="other --timer"):
             attempt()
     card.lost = True
-    assert runner.measure({"COST": 10}, 1e9).status == "crash"
+    assert worker.run_trial({"COST": 10}, 1e9).status == "crash"
 
 
 @pytest.mark.parametrize("command", ["search", "run"])
@@ -196,39 +196,38 @@ def test_the_timer_reaches_every_chosen_device(card):
 @pytest.fixture
 def no_pool(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tuner.measure.workshop.room_for_workers", lambda spare_cores: 0)
+    monkeypatch.setattr("tuner.benchmark.local.max_workers", lambda reserved_cores: 0)
 
 
 @pytest.mark.service
 def test_a_failed_probe_stores_nothing_or_warns(no_pool, caplog):
-    request = job.Request(SCRIPTED, ["n=4"], "tuner.db")
     with pytest.raises(TunerError, match="cannot time with the profiler"):
-        job.run(request, ScriptedXpu(0, "profiler", profiler=False), nothing)
+        search_on(ScriptedXpu(0, "profiler", profiler=False), SCRIPTED, ["n=4"])
     with Store("tuner.db") as store:
         assert store.studies(None) == []
     device = ScriptedXpu(0, profiler=False)
-    with alone(SCRIPTED, device, 60) as bench:
+    with open_session(SCRIPTED, device, 60) as session:
         assert "Timing with events, since the profiler failed" in caplog.text
         # The next worker's profiler works, and must not be used.
         device.faults = {}
-        bench._runner.interrupt()
-        assert bench._runner.ask("describe", timeout_s=600)[0].timer == "events"
+        session._worker.interrupt()
+        assert session._worker.call(lambda worker: worker.describe())[0].timer == "events"
 
 
 @pytest.mark.service
 def test_export_and_verify_take_the_timer_of_the_results(no_pool, tmp_path, caplog):
-    (result,) = job.run(job.Request(SCRIPTED, ["n=4"], "tuner.db"), ScriptedXpu(0, "events"), nothing)
+    (result,) = search_on(ScriptedXpu(0, "events"), SCRIPTED, ["n=4"])
     assert result.study.best.us == pytest.approx(1050)
-    examine.run("tuner.db", SCRIPTED, ScriptedXpu(0), None, nothing)
+    validate_rows("tuner.db", SCRIPTED, ScriptedXpu(0), None, nothing)
     assert tuner("export", "--out", "t.json", "--device", "none").exit_code == 0
     table = json.loads((path := tmp_path / "t.json").read_text())
     assert (table["setups"][0]["timer"], table["rows"][0]["near"]) == ("events", ["n"])
 
     table["rows"][0] |= {"us": 500, "near": []}
     path.write_text(json.dumps(table))
-    request = verify.Request(path, "tuner.db", [SCRIPTED])
-    assert verify.run(request, ScriptedXpu(0), nothing)[0].status == "regressed"
-    assert verify.run(request, ScriptedXpu(0, "profiler"), nothing)[0].status == "ok"
+    options = VerifyOptions("tuner.db", [SCRIPTED])
+    assert verify_table(path, options, ScriptedXpu(0), nothing)[0].status == "regressed"
+    assert verify_table(path, options, ScriptedXpu(0, "profiler"), nothing)[0].status == "ok"
     assert "from another timer" in caplog.text
 
 

@@ -1,4 +1,4 @@
-"""Intel's spaces, GRF modes, and what screening lends to a search."""
+"""Intel's spaces, GRF modes, and how screening guides a search."""
 
 import dataclasses
 import itertools
@@ -8,13 +8,13 @@ import pytest
 import torch
 import triton
 
-from tests.support import SETUP, store_winner, tuner
+from tests.support import SETUP, search_on, store_winner, tuner
 from tests.tuner import fake_xpu
 from tests.tuner.test_loop import HARDWARE as NVIDIA
-from tests.tuner.test_loop import Track, configs, search  # noqa: F401
+from tests.tuner.test_loop import ScriptedBenchmarker, configs, search  # noqa: F401
 from tuner.backends.triton_hooks import intercepted
 from tuner.errors import BadInput
-from tuner.search import job, leads, space
+from tuner.search import space, warm_start
 from tuner.workloads import shapes
 from tuner_db import Screened, Screening, Store
 from tuner_kernels import Hardware, Template, fused_gemm
@@ -142,10 +142,9 @@ def test_a_new_driver_asks_for_verification_and_rows_name_their_grf_size(tmp_pat
 
     def search_under(driver, *sizes):
         monkeypatch.setenv("SCRIPTED_DRIVER", driver)
-        request = job.Request(f"{__file__}:own", sizes, "tuner.db")
-        return job.run(request, fake_xpu.ScriptedXpu(1), lambda label: lambda *_: None)
+        return search_on(fake_xpu.ScriptedXpu(1), f"{__file__}:own", sizes)
 
-    monkeypatch.setattr("tuner.measure.workshop.room_for_workers", lambda spare_cores: 0)
+    monkeypatch.setattr("tuner.benchmark.local.max_workers", lambda reserved_cores: 0)
     search_under("1.6.1", "n=1", "n=2")
     (result,) = search_under("1.6.2", "n=1")
 
@@ -165,24 +164,31 @@ def test_the_size_that_the_driver_chose_is_pinned_inside_the_dict(tmp_path):
 KNOBS = {"A": [*range(1, 9)], "B": [1, 2, 3], "STYLE": ["x", "y"]}
 
 
-def leads_from(tmp_path, compiler, styles):
+def warm_start_from(tmp_path, compiler, styles):
     """Of a screening in which A of 7 and 8 is spill-free and A of 3 spills heavily."""
     screening = Screening("gemm", SETUP.template, "xpu:pvc", compiler, {})
     with Store(str(tmp_path / "t.db"), create=True) as store:
         for config in configs(KNOBS, {"STYLE": styles}).legal:
             spills = {3: 5000, 7: 0, 8: 0}.get(config["A"], 64)
             store.record_screened(screening, Screened(config, {"spills": spills}, ""))
-        return leads.gather(SETUP, {}, configs(KNOBS), [], store.screenings("gemm", "xpu:pvc"))
+        return warm_start.gather(SETUP, {}, configs(KNOBS), [], store.screenings("gemm", "xpu:pvc"))
 
 
 def test_the_same_compilers_heavy_spillers_go_last(search, tmp_path):  # noqa: F811
-    search(KNOBS, track := Track(), leads=leads_from(tmp_path, SETUP.triton, ["x", "y"]))
-    tried = [config["A"] for config in track.tried]
+    search(KNOBS, benchmarker := ScriptedBenchmarker(), warm_start=warm_start_from(tmp_path, SETUP.triton, ["x", "y"]))
+    tried = [config["A"] for config in benchmarker.tried]
     assert set(tried[1:13]) == {7, 8}
     assert tried[-6:] == [3] * 6
 
 
 def test_another_compilers_spills_are_only_a_hint(search, tmp_path):  # noqa: F811
-    study = search(KNOBS, track := Track(), leads=leads_from(tmp_path, "triton-xpu 3.3", ["x"]), trials=40)
-    assert {(config["A"], config["STYLE"]) for config in track.tried[1:13]} == set(itertools.product((7, 8), "xy"))
+    study = search(
+        KNOBS,
+        benchmarker := ScriptedBenchmarker(),
+        warm_start=warm_start_from(tmp_path, "triton-xpu 3.3", ["x"]),
+        trials=40,
+    )
+    assert {(config["A"], config["STYLE"]) for config in benchmarker.tried[1:13]} == set(
+        itertools.product((7, 8), "xy")
+    )
     assert study.best.config["A"] == 3

@@ -53,7 +53,7 @@ class BrokenRule(Exception):
 class CpuRuntime:
     """It lives in a worker, so that a kernel that crashes fails only its own test."""
 
-    def __init__(self, report):
+    def __init__(self):
         import pyopencl
 
         self._cl = pyopencl

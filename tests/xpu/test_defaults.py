@@ -1,7 +1,5 @@
 """What Intel's compiler makes of each template's default config, on shapes of real models."""
 
-import functools
-
 import pytest
 import torch
 
@@ -9,7 +7,7 @@ from tests.xpu.kernels import matmul
 from tests.xpu.support import default_config, needs_intel
 from tuner.backends import choose_target
 from tuner.backends.triton_hooks import intercepted
-from tuner.measure.station import Station
+from tuner.benchmark.process import ChildProcess
 from tuner.screen.screener import Screener
 from tuner.workloads import shapes
 from tuner_kernels.registry import TEMPLATES
@@ -56,11 +54,8 @@ WITH_NEITHER = [("gemm", "4096x4096x4096,dtype=fp32")]
 
 
 class Builder:
-    def __init__(self, report):
-        self.report = report
-
     def screen(self, name, shape, target, config):
-        return Screener(name, shapes.parse(TEMPLATES[name], shape), choose_target(target), self.report).screen(config)
+        return Screener(name, shapes.parse(TEMPLATES[name], shape), choose_target(target)).screen(config)
 
     def build_matmul(self, changes):
         target, built = choose_target("xpu:pvc"), []
@@ -70,16 +65,16 @@ class Builder:
 
 
 @pytest.fixture(scope="module")
-def ask():
-    worker = Station(Builder, {"TRITON_INTERPRET": "0"})
-    yield functools.partial(worker.ask, timeout_s=600)
+def builder():
+    worker = ChildProcess(Builder, {"TRITON_INTERPRET": "0"})
+    yield worker.proxy(timeout_s=600)
     worker.close()
 
 
 @pytest.mark.parametrize("target", ["xpu:pvc", "xpu:bmg"])
 @pytest.mark.parametrize(("name", "shape"), WITH_BLOCK_LOADS + WITH_DPAS_ONLY + WITH_NEITHER)
-def test_the_default_builds_with_dpas_and_block_loads_and_a_gemm_hardly_spills(ask, name, shape, target):
-    outcome = ask("screen", name, shape, target, default_config(name, shape, target))
+def test_the_default_builds_with_dpas_and_block_loads_and_a_gemm_hardly_spills(builder, name, shape, target):
+    outcome = builder.screen(name, shape, target, default_config(name, shape, target))
     assert outcome.message == ""
     dpas, block_loads = (name, shape) not in WITH_NEITHER, (name, shape) in WITH_BLOCK_LOADS
     assert (outcome.kernel_metadata["matrix_unit"], outcome.kernel_metadata["block_loads"]) == (dpas, block_loads)
@@ -92,13 +87,13 @@ def test_every_template_is_built():
 
 
 @pytest.mark.parametrize(("name", "shape"), [("gemm", "128x4096x4096"), ("attn-decode", "16x32x8192x64,hkv=8")])
-def test_the_pointer_style_has_no_block_loads(ask, name, shape):
+def test_the_pointer_style_has_no_block_loads(builder, name, shape):
     config = default_config(name, shape, "xpu:pvc") | {"LOADS": "pointers"}
-    facts = ask("screen", name, shape, "xpu:pvc", config).kernel_metadata
+    facts = builder.screen(name, shape, "xpu:pvc", config).kernel_metadata
     assert (facts["matrix_unit"], facts["block_loads"]) == (True, False)
 
 
 @pytest.mark.parametrize(("k_step", "pitch_step", "expected"), [(2, 8, True), (1, 8, False), (2, 4, False)])
-def test_a_users_descriptors_get_block_loads_if_provably_aligned(ask, k_step, pitch_step, expected):
-    usage = ask("build_matmul", {"K_STEP": k_step, "LD_STEP": pitch_step})
+def test_a_users_descriptors_get_block_loads_if_provably_aligned(builder, k_step, pitch_step, expected):
+    usage = builder.build_matmul({"K_STEP": k_step, "LD_STEP": pitch_step})
     assert (usage.matrix_unit, usage.block_loads) == (True, expected)

@@ -9,9 +9,9 @@ import torch
 from tests.xpu import cpu_runtime
 from tests.xpu.kernels import matmul
 from tests.xpu.support import default_config, needs, needs_intel
+from tuner.benchmark.accuracy import AccuracyCheck, nan_filled_allocations
+from tuner.benchmark.process import RestartingWorker
 from tuner.errors import TunerError
-from tuner.measure.problem import Problem, poisoned
-from tuner.measure.station import Station
 from tuner.workloads import shapes
 from tuner_kernels.registry import TEMPLATES
 
@@ -26,20 +26,20 @@ QKV = {"dpas", "read_transpose", "read_transform"}
 
 @pytest.fixture(scope="module")
 def run():
-    worker = Station(cpu_runtime.CpuRuntime, cpu_runtime.ENVIRONMENT)
-    yield lambda function, *args: worker.ask("call", function, *args, timeout_s=900)
+    worker = RestartingWorker(cpu_runtime.CpuRuntime, cpu_runtime.ENVIRONMENT)
+    yield lambda function, *args: worker.call(lambda runtime: runtime.call(function, *args), timeout_s=900)
     worker.close()
 
 
 def problem_of(name, shape):
     template = TEMPLATES[name]
-    return Problem(template, shapes.parse(template, shape), torch.device("cpu"), seed=0, float64=True)
+    return AccuracyCheck(template, shapes.parse(template, shape), torch.device("cpu"), seed=0, float64=True)
 
 
 def template_fault(name, shape, config):
     problem = problem_of(name, shape)
-    with poisoned():
-        return problem.fault(TEMPLATES[name].launch(config, *problem.inputs))
+    with nan_filled_allocations():
+        return problem.mismatch(TEMPLATES[name].launch(config, *problem.inputs))
 
 
 def case(name, shape, builtins, default_of=None, **knobs):
@@ -88,8 +88,8 @@ def test_every_template_is_run():
 def matmul_fault(changes):
     problem = problem_of("gemm", "32x32x96")
     (a,), (b,) = problem.inputs[:2]
-    with poisoned():
-        return problem.fault(matmul(a, b.mT, a.new_empty(32, 32), **changes)[None])
+    with nan_filled_allocations():
+        return problem.mismatch(matmul(a, b.mT, a.new_empty(32, 32), **changes)[None])
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Protocol
 
+from tuner_db import KernelMetadata
 from tuner_kernels import Hardware
 
 Call = Callable[[], object]
@@ -61,7 +62,7 @@ class Device(Protocol):
     def time(self, call: Call, count: int, reset: Call) -> list[float]:
         """Returns the microseconds of `count` runs of `call`, each with a cold L2. `reset` runs untimed before each."""
 
-    def kernel_metadata(self, kernel: Any) -> dict[str, Any]:
+    def kernel_metadata(self, kernel: Any) -> KernelMetadata:
         """Returns a loaded kernel's "regs", its "spills" in bytes, and any launch "options" that a table must pin."""
 
     def is_fault(self, error: BaseException) -> bool:

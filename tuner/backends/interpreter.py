@@ -8,6 +8,7 @@ import torch
 
 from tuner.backends.base import Call, DeviceInfo
 from tuner.errors import BadInput
+from tuner_db import KernelMetadata
 from tuner_kernels.backends import hardware_of
 
 
@@ -52,7 +53,7 @@ class Interpreter:
             times.append((time.perf_counter() - start) * 1e6)
         return times
 
-    def kernel_metadata(self, kernel: Any) -> dict[str, Any]:
+    def kernel_metadata(self, kernel: Any) -> KernelMetadata:
         return {}
 
     def is_fault(self, error: BaseException) -> bool:

@@ -15,6 +15,7 @@ from tuner.backends import probe
 from tuner.backends.base import Call, DeviceInfo, Usage
 from tuner.backends.gpu_timer import GpuTimer
 from tuner.backends.triton_hooks import compile_for
+from tuner_db import KernelMetadata
 from tuner_kernels import Hardware
 from tuner_kernels.backends import hardware_of
 
@@ -63,7 +64,7 @@ class CudaDevice:
     def time(self, call: Call, count: int, reset: Call) -> list[float]:
         return self.gpu_timer.time(call, count, reset)
 
-    def kernel_metadata(self, kernel: Any) -> dict[str, Any]:
+    def kernel_metadata(self, kernel: Any) -> KernelMetadata:
         # Triton counts spills in 32-bit words.
         return {"regs": kernel.n_regs, "spills": 4 * kernel.n_spills}
 

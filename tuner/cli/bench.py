@@ -15,8 +15,8 @@ from tuner.cli import display, options
 @options.as_json
 def command(name: str, device: str, timer: str | None, as_json: bool, **search: Any) -> None:
     """Tune a suite's shapes, then time each winner beside torch's own kernels."""
-    from tuner import backends, suite
+    from tuner import backends, bench
 
     with display.progress() as watch:
-        found = suite.run(name, backends.choose_device(device, timer), watch, **search)
+        found = bench.run(name, backends.choose_device(device, timer), watch, **search)
     (display.print_json if as_json else display.print_suite)(found)

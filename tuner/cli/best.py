@@ -1,6 +1,6 @@
 import click
 
-from tuner import results
+from tuner import api
 from tuner.cli import display, options
 
 
@@ -10,10 +10,10 @@ from tuner.cli import display, options
 @options.as_json
 def command(kernel: str | None, db: str, as_json: bool) -> None:
     """Show each stored shape's winner."""
-    studies = results.read(db, kernel)
+    found = api.best(kernel, db=db)
     if as_json:
-        display.print_json({"results": [results.as_json(study) for study in studies]})
-    elif studies:
-        display.print_studies(studies)
+        display.print_json({"results": [result.to_dict() for result in found]})
+    elif found:
+        display.print_results(found)
     else:
         click.echo("There are no results yet: run `tuner search`.", err=True)

@@ -4,9 +4,9 @@ import click
 
 import tuner_db
 from tuner import results
-from tuner.cli import display, options
+from tuner.cli import options
 from tuner.files import write_atomically
-from tuner.replay import landscape
+from tuner.search import landscape
 
 
 @click.group("db")
@@ -21,7 +21,7 @@ def command() -> None:
 @options.db
 def dump(out: Path, kernel: str | None, device: str | None, db: str) -> None:
     """Write one kernel's current trials on one device as a landscape for `tuner replay`."""
-    studies = results.of_one_setup(results.read(db, kernel), device)
+    studies = results.studies_of_one_setup(results.read_studies(db, kernel), device)
     write_atomically(out, landscape.render(studies))
     click.echo(f"Wrote {sum(len(study.trials) for study in studies)} trial(s) of {len(studies)} shape(s) to {out}")
     if studies[0].setup.interpreted:
@@ -35,20 +35,3 @@ def merge(others: tuple[str, ...], db: str) -> None:
     """Join other databases' results into this one. They may be files or URLs, and are only read."""
     merged = tuner_db.merge(db, others)
     click.echo(f"Merged {len(others)} database(s) into {tuner_db.redact_url(db)}: {merged.summary}")
-
-
-@command.command("examine", hidden=True)
-@click.option("--kernel", required=True)
-@options.device
-@click.option("--max-configs", type=int)
-@options.db
-def examine(kernel: str, device: str, max_configs: int | None, db: str) -> None:
-    """The process in which `export` uses a device. It is not for users."""
-    from tuner import backends
-    from tuner.export import examine
-
-    chosen = backends.choose_device(device)
-    # A graphics card that torch cannot use is no reason to start the interpreter.
-    if device != "auto" or chosen.timing == "device":
-        with display.progress() as watch:
-            examine.run(db, kernel, chosen, max_configs, watch)

@@ -16,7 +16,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tuner import results
-from tuner_db import Study, format_kv, summarize_error
+from tuner_db import format_kv, summarize_error
 
 _LOG_EVERY_S = 5
 _UNLIMITED_WIDTH = 10**6
@@ -45,8 +45,8 @@ def bold(text: str) -> str:
     return click.style(text, bold=True)
 
 
-def print_studies(studies: list[Study]) -> None:
-    click.echo(results.summary(studies, bold), nl=False)
+def print_results(found: list[results.SearchResult]) -> None:
+    click.echo(results.format_results(found, bold), nl=False)
 
 
 def print_export(out: Path, answer: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+from tuner import api
 from tuner.cli import display, options
 from tuner.serve import answers
 
@@ -18,10 +19,9 @@ from tuner.serve import answers
 @click.option("--allow-interpreter", is_flag=True, help="Also export rows that were timed in Triton's interpreter.")
 def command(server: str | None, **request: Any) -> None:
     """Write the winners as a table of pinned configs."""
-    from tuner.export import job
-
     if server is None:
-        answer = answers.of_export(*job.run(job.Request(**request)))
+        with display.progress() as progress:
+            answer = answers.of_export(api.export(progress=progress, **request))
     else:
         from tuner.serve import remote
 

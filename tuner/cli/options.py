@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tuner.search.budget import EFFORTS
+from tuner.search.options import EFFORTS
 
 db = click.option(
     "--db",

@@ -19,9 +19,9 @@ from tuner.cli import display, options
 @options.as_json
 def command(as_json: bool, **request: Any) -> None:
     """Run the search against a recorded landscape, with no GPU, and say how near the optimum it ends."""
-    from tuner.replay import job
+    from tuner.search import replay
 
     with display.progress() as watch:
         update = watch("seeds")
-        found = job.run(job.Request(**request), lambda done, total: update(done, total, math.inf))
+        found = replay.run(replay.ReplayOptions(**request), lambda done, total: update(done, total, math.inf))
     (display.print_json if as_json else display.print_replay)(found)

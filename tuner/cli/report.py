@@ -2,9 +2,9 @@ from pathlib import Path
 
 import click
 
+from tuner import api
 from tuner.cli import options
 from tuner.errors import BadInput
-from tuner.files import write_atomically
 
 _FORMS = ("html", "csv", "md")
 
@@ -21,16 +21,9 @@ _FORMS = ("html", "csv", "md")
 @options.db
 def command(out: Path | None, form: str | None, before: str | None, after: str | None, db: str) -> None:
     """Write a self-contained page that shows what tuning bought, and why."""
-    from tuner import report
-
-    suffix = out.suffix.lower().removeprefix(".") if out else None
     if after and not before:
         raise BadInput(f"unexpected argument {after!r}: name the file to write with --out")
     if out is None and form in (None, "html"):
         raise BadInput("name the page with --out FILE.html, or ask for a table with --format csv or md")
-    if out and suffix not in ((form,) if form else _FORMS):
-        raise BadInput(f"{out} must end in .{form or ' or .'.join(_FORMS)}")
-    text = report.text(db, form or str(suffix), before, after)
-    if out:
-        write_atomically(out, text)
+    text = api.report(out, format=form, compare=[side for side in (before, after) if side], db=db)
     click.echo(f"Wrote {out}\n" if out else text, nl=False)

@@ -22,11 +22,11 @@ from tuner_db import format_kv, summarize_error
 @options.as_json
 def command(device: str, timer: str | None, as_json: bool, **request: Any) -> None:
     """Compile, check and time one config, to reproduce a trial. Nothing is stored."""
-    from tuner import backends, reproduce
+    from tuner import backends, run_config
 
     chosen = backends.choose_device(device, timer)
     with display.progress():
-        config, outcome = reproduce.run(reproduce.Request(**request), chosen)
+        config, outcome = run_config.run(run_config.RunOptions(**request), chosen)
     if as_json:
         fields = {name: getattr(outcome, name) for name in ("status", "phase", "message", "us")}
         display.print_json({"config": config, "timing": chosen.timing, **fields})

@@ -1,13 +1,11 @@
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from tuner import api
 from tuner.cli import display, options
 from tuner.errors import BadInput, TunerError
 from tuner.serve import answers
-
-if TYPE_CHECKING:
-    from tuner.search.crew import Watch
 
 
 @click.command("search")
@@ -52,12 +50,10 @@ def command(device: str, ray: str | None, timer: str | None, server: str | None,
 
 
 def _here(
-    device: str, ray: str | None, timer: str | None, sources: dict[str, Any], request: dict[str, Any], watch: "Watch"
+    device: str, ray: str | None, timer: str | None, sources: dict[str, Any], request: dict[str, Any], watch: Any
 ) -> dict[str, Any]:
-    from tuner import fleet
-    from tuner.search import job, plan
-    from tuner.workloads.sources import Sources, gather
-
-    chosen = fleet.choose(device, ray, timer)
-    found = job.run_all(plan.requests_for(gather(Sources(**sources)), **request), chosen, watch)
-    return answers.of_search([(result.study, result.default, result.measured) for result in found], display.bold)
+    for field, keyword in (("time_s", "time"), ("timeout_s", "timeout"), ("settings", "set")):
+        request[keyword] = request.pop(field)
+    shapes = [*sources.pop("texts"), *sources.pop("files")]
+    found = api.search(shapes=shapes, device=device, ray=ray, timer=timer, progress=watch, **sources, **request)
+    return answers.of_search(found, display.bold)

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from tuner import results
+from tuner import api, results
 from tuner.cli import display, options
 from tuner.errors import TunerError
 
@@ -19,21 +19,16 @@ from tuner.errors import TunerError
 @options.as_json
 def command(device: str, timer: str | None, slack: float, as_json: bool, **request: Any) -> None:
     """Check and time a table's rows again, after an upgrade. It exits 1 if one is wrong or has regressed."""
-    from tuner import backends, verify
-
-    chosen = backends.choose_device(device, timer)
     with display.progress() as watch:
-        verdicts = verify.run(verify.Request(slack=slack / 100, **request), chosen, watch)
-    rows = [
-        {"kernel": each.row.kernel, "device": each.row.device, "shape": each.row.shape, "status": each.status}
-        | {"reason": each.reason, "us": each.us, "table_us": each.row.us, "default_us": each.default_us}
-        for each in verdicts
-    ]
+        verdicts = api.verify(
+            kernel=request.pop("kernels"), device=device, timer=timer, slack=slack, progress=watch, **request
+        )
+    rows, timing = [each.to_dict() for each in verdicts], verdicts[0].timing
     if as_json:
-        display.print_json({"timing": chosen.timing, "results": rows})
+        display.print_json({"timing": timing, "results": rows})
     else:
         display.print_verdicts(rows)
-        if chosen.timing == "interpreter":
+        if timing == "interpreter":
             click.echo(results.INTERPRETER_NOTE)
     mend = "`tuner export --out FILE` writes the mended table" if request["retune"] else "--retune searches them again"
     if failed := sum(each.failed for each in verdicts):

@@ -13,11 +13,11 @@ from pathlib import Path
 from tuner import backends, templates
 from tuner.backends.base import TIMERS, Device
 from tuner.backends.intel import device as xpu
+from tuner.benchmark.local import LocalSession, open_session
+from tuner.benchmark.process import RestartingWorker
 from tuner.doctor.report import StageResult
 from tuner.doctor.worker import DeviceChecks
 from tuner.errors import BadInput, NoDevice, TunerError, describe_error
-from tuner.measure.bench import Bench, alone
-from tuner.measure.station import Station
 from tuner.search import space
 from tuner.workloads import shapes
 from tuner_db import Outcome, summarize_error
@@ -92,9 +92,9 @@ class Doctor:
         self._size = _SIZES[self._device.timing]
         self._shape_text = f"m={self._size},n={self._size},k={self._size},dtype=fp16"
         environment = self._device.environment() | self._environment
-        self._worker = Station(functools.partial(DeviceChecks, self._device), environment)
+        self._worker = RestartingWorker(functools.partial(DeviceChecks, self._device), environment)
         self._stack.callback(self._worker.close)
-        return self._worker.ask("driver", timeout_s=_TIMEOUT_S)
+        return self._worker.call(lambda worker: worker.driver(), _TIMEOUT_S)
 
     def ocloc(self) -> str:
         if not isinstance(self._device, xpu.XpuDevice):
@@ -112,7 +112,7 @@ class Doctor:
         if self._device.timing == "interpreter":
             raise _Skipped("the interpreter compiles nothing")
         bench, before = self._bench, self._cached_kernels()
-        outcome = bench.builds.build(self._shape, self._default)
+        outcome = bench.compile_cache.compile(self._shape, self._default)
         if outcome is None:
             # The pool keeps no compiler errors, since the timing worker meets them again.
             raise TunerError("the pool could not compile the default GEMM config")
@@ -161,14 +161,14 @@ class Doctor:
         return "a search of two configs gave a table, whose row was checked on other shapes"
 
     def lookup(self) -> str:
-        return self._worker.ask("lookup", str(self._table), self._size, timeout_s=_TIMEOUT_S)
+        return self._worker.call(lambda worker: worker.lookup(str(self._table), self._size), _TIMEOUT_S)
 
     @functools.cached_property
-    def _bench(self) -> Bench:
+    def _bench(self) -> LocalSession:
         device = self._device
         if len(self._working_timers) == 1:
             device = backends.with_timer(device, self._working_timers[0])
-        bench = self._stack.enter_context(alone(_KERNEL, device, _TIMEOUT_S, 1, self._environment))
+        bench = self._stack.enter_context(open_session(_KERNEL, device, _TIMEOUT_S, 1, self._environment))
         template = templates.load(_KERNEL)
         self._shape = shapes.parse(template, self._shape_text)
         self._default = space.build(template, self._shape, bench.info.hardware, {}).default
@@ -177,10 +177,10 @@ class Doctor:
     def _on_gpu(self, method: str, *args: object) -> str:
         if self._device.timing == "interpreter":
             raise _Skipped("the interpreter has no use for it")
-        return self._worker.ask(method, *args, timeout_s=_TIMEOUT_S)
+        return self._worker.call(lambda worker: getattr(worker, method)(*args), _TIMEOUT_S)
 
     def _trial(self, config: Config) -> Outcome:
-        return _require_ok(self._bench.track(self._shape, seed=0).submit(config).result())
+        return _require_ok(self._bench.benchmarker(self._shape, seed=0).submit(config).result())
 
     def _cached_kernels(self) -> set[Path]:
         """Returns the metadata file of each compiled kernel in Triton's cache."""

@@ -1,7 +1,5 @@
 """The stages that touch the device. They run in a child process, since a broken driver can crash or hang it."""
 
-from collections.abc import Callable
-
 import torch
 import triton
 
@@ -18,7 +16,7 @@ from tuner_kernels.backends import hardware_of
 class DeviceChecks:
     """Each method returns a line that describes what it found, or raises."""
 
-    def __init__(self, device: Device, report: Callable[[str], None]) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
 
     def driver(self) -> str:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from tuner import templates
 from tuner.backends import choose_target
 from tuner.backends.base import USAGE_FIELDS
-from tuner.measure.pool import Pool, room_for_workers
+from tuner.benchmark.compile_pool import CompilePool, max_workers
 from tuner.screen.screener import Screener
 from tuner.search import space
 from tuner.workloads import shapes
-from tuner_db import Outcome, Screened, Screening, Store, canonical
+from tuner_db import Screened, Screening, Store, canonical
 from tuner_kernels.template import Config
 
 log = logging.getLogger(__name__)
@@ -41,10 +41,10 @@ def run(request: Request, progress: Callable[[int, int], None]) -> list[Screened
         "Compiling for %s with %s. Nothing runs, and these are not times.", target.hardware.name, target.compiler
     )
 
-    workers = min(room_for_workers(spare_cores=0), len(configs))
+    workers = min(max_workers(reserved_cores=0), len(configs))
     make_server = functools.partial(Screener, request.kernel, shape, target)
-    with Store(request.db, create=True) as store, Pool(make_server, {"TRITON_INTERPRET": "0"}, workers) as pool:
-        version = pool.ask("version")
+    with Store(request.db, create=True) as store, CompilePool(make_server, {"TRITON_INTERPRET": "0"}, workers) as pool:
+        version = pool.call(lambda worker: worker.version())
         # A search looks screenings up by architecture, whichever card they were made for.
         arch = f"{target.hardware.backend}:{target.hardware.arch}"
         screening = Screening(template.name, version, arch, target.compiler, shape)
@@ -58,7 +58,7 @@ def run(request: Request, progress: Callable[[int, int], None]) -> list[Screened
         }
 
         def screen(config: Config) -> Screened:
-            outcome: Outcome = pool.attempt("screen", config, timeout_s=request.timeout_s)
+            outcome = pool.try_config(lambda worker: worker.screen(config), timeout_s=request.timeout_s)
             return Screened(config, outcome.kernel_metadata, outcome.message)
 
         futures = [pool.threads.submit(screen, config) for config in configs if canonical(config) not in known]

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -12,8 +11,8 @@ from triton.runtime.cache import triton_key
 from tuner import templates
 from tuner.backends.base import Target, Usage
 from tuner.backends.triton_hooks import intercepted, main_launch
+from tuner.benchmark.compile_worker import meta_inputs, shared_memory_error
 from tuner.errors import BadInput, describe_error, describe_with_causes
-from tuner.measure.compiler import meta_inputs, over_limit
 from tuner_db import Outcome
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config, Shape
@@ -21,7 +20,7 @@ from tuner_kernels.version import template_version
 
 
 class Screener:
-    def __init__(self, kernel: str, shape: Shape, target: Target, report: Callable[[str], None]) -> None:
+    def __init__(self, kernel: str, shape: Shape, target: Target) -> None:
         self._template, self._target = templates.load(kernel), target
         self._version = template_version(self._template, target.hardware.backend)
         try:
@@ -51,7 +50,7 @@ class Screener:
             return Outcome("invalid", "compile", describe_with_causes(error))
         if not built:
             return Outcome("invalid", "compile", "`launch` started no Triton kernel")
-        problem = over_limit(max(usage.shared for _, usage in built), self._target.hardware.shared_bytes)
+        problem = shared_memory_error(max(usage.shared for _, usage in built), self._target.hardware.shared_bytes)
         facts: Any = dataclasses.asdict(main_launch(built, config)[1])
         return Outcome(
             "invalid" if problem else "ok",

@@ -1,102 +1,185 @@
-"""One shape's search: propose, measure, store, and hold the final."""
+"""The search of one shape: choose a config, measure it, store the result, and at the end re-benchmark the best."""
 
-import dataclasses
+import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Protocol
 
-from tuner.backends.base import SHORT_KERNEL_US
-from tuner.search import final
-from tuner.search.agenda import Agenda, reached
-from tuner.search.budget import Budget
-from tuner.search.leads import Leads
-from tuner.search.space import SearchSpace
-from tuner_db import Outcome, Rebenchmark, Store, Study
+import numpy as np
+
+from tuner.benchmark.interface import Benchmarker
+from tuner.search import rebenchmark
+from tuner.search.options import Budget, Progress
+from tuner.search.samplers import make_proposer
+from tuner.search.space import SearchSpace, within
+from tuner.search.stopping import EarlyStopping, already_converged
+from tuner.search.warm_start import WarmStart
+from tuner_db import Outcome, Store, Study, canonical
 from tuner_kernels.template import Config
 
-
-class Track(final.Racetrack, Protocol):
-    best_us: float
-
-    @property
-    def width(self) -> int:
-        """How many trials to keep in flight."""
-
-    def built(self) -> Sequence[Config]:
-        """The configs that were compiled before this search asked for them."""
-
-    def submit(self, config: Config) -> Future[Outcome]: ...
-
-    def abandon(self) -> None: ...
+# One precompiled config is timed while the next waits. More would be chosen before their results are known.
+_MAX_PRECOMPILED_IN_FLIGHT = 2
+_INITIAL_PROPOSALS = 12
+# An XPU timer that saw no Triton kernel stored this against correct configs, and such databases still exist.
+_OLD_XPU_TIMER_ERROR = "RuntimeError: the device keeps giving times that are missing or not positive"
 
 
-# Told after each trial: how many have ended, how many there will be at most, and the best time so far.
-Progress = Callable[[int, int, float], None]
-
-
-def search(
-    store: Store, study_id: int, space: SearchSpace, track: Track, budget: Budget, leads: Leads,
+def search_shape(
+    store: Store,
+    study_id: int,
+    space: SearchSpace,
+    benchmarker: Benchmarker,
+    budget: Budget,
+    warm_start: WarmStart,
     progress: Progress = lambda *_: None,
-) -> int:  # fmt: skip
-    """Resumes the study, and returns how many configs it measured."""
-    agenda = Agenda(space, store.study(study_id), budget, leads)
-    track.best_us = min((trial.outcome.us or math.inf for trial in agenda.kept), default=math.inf)
-    flying: dict[Future[Outcome], Config] = {}
+) -> int:
+    """Search a study's shape, going on from its stored trials. Return how many configs were measured."""
+    trials = TrialQueue(space, store.study(study_id), budget, warm_start)
+    pending: dict[Future[Outcome], Config] = {}
     measured = 0
-    # Even with no time left a search needs its default, or there would be nothing to compare with.
-    urgent = agenda.owes_default
+    # Even with no time left the default must be measured, or there would be nothing to compare with.
+    needs_default = trials.default_unmeasured
     while True:
-        end = budget.deadline
-        while len(flying) < track.width and (time.monotonic() < end or (urgent and not flying)):
-            if (config := agenda.next(track.built())) is None:
+        deadline = budget.deadline
+        while len(pending) < benchmarker.max_in_flight and (
+            time.monotonic() < deadline or (needs_default and not pending)
+        ):
+            if (config := trials.next(benchmarker.precompiled())) is None:
                 # One slow compile must not hold up a search that has a result.
-                if budget.effort and track.best_us < math.inf and agenda.content:
-                    end = min(end, time.monotonic() + budget.effort.patience_s)
+                if budget.effort and trials.best_us < math.inf and trials.converged:
+                    deadline = min(deadline, time.monotonic() + budget.effort.patience_s)
                 break
-            flying[track.submit(config)] = config
-        left_s = None if urgent or end == math.inf else max(end - time.monotonic(), 0)
-        if not (done := wait(flying, left_s, FIRST_COMPLETED).done):
+            pending[benchmarker.submit(config, trials.best_us)] = config
+        timeout_s = None if needs_default or deadline == math.inf else max(deadline - time.monotonic(), 0)
+        if not (done := wait(pending, timeout_s, FIRST_COMPLETED).done):
             break
         for future in done:
-            config, outcome = flying.pop(future), future.result()
-            store.record(study_id, config, outcome, retried=config in agenda.retries)
-            agenda.tell(config, outcome.us)
-            track.best_us = min(track.best_us, outcome.us or math.inf)
-            urgent &= config != space.default
+            config, outcome = pending.pop(future), future.result()
+            store.record(study_id, config, outcome, retried=config in trials.retries)
+            trials.tell(config, outcome.us)
+            needs_default &= config != space.default
             measured += 1
-            progress(measured, measured + len(flying) + agenda.left, track.best_us)
-    track.abandon()
-    if measured and (flying or agenda.left):
-        progress(measured, measured, track.best_us)
-    _conclude(store, store.study(study_id), space, track, budget)
+            progress(measured, measured + len(pending) + trials.remaining, trials.best_us)
+    benchmarker.cancel_pending()
+    if measured and (pending or trials.remaining):
+        progress(measured, measured, trials.best_us)
+    rebenchmark.choose_winner(store, store.study(study_id), space, benchmarker, budget, trials.best_us)
     return measured
 
 
-def _conclude(store: Store, study: Study, space: SearchSpace, track: Track, budget: Budget) -> None:
-    held, effort = study.rebenchmark, budget.effort
-    reach = held.coverage if held else None
-    cut_short = time.monotonic() >= budget.deadline or len(study.trials) >= budget.trials
-    if effort and not (cut_short or reached(study, space, budget)):
-        reach = {"effort": effort.name, "knobs": space.knobs}
-    if held and _settled(study, space):
-        if reach != held.coverage:
-            store.record_rebenchmark(study.id, dataclasses.replace(held, coverage=reach))
-        return
-    entrants = [trial for trial in study.trials if space.allows(trial.config)]
-    most = effort.finalists if effort and track.best_us > SHORT_KERNEL_US else final.MOST_ENTRANTS
-    if finalists := final.hold(track, entrants, space.default, lambda *trial: store.record(study.id, *trial), most):
-        store.record_rebenchmark(study.id, Rebenchmark(finalists, space.default, study.trials[-1].finished_at, reach))
+class TrialQueue:
+    """Decides which config is measured next.
+
+    The default comes first, then retries, earlier winners and the template's picks. After those the sampler proposes,
+    from precompiled configs before ones that need a compile.
+    """
+
+    def __init__(self, space: SearchSpace, study: Study, budget: Budget, warm_start: WarmStart) -> None:
+        stored, candidates = study.trials, space.candidates
+        due = [trial.config for trial in stored if _needs_retry(trial.outcome, budget)]
+        self.retries = [config for config in due if config == space.default or within(space.knobs, config)]
+        kept = [trial for trial in stored if trial.config not in self.retries]
+        self.default_unmeasured = all(trial.config != space.default for trial in kept)
+        self.best_us = min((trial.outcome.us or math.inf for trial in kept), default=math.inf)
+
+        seed = (budget.seed + len(stored)) % 2**32
+        self._proposer = make_proposer(candidates, seed, budget.sampler, warm_start.observations)
+        for trial in kept:
+            self._proposer.tell(trial.config, trial.outcome.us)
+
+        known = {canonical(trial.config) for trial in stored}
+        seeds = [config for config in _seed_configs(space, warm_start.winners) if canonical(config) not in known]
+        untried = len(seeds) + int(np.count_nonzero(self._proposer.untried & ~candidates.mask(seeds + self.retries)))
+        finished = already_converged(study, space, budget) and not self.retries
+        new_trials = int(max(0 if finished else min(budget.trials - len(stored), untried), space.default in seeds))
+        self._queued = sorted(self.retries + seeds[:new_trials], key=lambda config: config != space.default)
+        self._proposals_left = new_trials - len(seeds[:new_trials])
+
+        self._spill_free, self._last = candidates.mask(warm_start.spill_free), candidates.mask(warm_start.last)
+        # The first half of the proposals go to configs that did not spill in `tuner screen`.
+        self._spill_free_left = min(self._proposals_left, budget.effort.min_trials if budget.effort else math.inf) / 2
+        self._stopping = EarlyStopping(space, study, kept, budget, lambda: initial_configs(space, budget))
+        self._candidates = candidates
+        self._pending_precompiled: list[Config] = []
+        self._precompiled_count, self._precompiled_mask = 0, candidates.mask(())
+
+    @property
+    def remaining(self) -> int:
+        """The most trials that are still to be started, not counting precompiled ones."""
+        compiles = max(self._stopping.compiles_left - len(self._queued), 0)
+        return len(self._queued) + int(min(self._proposals_left, compiles))
+
+    @property
+    def converged(self) -> bool:
+        """Whether `next` returned None by early stopping, and not for lack of configs or while awaiting a result."""
+        return bool(self._proposals_left) and not (self._pending_precompiled or self.retries)
+
+    def next(self, precompiled: Sequence[Config]) -> Config | None:
+        """Return the next config to measure, or None if none is worth starting now."""
+        if self._queued:
+            self._proposer.mark_pending(config := self._queued.pop(0))
+        elif self._proposals_left and (proposal := self._propose(precompiled)) is not None:
+            config = proposal
+            self._proposals_left -= 1
+            self._spill_free_left -= 1
+        else:
+            return None
+        if not (needs_compile := config not in precompiled):
+            self._pending_precompiled.append(config)
+        self._stopping.count_trial(needs_compile)
+        return config
+
+    def tell(self, config: Config, us: float | None) -> None:
+        """Record a trial's time, which is None if it failed."""
+        self._proposer.tell(config, us)
+        self.best_us = min(self.best_us, us or math.inf)
+        if config in self._pending_precompiled:
+            self._pending_precompiled.remove(config)
+
+    def _propose(self, precompiled: Sequence[Config]) -> Config | None:
+        if precompiled and self._proposer.follows_masks:
+            if len(self._pending_precompiled) >= _MAX_PRECOMPILED_IN_FLIGHT:
+                return None
+            # There may be thousands, and they seldom change between two proposals.
+            if len(precompiled) != self._precompiled_count:
+                self._precompiled_count, self._precompiled_mask = len(precompiled), self._candidates.mask(precompiled)
+            config = self._proposer.ask(self._precompiled_mask, self._stopping.precompiled_threshold)
+            if config is not None or self._pending_precompiled:
+                return config
+        if self._stopping.compiles_left <= 0:
+            return None
+        untried = self._proposer.untried
+        preferred = [self._spill_free] * (self._spill_free_left > 0) + [~self._last]
+        among = next((mask for mask in preferred if (mask & untried).any()), untried)
+        # A search with no correct config yet never stops early.
+        threshold = self._stopping.compile_threshold(precompiled) if self.best_us < math.inf else -math.inf
+        return self._proposer.ask(among, threshold)
 
 
-def _settled(study: Study, space: SearchSpace) -> bool:
-    """Whether the stored final has seen every correct trial and this default, and its winner still stands."""
-    held, best = study.rebenchmark, study.best
-    if not (held and best and held.default == space.default and space.allows(best.config)):
-        return False
-    correct = [trial for trial in study.trials if trial.outcome.us]
-    # A merge brings in trials that ended before this final, and that it never saw.
-    fastest = min((t for t in correct if space.allows(t.config)), key=lambda trial: trial.outcome.us or math.inf)
-    raced = any(finalist.config == fastest.config for finalist in held.finalists)
-    return raced and all(trial.finished_at <= held.seen_until for trial in correct)
+def initial_configs(space: SearchSpace, budget: Budget) -> list[Config]:
+    """Return the configs that a search of this space is likely to try first, before it has any result."""
+    # A user's sampler may keep state, so it is not asked here.
+    sampler = budget.sampler if isinstance(budget.sampler, str) else "guided"
+    proposer, seeds = make_proposer(space.candidates, budget.seed, sampler), _seed_configs(space, [])
+    for config in seeds:
+        proposer.mark_pending(config)
+    proposals = (proposer.ask(proposer.untried) for _ in range(_INITIAL_PROPOSALS))
+    configs = itertools.chain(seeds, (config for config in proposals if config is not None))
+    return list(itertools.islice(configs, int(min(budget.trials, len(seeds) + _INITIAL_PROPOSALS))))
+
+
+def _seed_configs(space: SearchSpace, winners: Sequence[Config]) -> list[Config]:
+    """Return the default, the earlier winners that are legal here, and the template's picks, without repeats."""
+    usable = [config for config in winners if within(space.knobs, config) and space.allows(config)]
+    return list({canonical(config): config for config in (space.default, *usable, *space.picks)}.values())
+
+
+def _needs_retry(outcome: Outcome, budget: Budget) -> bool:
+    if outcome.message == _OLD_XPU_TIMER_ERROR:
+        return True
+    if outcome.status == "timeout" and (outcome.timeout_s or 0) < budget.timeout_s:
+        return True
+    if outcome.kernel_metadata.get("check", budget.check_version) != budget.check_version:
+        return True
+    return budget.retry == "all" or (budget.retry == "failed" and outcome.status != "ok")

@@ -1,4 +1,4 @@
-"""The configs that a search may try."""
+"""A shape's search space: the knobs' values on a device, and which of their combinations are legal."""
 
 import contextlib
 import functools
@@ -7,33 +7,94 @@ import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
 
 from tuner.errors import BadInput, describe_error, unknown_name
-from tuner.search.candidates import Candidates
 from tuner_kernels import Hardware, Template
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config, Shape, Value
 
 # A larger space is searched through a random sample of this size.
-MOST_CONFIGS = 200_000
+MAX_CONFIGS = 200_000
 
 _WORDS: dict[str, Value] = {"true": True, "false": False, "none": None}
 
 
+Point = tuple[int, ...]  # a config, as the index of each knob's value
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """A space's legal configs as arrays, one row each, which is how samplers read them."""
+
+    knobs: dict[str, list[Value]]
+    points: np.ndarray  # [configs, knobs]
+    costs: np.ndarray  # the cost model's estimates, or all ones
+
+    @classmethod
+    def of(cls, knobs: dict[str, list[Value]], configs: Sequence[Config], costs: Sequence[float]) -> Self:
+        """Build the arrays from configs and their estimated costs."""
+        # Stored knob by knob, which is how samplers read them.
+        points = np.empty((len(configs), len(knobs)), dtype=np.intp, order="F")
+        for column, (name, values) in zip(points.T, knobs.items(), strict=True):
+            indices = {value: index for index, value in enumerate(values)}
+            column[:] = [indices[config[name]] for config in configs]
+        return cls(knobs, points, np.array(costs))
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    @functools.cached_property
+    def has_cost_model(self) -> bool:
+        """Whether there is a cost model that tells these configs apart."""
+        return bool(self.costs.min() < self.costs.max())
+
+    def config(self, point: Iterable[int]) -> Config:
+        """Return the config at a point."""
+        return {name: values[index] for (name, values), index in zip(self.knobs.items(), point, strict=True)}
+
+    def point(self, config: Config) -> Point | None:
+        """Return a config's point, or None if it has other knobs or values."""
+        if config.keys() != self.knobs.keys():
+            return None
+        try:
+            return tuple(values.index(config[name]) for name, values in self.knobs.items())
+        except ValueError:
+            return None
+
+    def row(self, point: Point | None) -> int | None:
+        """Return a point's row, or None if it is not legal."""
+        return self._rows.get(point)
+
+    def mask(self, configs: Iterable[Config]) -> np.ndarray:
+        """Return a boolean array that is true in the rows of these configs."""
+        mask = np.zeros(len(self), dtype=bool)
+        mask[[row for config in configs if (row := self.row(self.point(config))) is not None]] = True
+        return mask
+
+    @functools.cached_property
+    def _rows(self) -> dict[Point | None, int]:
+        return {tuple(point): row for row, point in enumerate(self.points.tolist())}
+
+
 @dataclass(frozen=True)
 class SearchSpace:
+    """The configs that a search of one shape on one device may try."""
+
     knobs: dict[str, list[Value]]
     default: Config
     picks: list[Config]  # legal, and worth trying first
-    sampled: bool
+    sampled: bool  # whether it is too large to list in full
     allows: Callable[[Config], bool]  # also for stored configs outside today's values
     cost: Callable[[Config, Shape], float]  # for any shape
-    # Takes up to a second, so it waits until the shape's turn, or runs in a worker.
-    survey: Callable[[], Candidates]
+    # This takes up to a second, so it is put off until the shape is searched, or done in a worker.
+    list_candidates: Callable[[], Candidates]
 
     @functools.cached_property
     def candidates(self) -> Candidates:
-        return self.survey()
+        return self.list_candidates()
 
     @property
     def legal(self) -> list[Config]:
@@ -41,39 +102,43 @@ class SearchSpace:
 
 
 def build(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> SearchSpace:
-    """`settings` replaces the values of some knobs, as `--set` spells them."""
-    with _blamed(template):
+    """Build a template's space for a shape and a device. `settings` replaces some knobs' values, as `--set` does."""
+    with _wrap_template_error(template):
         return _build(template, shape, hardware, settings)
 
 
-def survey(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> Candidates:
-    return build(template, shape, hardware, settings).survey()
+def list_candidates(
+    template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]
+) -> Candidates:
+    """Build a space and list its legal configs, in a form that a worker can send back."""
+    return build(template, shape, hardware, settings).list_candidates()
 
 
 def cost_of(template: Template, hardware: Hardware, config: Config, shape: Shape) -> float:
+    """Return the cost model's estimate for a config, or 1 if the template has no cost model."""
     try:
         estimate = float(template.cost(config, shape, hardware)) if template.cost else 1.0
     except Exception as error:
-        raise BadInput(f"`cost` of template {template.name} failed ({describe_error(error)}): mend it") from error
+        raise BadInput(f"`cost` of template {template.name} failed ({describe_error(error)}): fix it") from error
     if not estimate > 0:
         raise BadInput(f"`cost` of template {template.name} gives {estimate} for {config}: make it positive")
     return estimate
 
 
 @contextlib.contextmanager
-def _blamed(template: Template) -> Iterator[None]:
+def _wrap_template_error(template: Template) -> Iterator[None]:
     try:
         yield
     except BadInput:
         raise
     except Exception as error:
         raise BadInput(
-            f"the space of template {template.name} cannot be built ({describe_error(error)}): mend it"
+            f"the space of template {template.name} cannot be built ({describe_error(error)}): fix it"
         ) from error
 
 
 def parse_value(knob: str, text: str, like: Iterable[Value]) -> Value:
-    """Text as a value of the kind that the knob already has."""
+    """Convert a knob's value from text, to the type of its existing values `like`."""
     like = list(like)
     for value in like:
         if str(value).lower() == text.lower():
@@ -94,7 +159,7 @@ def parse_value(knob: str, text: str, like: Iterable[Value]) -> Value:
 
 def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> SearchSpace:
     knobs = {name: list(values) for name, values in template.space_for(shape, hardware).items()}
-    default = stored(template.default_for(shape, hardware), hardware)
+    default = normalize(template.default_for(shape, hardware), hardware)
     if not hardware.grf_modes:
         knobs.pop(launch_options.GRF_MODE, None)
     if missing := knobs.keys() - default.keys():
@@ -110,7 +175,7 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
             list(texts) if name == launch_options.GRF_MODE else [parse_value(name, text, knobs[name]) for text in texts]
         )
     for name, values in knobs.items():
-        values = [stored({name: value}, hardware)[name] for value in values]
+        values = [normalize({name: value}, hardware)[name] for value in values]
         if not values or not all(isinstance(value, Value) for value in (*values, default[name])):
             raise BadInput(f"knob {name} of template {template.name} needs a list of numbers, strings, bools or None")
         knobs[name] = ordered(values)
@@ -122,15 +187,15 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
             and template.allows(config, shape, hardware)
         )
 
-    sampled = math.prod(map(len, knobs.values())) > MOST_CONFIGS
+    sampled = math.prod(map(len, knobs.values())) > MAX_CONFIGS
     cost = functools.partial(cost_of, template, hardware)
 
     def legal() -> Iterator[Config]:
         rows = _sample(list(knobs.values())) if sampled else itertools.product(*knobs.values())
         return filter(allowed, (dict(zip(knobs, row, strict=True)) for row in rows))
 
-    def survey() -> Candidates:
-        with _blamed(template):
+    def list_candidates() -> Candidates:
+        with _wrap_template_error(template):
             configs = list(legal())
         return Candidates.of(knobs, configs, [cost(config, shape) for config in configs])
 
@@ -138,16 +203,20 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
         raise BadInput(f"no config of {template.name} is legal for this shape on {hardware.name}: widen it with --set")
     if not allowed(default):
         raise BadInput(f"the default of template {template.name} is not legal for this shape: make it one that is")
-    picks = [default | stored(pick, hardware) for pick in (template.picks(shape, hardware) if template.picks else ())]
+    picks = [
+        default | normalize(pick, hardware) for pick in (template.picks(shape, hardware) if template.picks else ())
+    ]
     picks = [pick for pick in picks if within(knobs, pick) and allowed(pick)]
-    return SearchSpace(knobs, {name: default[name] for name in knobs}, picks, sampled, allowed, cost, survey)
+    return SearchSpace(knobs, {name: default[name] for name in knobs}, picks, sampled, allowed, cost, list_candidates)
 
 
 def within(knobs: Mapping[str, Sequence[Value]], config: Config) -> bool:
+    """Return whether a config has exactly these knobs, each at one of its listed values."""
     return config.keys() == knobs.keys() and all(config[name] in values for name, values in knobs.items())
 
 
-def stored(config: Config, hardware: Hardware) -> Config:
+def normalize(config: Config, hardware: Hardware) -> Config:
+    """Return a config with its launch options in their stored form, and without those that the device lacks."""
     try:
         return launch_options.normalize(config, hardware)
     except ValueError as error:
@@ -155,11 +224,12 @@ def stored(config: Config, hardware: Hardware) -> Config:
 
 
 def ordered(values: list[Value]) -> list[Value]:
+    """Return a knob's distinct values: the numbers in ascending order, and then the others."""
     unique = list(dict.fromkeys(values))
     numbers = [value for value in unique if isinstance(value, int | float)]
     return [*sorted(numbers), *(value for value in unique if not isinstance(value, int | float))]
 
 
 def _sample(values: list[list[Value]]) -> Iterable[tuple[Value, ...]]:
-    chance = random.Random(0)
-    return dict.fromkeys(zip(*(chance.choices(options, k=MOST_CONFIGS) for options in values), strict=True))
+    rng = random.Random(0)
+    return dict.fromkeys(zip(*(rng.choices(options, k=MAX_CONFIGS) for options in values), strict=True))

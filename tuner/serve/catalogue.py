@@ -5,8 +5,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tuner.benchmark.process import START_TIMEOUT_S, ChildProcess, WorkerLost
 from tuner.errors import BadInput, TunerError
-from tuner.measure.worker import START_TIMEOUT_S, Worker, WorkerLost
 from tuner.serve.machine import Site, probe
 
 _READ_TIMEOUT_S = 30
@@ -16,7 +16,7 @@ class Catalogue:
     def __init__(self, registered: Sequence[str], site: Site) -> None:
         self._registered = registered
         self._lock = threading.RLock()
-        self._worker = Worker(functools.partial(_reader, registered, {}), {})
+        self._worker = ChildProcess(functools.partial(_reader, registered, {}), {})
         try:
             self.machine = probe(site)
             self.specs: dict[str, str] = self._ask("open")
@@ -51,14 +51,14 @@ class Catalogue:
     def _ask(self, method: str, *args: Any) -> Any:
         with self._lock:
             if self._worker.closed:
-                self._worker = Worker(functools.partial(_reader, self._registered, self.specs), {})
+                self._worker = ChildProcess(functools.partial(_reader, self._registered, self.specs), {})
                 try:
-                    self.specs = self._worker.call("open", timeout_s=START_TIMEOUT_S, phase="start-up")
+                    self.specs = self._worker.proxy(START_TIMEOUT_S, "start-up").open()
                 except (TunerError, WorkerLost) as error:
                     self._worker.close()
                     raise TunerError(f"the server cannot load its templates: {error}") from error
             try:
-                return self._worker.call(method, *args, timeout_s=_READ_TIMEOUT_S, phase="reading")
+                return getattr(self._worker.proxy(_READ_TIMEOUT_S, "reading"), method)(*args)
             except WorkerLost as error:
                 if error.timed_out:
                     raise BadInput(
@@ -67,7 +67,7 @@ class Catalogue:
                 raise TunerError(f"the request could not be read, so send it again: {error}") from error
 
 
-def _reader(registered: Sequence[str], offered: Mapping[str, str], report: object) -> Any:
+def _reader(registered: Sequence[str], offered: Mapping[str, str]) -> Any:
     from tuner.serve.reader import Reader
 
     return Reader(registered, offered)

@@ -5,7 +5,7 @@ import pickle
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tuner.measure.worker import START_TIMEOUT_S, Worker
+from tuner.benchmark.process import START_TIMEOUT_S, ChildProcess
 
 
 class Site(NamedTuple):
@@ -34,21 +34,18 @@ class Machine:
 
 def probe(site: Site) -> Machine:
     # In a child that ends at once, since Ray kills a process that has lost its cluster.
-    with contextlib.closing(Worker(_Probe, {})) as worker:
-        return worker.call("describe", site, timeout_s=START_TIMEOUT_S, phase="start-up")
+    with contextlib.closing(ChildProcess(_Probe, {})) as worker:
+        return worker.proxy(START_TIMEOUT_S, "start-up").describe(site)
 
 
 class _Probe:
-    def __init__(self, report: object) -> None:
-        pass
-
     def describe(self, site: Site) -> Machine:
-        from tuner import fleet
+        from tuner.search.scheduler import choose_executor
         from tuner_kernels.registry import TEMPLATES
 
         # A bench needs a template to start, and any will do.
         kernel = next(iter(TEMPLATES))
-        with fleet.choose(*site).seats(kernel, START_TIMEOUT_S, shapes=1, trials=0) as groups, groups[0][0] as seat:
+        with choose_executor(*site).sessions(kernel, START_TIMEOUT_S, 1, 0) as groups, groups[0][0] as seat:
             setup, hardware = seat.setup, seat.info.hardware
         return Machine(
             kind={"hip": "cuda"}.get(hardware.backend, hardware.backend),

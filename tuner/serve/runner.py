@@ -7,8 +7,8 @@ import threading
 import time
 from typing import Any
 
+from tuner.benchmark.process import ChildProcess, WorkerLost
 from tuner.errors import TunerError, describe_error
-from tuner.measure.worker import Worker, WorkerLost
 from tuner.serve.catalogue import Catalogue
 from tuner.serve.machine import Site
 from tuner.serve.turn import Turn
@@ -29,7 +29,7 @@ class Runner:
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._wake = threading.Event()
         self._stopping = False
-        self._running: tuple[int, Worker] | None = None
+        self._running: tuple[int, ChildProcess[Turn]] | None = None
         # When each beat was first seen. Silence is timed here, because the hosts' clocks may disagree.
         self._seen: dict[tuple[int, int, int], float] = {}
 
@@ -86,13 +86,13 @@ class Runner:
 
     def _ending(self, job: Job) -> dict[str, Any] | None:
         """None if the job was interrupted through no fault of its own."""
-        worker = Worker(functools.partial(Turn, self._db, job, LEASE_S), {})
+        worker = ChildProcess(functools.partial(Turn, self._db, job, LEASE_S), {})
         self._running = job.id, worker
         try:
             versions = self._catalogue.versions(job.kernels)
             if self._stopping:
                 return None
-            ending = worker.call("run", self._site, self._catalogue.specs, timeout_s=LONGEST_S, phase="search")
+            ending = worker.proxy(LONGEST_S, "search").run(self._site, self._catalogue.specs)
             return ending | {"versions": versions}
         except (TunerError, WorkerLost) as error:
             fenced = isinstance(error, WorkerLost) and error.signal == signal.SIGALRM

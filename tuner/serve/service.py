@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tuner import results
+from tuner.benchmark.process import ChildProcess, WorkerLost
 from tuner.errors import BadInput, TunerError
-from tuner.measure.worker import Worker, WorkerLost
 from tuner.serve import answers, limits
 from tuner.serve.catalogue import Catalogue
 from tuner.serve.chores import Chores
@@ -33,7 +33,7 @@ class Service:
             self.runner = Runner(db, self.jobs, self.catalogue, site)
             stack.callback(self.runner.stop)
             self._opened = stack.pop_all()
-        self._chores: set[Worker] = set()
+        self._chores: set[ChildProcess[Chores]] = set()
         self._room = threading.Semaphore(_CHORES_AT_ONCE)
         self._closed = False
 
@@ -88,7 +88,7 @@ class Service:
         }
         if not latest:
             raise Refused(404, f"there is no current result for {name} {shape}: search it first")
-        return [results.as_json(latest[model]) for model in sorted(latest)]
+        return [results.SearchResult.of(latest[model]).to_dict() for model in sorted(latest)]
 
     def export(self, asked: dict[str, Any]) -> dict[str, Any]:
         machine, device = self.catalogue.machine, asked["device"].lower()
@@ -115,7 +115,9 @@ class Service:
         if any(study.stale or study.best is None for study in studies):
             return None
         defaults = [result["default"]["config"] for result in job.result["results"]]
-        answer = answers.of_search([(study, default, 0) for study, default in zip(studies, defaults, strict=True)])
+        answer = answers.of_search(
+            [results.SearchResult.of(study, default, 0) for study, default in zip(studies, defaults, strict=True)]
+        )
         return dataclasses.replace(job, updates={}, result=answer)
 
     def _check_device(self, wanted: str) -> None:
@@ -128,10 +130,10 @@ class Service:
         if not self._room.acquire(blocking=False):
             raise Refused(503, f"the server is building {_CHORES_AT_ONCE} tables or dashboards already: try again")
         try:
-            with contextlib.closing(Worker(functools.partial(Chores, self._db), {})) as worker:
+            with contextlib.closing(ChildProcess(functools.partial(Chores, self._db), {})) as worker:
                 self._chores.add(worker)
                 try:
-                    return worker.call(method, *args, timeout_s=LONGEST_S, phase=method)
+                    return getattr(worker.proxy(LONGEST_S), method)(*args)
                 finally:
                     self._chores.discard(worker)
         except WorkerLost as error:

@@ -21,7 +21,7 @@ _FENCE = 0.8
 
 
 class Turn:
-    def __init__(self, db: str, job: Job, lease_s: float, report: object) -> None:
+    def __init__(self, db: str, job: Job, lease_s: float) -> None:
         self._db, self._job, self._lease_s = db, job, lease_s
         self._jobs = JobQueue(Database(db, create=False))
         self._notes = answers.Notes()
@@ -41,8 +41,7 @@ class Turn:
                 self._beat()
 
     def _search(self, site: Site, specs: Mapping[str, str]) -> dict[str, Any]:
-        from tuner import fleet, templates
-        from tuner.search import job, plan
+        from tuner import api, templates
         from tuner.workloads.sources import Entry
 
         options, watch = dict(self._job.request), self._watch
@@ -52,15 +51,16 @@ class Turn:
         ]
         if options["time_s"]:
             options["time_s"] = max(options["time_s"] - self._job.spent_s, 1e-3)
-        requests = plan.requests_for(entries, db=self._db, **options)
+        for field, keyword in (("time_s", "time"), ("timeout_s", "timeout"), ("settings", "set")):
+            options[keyword] = options.pop(field)
         self._began = time.monotonic()
-        found = job.run_all(requests, fleet.choose(*site), watch)
-        counts = [result.measured for result in found]
+        found = api.search(shapes=entries, db=self._db, progress=watch, **site._asdict(), **options)
         if self._job.attempt > 1:
-            # The trials of earlier turns are this job's too.
+            # The trials of earlier attempts are this job's too.
             since = self._job.started_at or 0.0
             counts = [sum(trial.finished_at >= since for trial in result.study.trials) for result in found]
-        answer = answers.of_search([(r.study, r.default, count) for r, count in zip(found, counts, strict=True)])
+            found = [api.SearchResult.of(r.study, r.default.config, n) for r, n in zip(found, counts, strict=True)]
+        answer = answers.of_search(found)
         return answer | {"studies": [result.study.id for result in found]}
 
     def _watch(self, label: str) -> Callable[[int, int, float], None]:

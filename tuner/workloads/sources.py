@@ -1,14 +1,16 @@
 """Collects a command's shapes from `--shape`, `--shapes` and `--model`, and counts the repeats."""
 
 import logging
+import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tuner import templates
 from tuner.errors import BadInput
+from tuner.templates import TemplateSpec
 from tuner.workloads import hf_model, shape_file, shapes
 from tuner.workloads.input_file import InputFile
 from tuner_kernels import Template
@@ -24,22 +26,45 @@ CountedShape = tuple[Template, Shape, int]
 
 @dataclass(frozen=True)
 class Sources:
-    """Where a command's shapes come from. `texts` are the `--shape` values, and `files` are the `--shapes` files."""
+    """Where a search's shapes come from. `texts` are the `--shape` values, and `files` are the `--shapes` files."""
 
-    kernel: str | None = None
-    texts: Sequence[str] = ()
+    kernel: TemplateSpec | None = None
+    # From Python, a shape may also be a dict of keys, or an entry that has been gathered before.
+    texts: Sequence["str | Mapping[str, Any] | Entry"] = ()
     files: Sequence[Path] = ()
     model: str | None = None
     tp: int | None = None
     tokens: Sequence[int] | None = None
     context: int | None = None
 
+    @classmethod
+    def of(
+        cls,
+        kernel: str | Template | None,
+        given: Sequence[Any],
+        model: str | os.PathLike[str] | None = None,
+        tp: int | None = None,
+        tokens: Sequence[int] | None = None,
+        context: int | None = None,
+    ) -> Self:
+        """Build the sources from the arguments of `api.search`, whose `shapes` may mix shapes and files."""
+        texts, files = [], []
+        for each in given:
+            if isinstance(each, os.PathLike) or (isinstance(each, str) and "=" not in each and os.path.isfile(each)):
+                files.append(Path(each))
+            elif isinstance(each, str | Mapping | Entry):
+                texts.append(each)
+            else:
+                raise BadInput(f"shapes holds {each!r}: give each as a text, a dict or a path")
+        spec = None if kernel is None else templates.spec_of(kernel)
+        return cls(spec, texts, files, None if model is None else os.fspath(model), tp, tokens, context)
+
 
 @dataclass
 class Entry:
     """One distinct shape of one kernel, and how often the workload calls it."""
 
-    kernel: str  # as --kernel takes it
+    kernel: TemplateSpec
     template: Template
     shape: Shape
     count: int = 0
@@ -49,6 +74,7 @@ def gather(sources: Sources) -> list[Entry]:
     """Returns the distinct shapes in the order first seen, and logs what was skipped. Raises BadInput if none."""
     _check_options(sources)
     chosen = templates.load(sources.kernel) if sources.kernel else None
+    specs = {each.template.name: each.kernel for each in sources.texts if isinstance(each, Entry)}
     entries: dict[tuple[object, ...], Entry] = {}
     notes: list[str] = []
     for origin, template, shape, count in _read_all(sources, chosen, notes):
@@ -56,7 +82,7 @@ def gather(sources: Sources) -> list[Entry]:
         if key not in entries:
             if len(entries) == MAX_SHAPES:
                 raise BadInput(f"{origin} passes the limit of {MAX_SHAPES:,} distinct shapes: keep the commonest")
-            entries[key] = Entry(sources.kernel or template.name, template, shape)
+            entries[key] = Entry(sources.kernel or specs.get(template.name, template.name), template, shape)
         entries[key].count += count
     if not entries:
         raise BadInput("; ".join(notes) + ": there is nothing to tune, so give other shapes or another --kernel")
@@ -69,7 +95,7 @@ def gather(sources: Sources) -> list[Entry]:
 def _check_options(sources: Sources) -> None:
     if not (sources.texts or sources.files or sources.model):
         raise BadInput("no shapes are given: add --shape, --shapes FILE or --model")
-    if sources.texts and not sources.kernel:
+    if not (sources.kernel or all(isinstance(each, Entry) for each in sources.texts)):
         raise BadInput("--shape does not say which kernel it is for: add --kernel")
     for name in ("tp", "tokens", "context"):
         if getattr(sources, name) and not sources.model:
@@ -91,8 +117,12 @@ def _read_all(
     sources: Sources, chosen: Template | None, notes: list[str]
 ) -> Iterator[tuple[str, Template, Shape, int]]:
     """Yields every shape of every source, with the source's name for messages, its template and its count."""
-    if chosen:
-        yield from (("--shape", chosen, shapes.parse(chosen, text), 1) for text in sources.texts)
+    for given in sources.texts:
+        if isinstance(given, Entry):
+            yield "--shape", given.template, given.shape, given.count
+        elif chosen:
+            shape = shapes.parse(chosen, given) if isinstance(given, str) else shapes.complete(chosen, given)
+            yield "--shape", chosen, shape, 1
     for path in sources.files:
         file, empty = InputFile(path), True
         rows = shape_file.read(file, chosen)

@@ -12,7 +12,7 @@ from tuner.backends import probe
 from tuner.backends.base import Call, DeviceInfo
 from tuner.backends.gpu_timer import GpuTimer
 from tuner.errors import TunerError, describe_error, describe_with_causes
-from tuner_db import summarize_error
+from tuner_db import KernelMetadata, summarize_error
 from tuner_kernels.backends import hardware_of
 
 # With this on, Triton runs ocloc as it compiles. Otherwise the driver makes native code at load, one kernel at a time.
@@ -76,7 +76,7 @@ class XpuDevice:
     def time(self, call: Call, count: int, reset: Call) -> list[float]:
         return self.gpu_timer.time(call, count, reset)
 
-    def kernel_metadata(self, kernel: Any) -> dict[str, Any]:
+    def kernel_metadata(self, kernel: Any) -> KernelMetadata:
         # `n_regs` only echoes the build flag, and up to Triton 3.8 is 0 for 512. With no flag the driver uses 128.
         flag = _GRF_FLAG.search(kernel.metadata.build_flags)
         regs = int(flag[1]) if flag else kernel.n_regs or 128

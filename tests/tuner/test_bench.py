@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+from tests.support import ROOT, tuner
+from tests.tuner import fake_xpu
+from tuner import bench
+from tuner.benchmark.interface import PeakRates
+from tuner.benchmark.local import LocalSession
+from tuner.cli import display
+from tuner_kernels import Template
+
+
+def working(us):
+    return lambda: fake_xpu.CARD.work(us)
+
+
+def missing():
+    raise RuntimeError("no such backend")
+
+
+def launch(config, x):
+    fake_xpu.CARD.work(x.numel() * config["COST"])
+    return x + 1
+
+
+compared = Template(
+    name="compared",
+    shape={"n": int},
+    space={"COST": [1, 2]},
+    default={"COST": 2},
+    inputs=lambda shape, device: (torch.ones(shape["n"], device=device),),
+    launch=launch,
+    reference=lambda x: x + 1,
+    flops=lambda shape: 1e6 * shape["n"] ** 2,
+    bytes=lambda shape: 1e5 * shape["n"],
+    peers=lambda x: {
+        "Peer/slow": working(90),
+        "Peer/fast": working(20),
+        "Rare": missing if len(x) > 10 else working(5),
+    },
+)
+
+
+def test_winners_are_compared_with_each_peer_at_its_best(tmp_path, monkeypatch, caplog, capsys):
+    monkeypatch.setenv("SCRIPTED_DRIVER", "1")
+    monkeypatch.setattr("tuner.benchmark.local.max_workers", lambda reserved_cores: 0)
+    monkeypatch.setattr(bench, "suites", lambda: {"own": (f"{ROOT}/tests/tuner/test_bench.py:compared", ["10", "40"])})
+    monkeypatch.setattr(LocalSession, "measure_peak_rates", lambda _: PeakRates(tflops=80, gb_per_s=400))
+
+    found = bench.run("own", fake_xpu.ScriptedXpu(0), lambda label: lambda *_: None, db=str(tmp_path / "t.db"))
+
+    small, large = found["results"]
+    assert (small["us"], small["bound"], small["share_of_ceiling"]) == (10, "memory", 0.25)
+    assert (large["tflops"], large["bound"], large["share_of_ceiling"]) == (40, "compute", 0.5)
+    assert small["peers"] == {"Peer": {"us": 20, "ratio": 2}, "Rare": {"us": 5, "ratio": 0.5}}
+    assert found["geomean"] == {"Peer": pytest.approx(1)}
+    assert "Rare did not run on compared n=40: RuntimeError: no such backend" in caplog.text
+    summary = tuner("report", "--db", tmp_path / "t.db", "--format", "csv").stdout.splitlines()
+    assert summary[2].startswith("compared,n=40,Scripted Intel GPU,,80.0,40.0,40.0,40.0,2.0,Peer,20.0,40.0,0.5,")
+    display.print_suite(found)
+    assert capsys.readouterr().out.splitlines()[3].split() == ["n=40", "40.0", "40", "TFLOP/s", "50%", "0.50x", "-"]
+
+
+@pytest.mark.parametrize(("name", "words"), [("atn", "did you mean attn"), ("attn", "needs a GPU")])
+def test_bad_requests(name, words):
+    result = tuner("bench", "--suite", name, "--device", "cpu")
+    assert (result.exit_code, words in result.stderr) == (2, True)

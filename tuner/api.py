@@ -1,0 +1,238 @@
+"""The Python API. Each function does what the command of its name does, and its keywords mirror the command's options.
+
+    from tuner import api
+
+    [result] = api.search(kernel="gemm", shapes=["32x48x64"], device="cpu", trials=3, db="a.db")
+    print(result.best.config, result.best.us)
+
+Bad input raises `BadInput`, and any other failure `TunerError`. Warnings go to the "tuner" logger. `db` defaults to
+$TUNER_DB, and then to tuner.db. Only the functions that use a device import torch.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tuner import results
+from tuner.errors import BadInput, TunerError
+from tuner.files import write_atomically
+from tuner.results import ExportResult, SearchResult, TimedConfig, VerifyResult
+from tuner.search.options import (
+    ProgressFactory,
+    Sampler,
+    SearchOptions,
+    check_choice,
+    check_count,
+    no_progress,
+    parse_duration,
+)
+from tuner_db import StoreError
+
+if TYPE_CHECKING:
+    from tuner.workloads.sources import Entry
+    from tuner_kernels import Template
+
+__all__ = [
+    "BadInput",
+    "ExportResult",
+    "SearchResult",
+    "TimedConfig",
+    "TunerError",
+    "VerifyResult",
+    "best",
+    "export",
+    "report",
+    "search",
+    "verify",
+]
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Kernel: TypeAlias = "str | Template"
+ShapeLike: TypeAlias = "PathLike | Mapping[str, Any] | Entry"
+
+_REPORT_FORMATS = ("html", "csv", "md")
+
+
+def search(
+    kernel: "Kernel | None" = None,
+    shapes: "ShapeLike | Iterable[ShapeLike]" = (),
+    *,
+    model: PathLike | None = None,
+    tp: int | None = None,
+    tokens: Sequence[int] | None = None,
+    context: int | None = None,
+    device: str = "auto",
+    ray: str | None = None,
+    timer: str | None = None,
+    effort: str | None = None,
+    trials: int | None = None,
+    time: str | float | None = None,
+    timeout: str | float = 60,
+    exhaustive: bool = False,
+    set: Mapping[str, Any] | None = None,
+    retry: str | None = None,
+    peers: bool = False,
+    sampler: Sampler = "guided",
+    seed: int = 0,
+    db: PathLike | None = None,
+    progress: ProgressFactory = no_progress,
+) -> list[SearchResult]:
+    """Find each shape's fastest correct config, and store every trial. Calling it again resumes the search.
+
+    Args:
+        kernel: A built-in's name, "FILE.py:NAME", or a `Template`. Without it, the model or the files name the kernels.
+        shapes: Each is a text such as "64x64x64,bias=1", a dict of keys, or the path of a file of shapes.
+        time: Seconds, or a text such as "5m", for all shapes together. `timeout` limits one compile and one run.
+        set: Values that replace a knob's own, as in {"BLOCK_M": [64, 128]}.
+        sampler: "guided" (our Gaussian process), "tpe", "random", or an instance of any Optuna sampler.
+        progress: Called with each shape's label. It returns a function of (trials done, total, best microseconds).
+
+    Returns:
+        One result for each shape and model of device. Its `best` is None if no config was correct.
+    """
+    options = SearchOptions(
+        trials=trials,
+        time_s=None if time is None else parse_duration(time),
+        timeout_s=parse_duration(timeout),
+        exhaustive=exhaustive,
+        settings={knob: [str(value) for value in _as_list(values)] for knob, values in (set or {}).items()},
+        retry=retry,
+        seed=seed,
+        effort=effort,
+        sampler=sampler,
+        peers=peers,
+    )
+    counts = None if tokens is None else _as_list(tokens)
+    for name, value in (("tp", tp), ("context", context), *(("tokens", count) for count in counts or ())):
+        check_count(name, value)
+    from tuner.search import scheduler
+    from tuner.workloads import sources
+
+    executor = scheduler.choose_executor(device, ray, timer)
+    entries = sources.gather(sources.Sources.of(kernel, _as_list(shapes), model, tp, counts, context))
+    with _database(db) as location:
+        return scheduler.run_search(entries, options, executor, location, progress)
+
+
+def best(kernel: "Kernel | None" = None, *, db: PathLike | None = None) -> list[SearchResult]:
+    """Return the stored result of every shape, of one kernel or of all. Stale results are included, and marked."""
+    with _database(db) as location:
+        return [SearchResult.of(study) for study in results.read_studies(location, _name_of(kernel))]
+
+
+def export(
+    out: PathLike,
+    *,
+    kernel: "Kernel | None" = None,
+    max_configs: int | None = None,
+    device: str = "auto",
+    allow_interpreter: bool = False,
+    db: PathLike | None = None,
+    progress: ProgressFactory = no_progress,
+) -> ExportResult:
+    """Write the stored winners to a .py or .json table, after checking each on nearby shapes if there is a device.
+
+    Args:
+        kernel: Export only this kernel. Rows of your own template are checked only if it is given here.
+        max_configs: Keep this many configs of each template, those that lose least over all its shapes.
+        device: Where rows are checked: "auto" (a GPU, if there is one), a device, or "none".
+    """
+    from tuner.tables.export import SUFFIXES, export_table
+
+    if (out := Path(out)).suffix.lower() not in SUFFIXES:
+        raise BadInput(f"{out} must end in {' or '.join(SUFFIXES)}")
+    check_count("max_configs", max_configs)
+    with _database(db) as location:
+        name, own = results.stored_name(location, _name_of(kernel)), {}
+        if name and kernel and (not isinstance(kernel, str) or ":" in kernel):
+            own[name] = kernel
+        return export_table(
+            out,
+            location,
+            kernel=name,
+            templates=own,
+            device=device,
+            must_check=device.lower() != "auto",
+            max_configs=max_configs,
+            allow_interpreter=allow_interpreter,
+            progress=progress,
+        )
+
+
+def verify(
+    table: PathLike,
+    *,
+    kernel: "Kernel | Iterable[Kernel]" = (),
+    device: str = "auto",
+    timer: str | None = None,
+    slack: float = 10,
+    retune: bool = False,
+    db: PathLike | None = None,
+    progress: ProgressFactory = no_progress,
+) -> list[VerifyResult]:
+    """Check and time a table's rows again, as after an upgrade. A row that fails is returned, and not raised.
+
+    Args:
+        kernel: Your own templates, one or several. Rows of unknown templates are skipped.
+        slack: The slowdown that is allowed, in percent.
+        retune: Search the rows that fail again, and store the others in `db`, so that `export` writes a whole table.
+    """
+    from tuner import backends, templates
+    from tuner.backends.base import TIMERS
+    from tuner.tables.verify import VerifyOptions, verify_table
+
+    if not (isinstance(slack, int | float) and slack >= 0):
+        raise BadInput(f"slack is {slack!r}: give a percentage, 0 or more")
+    check_choice("timer", timer, TIMERS)
+    chosen, specs = backends.choose_device(device, timer), [templates.spec_of(each) for each in _as_list(kernel)]
+    with _database(db) as location:
+        return verify_table(Path(table), VerifyOptions(location, specs, slack / 100, retune), chosen, progress)
+
+
+def report(
+    out: PathLike | None = None,
+    *,
+    format: str | None = None,
+    compare: PathLike | Sequence[PathLike] | None = None,
+    db: PathLike | None = None,
+) -> str:
+    """Return the dashboard as a self-contained HTML page, or its summary table, and write it to `out` if that is given.
+
+    Args:
+        format: "html", "csv" or "md". It defaults to the suffix of `out`, and then to "html".
+        compare: A device, a Triton version or a database to compare the results with; or two of them, before and after.
+    """
+    from tuner import dashboard
+
+    check_choice("format", format, _REPORT_FORMATS)
+    path = None if out is None else Path(out)
+    suffix = path.suffix.lower().removeprefix(".") if path else None
+    if path and suffix not in ((format,) if format else _REPORT_FORMATS):
+        raise BadInput(f"{path} must end in .{format or ' or .'.join(_REPORT_FORMATS)}")
+    if len(sides := [str(side) for side in _as_list(compare or ())]) > 2:
+        raise BadInput(f"compare has {len(sides)} items: give one, or two for before and after")
+    with _database(db) as location:
+        text = dashboard.render_report(location, format or suffix or "html", *sides)
+    if path:
+        write_atomically(path, text)
+    return text
+
+
+@contextlib.contextmanager
+def _database(db: PathLike | None) -> Iterator[str]:
+    """Give the database's location, and turn an error in using it into BadInput."""
+    try:
+        yield os.environ.get("TUNER_DB") or "tuner.db" if db is None else os.fspath(db)
+    except StoreError as error:
+        raise BadInput(str(error)) from error
+
+
+def _name_of(kernel: "Kernel | None") -> str | None:
+    return kernel if kernel is None or isinstance(kernel, str) else getattr(kernel, "name", repr(kernel))
+
+
+def _as_list(value: Any) -> list[Any]:
+    """Accept one item in place of a list of them."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]

@@ -1,0 +1,251 @@
+"""Checks a kernel's output against the template's reference, computed in float64.
+
+An element's error is measured against its own size plus its row's, so that small rows, such as the late rows of causal
+attention, are held as tightly as large ones. It may be a few times the error that torch makes in the same dtype.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from tuner.benchmark.compile_worker import as_tuple
+from tuner.errors import BadInput, describe_error
+from tuner_kernels.template import Shape, Template
+
+_TORCH_ERROR_FACTOR = 4.0
+# In fp32, the order of a long sum alone moves a result by this much.
+_FP32_FLOOR = 1e-4
+_MIN_ROW_LENGTH = 16
+_OUTLIER_RATIO = 50
+# Past either, only a sample of the rows is checked.
+_HUGE_FLOPS = 2e12
+_HUGE_ELEMENTS = 2**28
+
+
+class AccuracyCheck:
+    """Holds one shape's random inputs and the reference's outputs for them, and compares a launch's result."""
+
+    def __init__(self, template: Template, shape: Shape, device: torch.device, seed: int, float64: bool) -> None:
+        torch.manual_seed(seed)
+        with _wrap_template_error(template, "inputs"):
+            self.inputs = as_tuple(template.inputs(dict(shape), device))
+        storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors_in(self.inputs)}
+        self._saved = [(storage, storage.clone()) for storage in storages.values()]
+
+        inputs, self._select_rows = self.inputs, None
+        if template.sample and is_huge(template, shape, self.inputs):
+            sampled, self._select_rows = template.sample(*self.inputs)
+            inputs = tuple(sampled)
+        precise = torch.float64 if float64 else torch.float32
+        with _wrap_template_error(template, "reference"), torch.no_grad(), _true_fp32():
+            exact = as_tuple(template.reference(*_copies(inputs, precise)))
+            if not exact or not all(isinstance(x, Tensor) for x in exact):
+                raise TypeError("it must return a tensor or a tuple of tensors")
+            native = _reference_in_own_dtype(template.reference, inputs) or [None] * len(exact)
+            # An output narrower than every input and the reference would be faster, and get a looser limit.
+            floats = [x for x in tensors_in((inputs, native)) if x.is_floating_point()]
+            self._min_itemsize = (
+                0 if template.tolerance is not None else min((x.element_size() for x in floats), default=0)
+            )
+            self._expected = [
+                ExpectedOutput(x.to(precise) if x.is_floating_point() else x, in_own_dtype, template.tolerance)
+                for x, in_own_dtype in zip(exact, native, strict=True)
+            ]
+
+    def restore_inputs(self) -> None:
+        """Undo whatever a kernel wrote into the inputs."""
+        for storage, saved in self._saved:
+            storage.copy_(saved)
+
+    def changed_inputs_restorer(self) -> Callable[[], object]:
+        """Return a function that restores only the inputs which have been changed so far."""
+        changed = [pair for pair in self._saved if not torch.equal(*map(_as_bytes, pair))]
+        return lambda: [storage.copy_(saved) for storage, saved in changed]
+
+    def mismatch(self, result: Any) -> str | None:
+        """Describe what is wrong with a launch's result, or return None if it is correct."""
+        for x in tensors_in(result):
+            if x.is_floating_point() and x.element_size() < self._min_itemsize:
+                return (
+                    f"an output is {x.dtype}, narrower than the inputs and the reference: cast there too if it is meant"
+                )
+        outputs = as_tuple(self._select_rows(result) if self._select_rows else result)
+        if len(outputs) != len(self._expected):
+            return f"launch returned {len(outputs)} values, and the reference returns {len(self._expected)}"
+        for index, (expected, output) in enumerate(zip(self._expected, outputs, strict=True)):
+            if mismatch := expected.mismatch(output):
+                return f"output {index}: {mismatch}" if len(outputs) > 1 else mismatch
+        if self._select_rows and any(x.isnan().any() for x in as_tuple(result)):
+            return "rows outside the checked sample are unwritten or NaN"
+        return None
+
+
+class ExpectedOutput:
+    """One output tensor of the reference, with the error that a kernel may have against it."""
+
+    def __init__(self, exact: Tensor, native: Tensor | None, tolerance: float | None = None) -> None:
+        """`exact` is the high-precision result. `native` is torch's in the inputs' own dtype, if it can compute one."""
+        if tolerance is not None and not exact.is_floating_point():
+            exact = exact.float()
+        self._exact = exact
+        self._native = None if exact.is_floating_point() else native
+        self._without_outliers: tuple[Tensor, ExpectedOutput] | None = None
+        self._tolerance = tolerance
+        self._torch_errors = 0.0, 0.0
+        if exact.is_floating_point() and exact.numel():
+            self._finite = exact.isfinite()
+            self._scale = _scale(exact.where(self._finite, 0))
+            if native is not None:
+                # An overflow in torch's own result must not loosen the limit.
+                errors = self._errors(native).nan_to_num_(0, 0)
+                self._torch_errors = errors.max().item(), _rms(errors).item()
+            # A mask value such as -1e9 would set the scale and hide all else, so the rest is judged again without it.
+            if (outliers := _outliers(exact.where(self._finite, 0))) is not None:
+                native_rest = None if native is None else native.to(exact.dtype).where(~outliers, 0)
+                self._without_outliers = outliers, ExpectedOutput(exact.where(~outliers, 0), native_rest, tolerance)
+
+    def mismatch(self, actual: object) -> str | None:
+        """Describe what is wrong with `actual`, or return None if it is correct."""
+        exact = self._exact
+        if not isinstance(actual, Tensor):
+            return f"launch returned {type(actual).__name__} where the reference returns a tensor"
+        if actual.shape != exact.shape:
+            return f"the output's shape is {list(actual.shape)}, and the reference's is {list(exact.shape)}"
+        if not exact.numel():
+            return None
+        if not exact.is_floating_point():
+            # Rounding to an integer can fall either way in the two precisions.
+            differs = (actual != exact) & (actual != (exact if self._native is None else self._native))
+            return self._describe(actual, differs, "differ from the reference")
+        if not actual.is_floating_point() and self._tolerance is None:
+            return f"the output is {actual.dtype}, and the reference is floating-point"
+
+        value = actual.to(exact.dtype)
+        not_finite = torch.where(self._finite, ~value.isfinite(), (value != exact) & ~(value.isnan() & exact.isnan()))
+        if found := self._describe(
+            actual, not_finite, "are unwritten, or not finite where the reference is, or the reverse"
+        ):
+            return found
+        errors = self._errors(value)
+        worst, typical = self._limits(actual.dtype)
+        if found := self._describe(
+            actual, errors > worst, f"are off by more than the allowed {worst:.2g} of their scale"
+        ):
+            return found
+        if (rms := _rms(errors).item()) > typical:
+            return f"the typical error is {rms:.2g} of the output's scale, and {typical:.2g} is allowed"
+        if self._without_outliers:
+            outliers, rest = self._without_outliers
+            return rest.mismatch(value.where(~outliers, 0).to(actual.dtype))
+        return None
+
+    def _limits(self, dtype: torch.dtype) -> tuple[float, float]:
+        """Return the limits on the worst scaled error and on the RMS scaled error."""
+        if self._tolerance is not None:
+            return self._tolerance, self._tolerance
+        eps = torch.finfo(dtype).eps
+        floor = _FP32_FLOOR * eps / torch.finfo(torch.float32).eps if dtype.itemsize >= 4 else 2 * eps
+        worst, typical = self._torch_errors
+        # With few elements the RMS error is close to the worst, and torch's own may be small by luck.
+        rms_floor = floor if self._exact.numel() < _MIN_ROW_LENGTH else floor / 4
+        return max(_TORCH_ERROR_FACTOR * worst, floor), max(_TORCH_ERROR_FACTOR * typical, rms_floor)
+
+    def _errors(self, value: Tensor) -> Tensor:
+        return (value.to(self._exact.dtype) - self._exact).abs_().div_(self._scale).masked_fill_(~self._finite, 0)
+
+    def _describe(self, actual: Tensor, bad: Tensor, what: str) -> str | None:
+        if not bad.any():
+            return None
+        first = int(bad.flatten().to(torch.uint8).argmax())
+        index: list[int] = []
+        for size in reversed(bad.shape):
+            first, at = divmod(first, size)
+            index.insert(0, at)
+        got, wanted = actual[tuple(index)].item(), self._exact[tuple(index)].item()
+        return f"{int(bad.sum())} of {bad.numel()} values {what}; the first, at {index}, is {got:.6g} for {wanted:.6g}"
+
+
+@contextlib.contextmanager
+def nan_filled_allocations() -> Iterator[None]:
+    """Make `torch.empty` fill with NaN, so that an element which a kernel skips cannot hold an earlier answer."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """Return the tensors in a nested structure."""
+    return [x for x in pytree.tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def is_huge(template: Template, shape: Shape, inputs: Any) -> bool:
+    """Return whether the whole float64 reference would take too long or too much memory."""
+    flops = template.flops(shape) if template.flops else 0
+    moved = template.bytes(shape) / 2 if template.bytes else 0
+    return flops > _HUGE_FLOPS or max(moved, sum(x.numel() for x in tensors_in(inputs))) > _HUGE_ELEMENTS
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _copies(inputs: tuple[Any, ...], precise: torch.dtype | None) -> tuple[Any, ...]:
+    def copy(x: Tensor) -> Tensor:
+        return x.to(precise if precise and x.is_floating_point() else x.dtype, copy=True)
+
+    return tuple(pytree.tree_map_only(Tensor, copy, inputs))
+
+
+def _reference_in_own_dtype(reference: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    try:
+        return as_tuple(reference(*_copies(inputs, None)))
+    except (RuntimeError, TypeError):
+        # Torch has few operations for dtypes such as fp8. The output's own precision then sets the limit.
+        return None
+
+
+@contextlib.contextmanager
+def _true_fp32() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@contextlib.contextmanager
+def _wrap_template_error(template: Template, field: str) -> Iterator[None]:
+    """Report an exception in one of the template's functions as bad input."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise BadInput(f"the shape's {field} cannot fit the device: use a smaller shape, or free its memory") from error
+    except Exception as error:
+        raise BadInput(f"`{field}` of template {template.name} failed ({describe_error(error)}): fix it") from error
+
+
+def _rms(x: Tensor, dim: int | None = None) -> Tensor:
+    return x.square().mean(dim, keepdim=dim is not None).sqrt()
+
+
+def _outliers(exact: Tensor) -> Tensor | None:
+    """Return a mask of the largest values, if they are far larger than all the others."""
+    size = exact.abs()
+    top = size > size.max() / 2
+    return top if 0 < size.where(~top, 0).max() < size.max() / _OUTLIER_RATIO else None
+
+
+def _scale(exact: Tensor) -> Tensor:
+    """Return what each element's error is divided by: its own size plus its row's RMS."""
+    overall = _rms(exact).clamp_min(torch.finfo(torch.float32).tiny)
+    if exact.dim() < 2 or exact.shape[-1] < _MIN_ROW_LENGTH:
+        return exact.abs() + overall
+    return exact.abs() + torch.maximum(_rms(exact, -1), overall / 20)

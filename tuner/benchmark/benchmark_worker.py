@@ -1,0 +1,196 @@
+"""The benchmark worker: the one process that uses a device. It checks configs there, and times those that pass."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from tuner import templates
+from tuner.backends.base import Call, Device, DeviceInfo
+from tuner.backends.triton_hooks import intercepted, main_launch
+from tuner.benchmark import timing
+from tuner.benchmark.accuracy import AccuracyCheck, nan_filled_allocations
+from tuner.benchmark.interface import PeakRates, PeerRounds, RoundTimes
+from tuner.benchmark.process import report_phase
+from tuner.errors import TimerError, describe_with_causes
+from tuner.templates import TemplateSpec
+from tuner_db import KernelMetadata, Outcome, Setup
+from tuner_kernels.runtime import launch_options
+from tuner_kernels.template import Config, Shape
+from tuner_kernels.version import check_version, template_version
+
+# A config this much slower than the best on its first run is not timed again.
+_CLEARLY_SLOWER = 1.3
+_TRIAL_S, _MAX_TRIAL_SAMPLES = 0.015, 15
+# A triton.Config has other defaults for these than a bare launch, so a table always states them.
+_PINNED_OPTIONS = ("num_warps", "num_stages")
+
+
+class BenchmarkWorker:
+    """Runs one template's configs on a device. Call `prepare` for a shape before the methods that take a config."""
+
+    def __init__(self, kernel: TemplateSpec, device: Device) -> None:
+        self._template = templates.load(kernel)
+        self._device = device
+        self._info = device.open()
+        self._version = template_version(self._template, self._info.hardware.backend)
+        self._check_version = check_version(self._template)
+        self._phase = "run"
+        self._prepared: tuple[Shape, int] | None = None
+
+    def describe(self) -> tuple[Setup, DeviceInfo, str]:
+        """Return what results are stored under, the device's properties, and the version of the accuracy check."""
+        info = self._info
+        setup = Setup(
+            kernel=self._template.name,
+            template=self._version,
+            device=info.hardware.name,
+            variant=info.variant,
+            driver=info.driver,
+            triton=triton.__version__,
+            timing=self._device.timing,
+            timer=info.timer,
+        )
+        return setup, info, self._check_version
+
+    def prepare(self, shape: Shape, seed: int) -> str:
+        """Make a shape's inputs and reference output. Return the template's version, which shows if it was edited."""
+        if self._prepared != (shape, seed):
+            self._prepared = None
+            # The last shape's memory is freed before the next one's is taken.
+            for name in ("_check", "_reset_inputs"):
+                vars(self).pop(name, None)
+            device = torch.device(self._device.torch_device)
+            self._check = AccuracyCheck(self._template, shape, device, seed, self._info.float64)
+            self._prepared, self._seed = (shape, seed), seed
+        return self._version
+
+    def run_trial(self, config: Config, best_us: float) -> Outcome:
+        """Launch a config once and check its output. If that is correct, time it."""
+        start, recorder = time.perf_counter(), LaunchRecorder(self._set_phase)
+        try:
+            self._set_phase("run")
+            self._check.restore_inputs()
+            with nan_filled_allocations(), intercepted(recorder):
+                result = self._launcher(config)()
+            self._device.synchronize()
+            mismatch = self._check.mismatch(result)
+            del result
+            checked = time.perf_counter()
+            metadata = recorder.kernel_metadata(config, self._template.host_knobs, self._device)
+            metadata.update({"check": self._check_version, "seed": self._seed})
+            common: dict[str, Any] = {
+                "compile_s": recorder.compile_s,
+                "check_s": checked - start - recorder.compile_s,
+                "kernel_metadata": metadata,
+            }
+            if mismatch:
+                # A wrong kernel may have written over the reference too.
+                self._prepared = None
+                return Outcome("wrong", "run", mismatch, **common)
+            self._reset_inputs = self._check.changed_inputs_restorer()
+            us = self._quick_time(self._launcher(config), best_us)
+            return Outcome("ok", "run", us=us, time_s=time.perf_counter() - checked, **common)
+        except Exception as error:
+            return self._failure(error)
+
+    def time_interleaved(self, configs: Sequence[Config]) -> RoundTimes | Outcome:
+        """Time several configs in alternating rounds."""
+        try:
+            calls = [self._launcher(config) for config in configs]
+            for call in calls:
+                self._check.restore_inputs()
+                call()
+            self._reset_inputs = self._check.changed_inputs_restorer()
+            return timing.time_interleaved(self._time, calls, timing.REBENCHMARK)
+        except Exception as error:
+            return self._failure(error)
+
+    def time_with_peers(self, config: Config) -> PeerRounds | Outcome:
+        """Time a config in alternating rounds with those of the template's peers that run."""
+        try:
+            inputs, ours = self._check.inputs, self._launcher(config)
+            peers, errors = dict(self._template.peers(*inputs) if self._template.peers else {}), {}
+            for name, call in peers.items():
+                try:
+                    call()
+                except Exception as error:
+                    errors[name] = describe_with_causes(error)
+            working = {name: call for name, call in peers.items() if name not in errors}
+            ours()
+            self._reset_inputs = self._check.changed_inputs_restorer()
+            own, *theirs = timing.time_interleaved(self._time, [ours, *working.values()], timing.PEERS)
+            return PeerRounds(own, dict(zip(working, theirs, strict=True)), errors)
+        except Exception as error:
+            return self._failure(error)
+
+    def measure_peak_rates(self) -> PeakRates:
+        """Time a large matmul and a large copy on the device."""
+        return timing.measure_peak_rates(self._device)
+
+    def _launcher(self, config: Config) -> Callable[[], Any]:
+        """Return a function that launches the template's kernel with this config."""
+        config = launch_options.to_triton(config, triton.__version__)
+        return lambda: self._template.launch(dict(config), *self._check.inputs)
+
+    def _quick_time(self, call: Call, best_us: float) -> float:
+        samples = self._time(call, 1)
+        if samples[0] <= _CLEARLY_SLOWER * best_us:
+            samples += self._time(call, min(int(_TRIAL_S * 1e6 / samples[0]), _MAX_TRIAL_SAMPLES - 1))
+        return statistics.median(samples)
+
+    def _time(self, call: Call, count: int) -> list[float]:
+        self._set_phase("run")
+        return self._device.time(call, count, self._reset_inputs) if count else []
+
+    def _set_phase(self, phase: str) -> None:
+        self._phase = phase
+        report_phase(phase)
+
+    def _failure(self, error: Exception) -> Outcome:
+        """Turn an exception into the config's outcome. A timer's error is not the config's, and is raised."""
+        if self._device.is_fault(error):
+            return Outcome("crash", self._phase, describe_with_causes(error))
+        if isinstance(error, TimerError):
+            raise TimerError(f"{error}: try the other --timer, and run `tuner doctor`") from error
+        return Outcome("invalid", self._phase, describe_with_causes(error))
+
+
+class LaunchRecorder:
+    """Intercepts the Triton launches of one `launch` call, to time their compiles and record what was compiled."""
+
+    def __init__(self, set_phase: Callable[[str], None]) -> None:
+        self._set_phase = set_phase
+        self._seen_kernels: set[int] = set()
+        self._argument_names: set[str] = set()
+        self._launches: list[tuple[dict[str, Any], Any]] = []
+        self.compile_s = 0.0
+
+    def __call__(self, kernel: Any, kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
+        # Only a kernel's first launch restarts the deadline, or an endless loop of launches would never meet it.
+        if id(kernel) not in self._seen_kernels:
+            self._seen_kernels.add(id(kernel))
+            self._argument_names |= {*kernel.arg_names, *kwargs}
+            self._set_phase("compile")
+            start = time.perf_counter()
+            compiled = run(warmup=True)
+            # Reading `run` loads the binary, which on some backends is when native code is made.
+            getattr(compiled, "run", None)
+            self.compile_s += time.perf_counter() - start
+            self._launches.append((kwargs, compiled))
+            self._set_phase("run")
+        return run()
+
+    def kernel_metadata(self, config: Config, host_knobs: Sequence[str], device: Device) -> KernelMetadata:
+        """Return the main kernel's resource use and launch options, and the knobs that only host code reads."""
+        unused = config.keys() - self._argument_names if self._launches else set()
+        host = sorted(unused | (config.keys() & set(host_knobs)))
+        kwargs, compiled = main_launch(self._launches, config)
+        if compiled is None:
+            return {"host": host, "options": {name: kwargs[name] for name in _PINNED_OPTIONS if name in kwargs}}
+        loaded = device.kernel_metadata(compiled)
+        options = {name: getattr(compiled.metadata, name) for name in _PINNED_OPTIONS} | loaded.get("options", {})
+        return {"host": host, **loaded, "shared": compiled.metadata.shared, "options": options}

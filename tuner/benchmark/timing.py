@@ -1,0 +1,74 @@
+"""Timing procedures on top of a device's timer: fair comparisons of several calls, and the device's peak rates."""
+
+import dataclasses
+import random
+import statistics
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from tuner.backends.base import SHORT_KERNEL_US, Call, Device
+from tuner.benchmark.interface import PeakRates, RoundTimes
+
+_MAX_SHORT_KERNEL_RUNS = 32
+_PEAK_MATMUL_SIZE, _PEAK_COPY_BYTES, _PEAK_RUNS = 8192, 2**30, 100
+
+
+class TimingSchedule(NamedTuple):
+    """How `time_interleaved` spends its time. In each round, every call is run several times in a row."""
+
+    rounds: int
+    seconds: float  # for one call in one round
+    max_runs: int  # of one call in one round
+    warm_up: float  # the share of those runs that is discarded
+
+    def runs(self, us: float) -> int:
+        """Return how often a call of this length runs in a round. The L2 flush before each run takes time too."""
+        limit = self.max_runs if us > SHORT_KERNEL_US else _MAX_SHORT_KERNEL_RUNS
+        return min(int(self.seconds * 1e6 / (us + SHORT_KERNEL_US)) + 1, limit)
+
+
+# A power-limited GPU takes about 100 ms to settle at a kernel's own clock rate. The re-benchmark allows for that, since
+# it looks for the fastest config in sustained use. Peers alternate quickly, so that all share one clock rate.
+REBENCHMARK = TimingSchedule(rounds=7, seconds=0.1, max_runs=1000, warm_up=0.5)
+PEERS = TimingSchedule(rounds=9, seconds=0.025, max_runs=80, warm_up=0.0)
+
+
+def time_interleaved(
+    time: Callable[[Call, int], list[float]], calls: Sequence[Call], schedule: TimingSchedule
+) -> RoundTimes:
+    """Return each call's median time in each round. The order is shuffled every round, so drift favours none."""
+    estimates = [time(call, 1)[0] for call in calls]
+    # A GPU that was idle runs faster at first than it can sustain.
+    time(calls[0], REBENCHMARK.runs(estimates[0]))
+    times: RoundTimes = [[] for _ in calls]
+    rng = random.Random(0)
+    for _ in range(schedule.rounds):
+        for index in rng.sample(range(len(calls)), len(calls)):
+            samples = time(calls[index], schedule.runs(estimates[index]))
+            times[index].append(statistics.median(samples[int(len(samples) * schedule.warm_up) :]))
+    return times
+
+
+def measure_peak_rates(device: Device) -> PeakRates:
+    """Time torch's own matmul and copy at sizes that saturate the device."""
+
+    def us(call: Call) -> float:
+        # The first half is dropped, because a GPU that was idle cannot sustain its first speed.
+        return statistics.median(device.time(call, 2 * _PEAK_RUNS, lambda: None)[_PEAK_RUNS:])
+
+    def tflops(call: Call) -> float:
+        return 2 * _PEAK_MATMUL_SIZE**3 / us(call) / 1e6
+
+    size = _PEAK_MATMUL_SIZE, _PEAK_MATMUL_SIZE
+    a, b = (torch.randn(size, dtype=torch.bfloat16, device=device.torch_device) for _ in range(2))
+    source = torch.randn(_PEAK_COPY_BYTES // 4, device=device.torch_device)
+    target = torch.empty_like(source)
+    rates = PeakRates(tflops(lambda: a @ b.T), 2 * _PEAK_COPY_BYTES / us(lambda: target.copy_(source)) / 1e3)
+    try:
+        x, w, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), source.new_ones(())
+        fp8 = tflops(lambda: torch._scaled_mm(x, w.T, one, one, out_dtype=torch.bfloat16))
+    except (RuntimeError, ValueError):
+        return rates
+    return dataclasses.replace(rates, tflops_8bit=fp8)

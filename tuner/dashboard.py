@@ -1,0 +1,48 @@
+"""`tuner report`: reads the results, and those to compare them with, and renders them."""
+
+from pathlib import Path
+
+from tuner.errors import BadInput, unknown_name
+from tuner_db import Store, Study, redact_url
+from tuner_reports import Comparison, render, tabulate
+
+
+def render_report(db: str, form: str, before: str | None = None, after: str | None = None) -> str:
+    """Return the report as html, csv or md. `before` and `after` name a device, a Triton version or a database."""
+    # Two databases can be compared with no third.
+    with Store(after if after and _is_database(after) and not _is_database(db) else db) as store:
+        studies, screenings = store.studies(), store.screenings()
+    comparison = _comparison(db, studies, before, after) if before else None
+    return render(studies, screenings, comparison) if form == "html" else tabulate(studies, form, comparison)
+
+
+def _comparison(db: str, studies: list[Study], before: str, after: str | None) -> Comparison:
+    old = _studies_named(studies, before)
+    if after:
+        return Comparison(redact_url(before), old, redact_url(after), _studies_named(studies, after))
+    taken = set(map(id, old))
+    if not (rest := [study for study in studies if not study.stale and id(study) not in taken]):
+        raise BadInput(
+            f"{redact_url(db)} has no other current results to compare {redact_url(before)} with: "
+            "name a second thing after it"
+        )
+    return Comparison(
+        redact_url(before), old, "the other current results" if taken & set(map(id, studies)) else "this database", rest
+    )
+
+
+def _is_database(name: str) -> bool:
+    return "://" in name or Path(name).expanduser().is_file()
+
+
+def _studies_named(studies: list[Study], name: str) -> list[Study]:
+    wanted = name.lower()
+    if found := [study for study in studies if study.setup.device.lower() == wanted and not study.stale]:
+        return found
+    if found := [study for study in studies if f"{study.setup.triton.lower()}.".startswith(f"{wanted}.")]:
+        return found
+    if not _is_database(name):
+        known = [study.setup.device for study in studies] + [study.setup.triton for study in studies]
+        raise unknown_name("device, Triton version or database", redact_url(name), known)
+    with Store(name) as store:
+        return [study for study in store.studies() if not study.stale]

@@ -1,1 +1,0 @@
-"""Turns stored winners into tables. docs/tables.md has the format."""

@@ -1,1 +1,0 @@
-"""Compiles, checks and times configs in child processes."""

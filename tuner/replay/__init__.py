@@ -1,1 +1,0 @@
-"""Recorded landscapes, and searches replayed against them."""

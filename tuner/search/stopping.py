@@ -1,0 +1,80 @@
+"""Early stopping: a search ends when the expected improvement of one more trial falls below its effort's threshold."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tuner.search.options import EFFORTS, Budget
+from tuner.search.space import SearchSpace, within
+from tuner_db import Study, Trial
+from tuner_kernels.template import Config
+
+# The threshold scales with a trial's cost. Timing a binary that exists is far cheaper than compiling one.
+_PRECOMPILED_COST = 0.1
+# Once the likeliest configs are precompiled, one more compile leaves the device and the other cores waiting for it.
+_LONE_COMPILE_COST = 2
+
+
+class EarlyStopping:
+    """Counts one shape's trials and compiles, and gives the expected improvement that a further trial must reach."""
+
+    def __init__(
+        self,
+        space: SearchSpace,
+        study: Study,
+        stored: Sequence[Trial],
+        budget: Budget,
+        initial_configs: Callable[[], Sequence[Config]],
+    ) -> None:
+        """`stored` are the study's trials that still count. `initial_configs` gives the likeliest configs."""
+        self._space, self._effort, self._initial_configs = space, budget.effort, initial_configs
+        coverage = study.rebenchmark and study.rebenchmark.coverage
+        # When --set has added values, the stored trials say little about them.
+        widened = coverage and not _covers(coverage, space)
+        self._trials = 0 if widened else sum(within(space.knobs, trial.config) for trial in stored)
+        self._compiles = 0
+        self._min_compiles: float | None = None
+
+    @property
+    def compiles_left(self) -> float:
+        return self._effort.max_compiles - self._compiles if self._effort else math.inf
+
+    @property
+    def precompiled_threshold(self) -> float:
+        """The expected improvement that a config must reach if it needs no compile."""
+        return (self._effort or EFFORTS["normal"]).min_improvement * _PRECOMPILED_COST
+
+    def compile_threshold(self, precompiled: Sequence[Config]) -> float:
+        """Return the expected improvement that a config must reach to be compiled. It is -inf until it may stop."""
+        if not (self._effort and self._may_stop(self._effort.min_trials, precompiled)):
+            return -math.inf
+        return self._effort.min_improvement * (_LONE_COMPILE_COST if self._min_compiles == 0 else 1)
+
+    def count_trial(self, needs_compile: bool) -> None:
+        """Count a trial that has been started."""
+        self._trials += 1
+        self._compiles += needs_compile
+
+    def _may_stop(self, min_trials: int, precompiled: Sequence[Config]) -> bool:
+        """Return whether early stopping is allowed. With reusable binaries, fewer new compiles are required."""
+        if self._trials >= min_trials and not precompiled:
+            return True
+        if precompiled and not self._space.candidates.has_cost_model:
+            self._min_compiles = min_trials / 2
+        elif precompiled and self._min_compiles is None:
+            likely = self._initial_configs()
+            mostly_precompiled = sum(config in precompiled for config in likely) > len(likely) / 2
+            self._min_compiles = 0 if mostly_precompiled else min_trials / 4
+        return self._min_compiles is not None and self._compiles >= self._min_compiles
+
+
+def already_converged(study: Study, space: SearchSpace, budget: Budget) -> bool:
+    """Return whether an earlier search stopped early at this effort or a higher one, on at least these knob values."""
+    coverage = study.rebenchmark.coverage if study.rebenchmark and study.best else None
+    if not (budget.effort and coverage):
+        return False
+    return _covers(coverage, space) and EFFORTS[coverage["effort"]].max_compiles >= budget.effort.max_compiles
+
+
+def _covers(coverage: Mapping[str, Any], space: SearchSpace) -> bool:
+    return all(set(values) <= set(coverage["knobs"].get(name, ())) for name, values in space.knobs.items())

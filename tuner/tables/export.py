@@ -1,0 +1,148 @@
+"""`tuner export`: writes the stored winners as a table. It imports torch only if rows are to be checked on a device."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tuner import results
+from tuner.errors import TunerError, describe_error
+from tuner.files import write_atomically
+from tuner.results import ExportResult
+from tuner.search.options import ProgressFactory, no_progress
+from tuner.tables import python_format, select
+from tuner.tables.select import Selection
+from tuner_db import Study
+
+if TYPE_CHECKING:
+    from tuner_kernels import Template
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+SUFFIXES = (".py", ".json")
+
+# NVIDIA's, Intel's and AMD's, and that of Windows' Linux subsystem.
+_GPU_DEVICE_FILES = ("nvidia*", "dri/renderD*", "dxg")
+
+
+def export_table(
+    out: Path,
+    db: str,
+    *,
+    kernel: str | None = None,
+    templates: Mapping[str, "str | Template"] = {},
+    device: str = "auto",
+    must_check: bool = False,
+    max_configs: int | None = None,
+    allow_interpreter: bool = False,
+    progress: ProgressFactory = no_progress,
+) -> ExportResult:
+    """Write the table of one kernel, or of all.
+
+    `templates` gives users' own by name, to check their rows with. With `must_check` it is an error if `device` fails
+    to check a kernel's rows, and otherwise a warning.
+    """
+    studies = results.read_studies(db, kernel)
+    selected = select.winners(studies, allow_interpreter)
+    select.warn_of_missing_rows(studies, selected, allow_interpreter)
+    if names := _kernels_to_validate(selected, device.lower(), max_configs):
+        for name in names:
+            _validate(db, templates.get(name, name), name, device.lower(), must_check, max_configs, progress)
+        selected = select.winners(results.read_studies(db, kernel), allow_interpreter)
+    reductions = list(select.limit_configs(selected, max_configs)) if max_configs else []
+    if reductions:
+        selected = [row for reduction in reductions for row in reduction.kept]
+    for row in (row for reduction in reductions for row in reduction.dropped):
+        log.warning(
+            "Left out %s: none of the kept configs is known to be correct on it. Raise --max-configs, or export on "
+            "its device.",
+            row.study.title,
+        )
+    for row in selected:
+        if failure := row.trial.outcome.kernel_metadata.get("near_fault"):
+            log.warning("The row for %s serves only that shape, since its config is %s", row.study.title, failure)
+
+    table = build_table(selected)
+    as_python = out.suffix.lower() == ".py"
+    write_atomically(out, python_format.render(table) if as_python else json.dumps(table, indent=1) + "\n")
+    interpreted = any(row.study.setup.interpreted for row in selected)
+    return ExportResult(
+        path=out,
+        rows=len(selected),
+        unchecked=sum(row["near"] is None for row in table["rows"]),
+        remarks=[*map(str, reductions), *[results.INTERPRETER_NOTE] * interpreted],
+    )
+
+
+def build_table(selected: list[Selection]) -> dict[str, Any]:
+    """Return a table as plain data, which is exactly what a .json table holds."""
+    setups = {row.study.setup: _key_rules(row.study) for row in selected}
+    return {
+        "format": FORMAT,
+        "setups": [dataclasses.asdict(setup) | rules for setup, rules in setups.items()],
+        "rows": list(map(_row, selected)),
+    }
+
+
+def _kernels_to_validate(selected: list[Selection], device: str, max_configs: int | None) -> list[str]:
+    """Return the kernels with rows that need the device. Looking for a GPU's device file saves importing torch."""
+    has_gpu = any(any(Path("/dev").glob(pattern)) for pattern in _GPU_DEVICE_FILES)
+    if device == "none" or (device == "auto" and not has_gpu):
+        return []
+    here = [row for row in selected if row.study.setup.interpreted == device.startswith("cpu")]
+    due = [row for row in here if max_configs or "near" not in row.trial.outcome.kernel_metadata]
+    return sorted({row.study.setup.kernel for row in due})
+
+
+def _validate(
+    db: str,
+    kernel: "str | Template",
+    name: str,
+    device: str,
+    must_check: bool,
+    max_configs: int | None,
+    progress: ProgressFactory,
+) -> None:
+    """Check one kernel's rows on a device."""
+    try:
+        from tuner import backends, templates
+        from tuner.tables import validate
+
+        chosen = backends.choose_device(device)
+        # A graphics card that torch cannot use is no reason to start the interpreter.
+        if device != "auto" or chosen.timing == "device":
+            validate.validate_rows(db, templates.spec_of(kernel), chosen, max_configs, progress)
+    except Exception as error:
+        cause = str(error) if isinstance(error, TunerError) else describe_error(error)
+        if not must_check:
+            log.warning(
+                "The rows of %s could not be checked on other shapes, and are exported unchecked: %s", name, cause
+            )
+        else:
+            kind = type(error) if isinstance(error, TunerError) else TunerError
+            raise kind(f"the rows of {name} could not be checked ({cause}): fix that, or pass --device none") from error
+
+
+def _key_rules(study: Study) -> dict[str, Any]:
+    sample = study.key_rules.get("sample", ())
+    defaults = {name: value for name, value in study.key_rules["defaults"].items() if name not in sample}
+    return {"defaults": defaults, "same_as": study.key_rules["same_as"]}
+
+
+def _row(selected: Selection) -> dict[str, Any]:
+    study, trial = selected.study, selected.trial
+    return {
+        "kernel": study.setup.kernel,
+        "device": study.setup.device,
+        "shape": study.key,
+        "config": trial.pinned,
+        "host": trial.host_knobs,
+        "us": round(selected.us, 2),
+        "gain": selected.gain and round(selected.gain, 3),
+        "timing": study.setup.timing,
+        "near": trial.outcome.kernel_metadata.get("near"),
+        "sample": study.sample,
+    }

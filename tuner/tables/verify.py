@@ -1,0 +1,194 @@
+"""`tuner verify`: checks and times a table's rows again, on this device and with the installed versions."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner import backends, templates
+from tuner.backends.base import Device
+from tuner.benchmark.interface import DeviceSession
+from tuner.benchmark.local import LocalExecutor, open_session
+from tuner.errors import BadInput
+from tuner.results import VerifyResult
+from tuner.search import rebenchmark, scheduler, space
+from tuner.search.options import ProgressFactory, SearchOptions, no_progress
+from tuner.tables.validate import TIMEOUT_S, NeighborShapeCheck
+from tuner.templates import TemplateSpec
+from tuner.workloads import shapes
+from tuner.workloads.sources import Entry
+from tuner_db import Outcome, Rebenchmark, Store, redact_url, summarize_error
+from tuner_kernels.registry import TEMPLATES
+from tuner_kernels.runtime import launch_options
+from tuner_kernels.runtime.table import Row, Table, alias_of, read
+from tuner_kernels.template import Config, Shape, Template
+
+log = logging.getLogger(__name__)
+
+# A table states these even where the template leaves them to Triton.
+_ALWAYS_PINNED = {"num_warps", "num_stages", launch_options.GRF_MODE}
+
+
+@dataclass(frozen=True)
+class VerifyOptions:
+    """The options of `tuner verify`."""
+
+    db: str
+    kernels: Sequence[TemplateSpec] = ()  # users' templates
+    slack: float = 0.1  # the slowdown allowed, as a share
+    retune: bool = False
+
+
+def verify_table(
+    path: Path, options: VerifyOptions, device: Device, progress: ProgressFactory = no_progress
+) -> list[VerifyResult]:
+    """Return a result for each row of a table. Raise BadInput if no row can be verified here."""
+    try:
+        table = read(path)
+    except (OSError, ValueError) as error:
+        raise BadInput(
+            f"cannot read {path} ({error.strerror})" if isinstance(error, OSError) else str(error)
+        ) from error
+    specs: dict[str, TemplateSpec] = {name: name for name in TEMPLATES}
+    specs |= {templates.load(spec).name: spec for spec in options.kernels}
+    results: list[VerifyResult] = []
+    for name in dict.fromkeys(row.kernel for row in table.rows):
+        rows = [row for row in table.rows if row.kernel == name]
+        if name in specs:
+            results += _verify_kernel(table, rows, specs[name], options, device, progress)
+        else:
+            reason = "its template is unknown: pass --kernel FILE.py:NAME"
+            results += [_result(row, device.timing, "skipped", reason) for row in rows]
+    skipped = sum(result.status == "skipped" for result in results)
+    if skipped == len(results):
+        raise BadInput(f"no row can be verified: {results[0].reason if results else 'the table is empty'}")
+    if options.retune and skipped:
+        db = redact_url(options.db)
+        log.warning("%d skipped row(s) were not stored: an export has them only if %s did already.", skipped, db)
+    return results
+
+
+def _verify_kernel(
+    table: Table, rows: list[Row], spec: TemplateSpec, options: VerifyOptions, device: Device, progress: ProgressFactory
+) -> list[VerifyResult]:
+    template, results = templates.load(spec), []
+    timers: Mapping[str, str | None] = {row.device: table.setups[row.kernel, row.device].get("timer") for row in rows}
+    if device.timer is None and len(stored := set(timers.values())) == 1:
+        device = backends.with_timer(device, stored.pop())
+    with open_session(spec, device, TIMEOUT_S) as session:
+        model = session.setup.device
+        models_here = (model, alias_of(model))
+        same_timer = timers.get(model) in (None, session.setup.timer)
+        if not same_timer:
+            log.warning("The table's times for %s are from another timer, and are not compared.", template.name)
+        verifiers = [RowVerifier(session, template, row) for row in rows if row.device in models_here]
+        update = progress(template.name)
+        for done, verifier in enumerate(verifiers, 1):
+            results.append(result := verifier.result(options.slack, same_timer))
+            if options.retune and result.status == "ok":
+                verifier.store_as_winner(options.db, spec)
+            update(done, len(verifiers), math.inf)
+    if options.retune:
+        failed = [each.shape for each, result in zip(verifiers, results, strict=True) if result.failed and each.shape]
+        if entries := [Entry(spec, template, shape, 1) for shape in failed]:
+            scheduler.run_search(entries, SearchOptions(retry="all"), LocalExecutor([device]), options.db, progress)
+        for verifier in verifiers:
+            verifier.store_safe_sizes(options.db, spec)
+    return results + [
+        _result(row, device.timing, "skipped", f"it is for {row.device}, and this is {model}")
+        for row in rows
+        if row.device not in models_here
+    ]
+
+
+class RowVerifier:
+    """Verifies one row. Its trials start on construction, so that those of all rows compile in parallel."""
+
+    def __init__(self, session: DeviceSession, template: Template, row: Row) -> None:
+        self._session, self._template, self._row = session, template, row
+        self.shape: Shape | None = None
+        self._safe_sizes = None if row.near is None else list(row.near)
+        self._error = ""
+        try:
+            self.shape = shape = shapes.complete(template, row.shape | row.sample)
+            search_space = space.build(template, shape, session.info.hardware, {})
+            self._config, self._default = self._config_in(search_space), search_space.default
+        except BadInput as error:
+            self._error = str(error)
+            return
+        self._configs = [self._config] if self._config == self._default else [self._config, self._default]
+        self._benchmarker = session.benchmarker(shape, seed=0)
+        self._trials = [self._benchmarker.submit(config) for config in self._configs]
+        serves_others = template.name in TEMPLATES if row.near is None else row.near
+        self._neighbors = NeighborShapeCheck(session, template, row.shape, self._config) if serves_others else None
+
+    def result(self, slack: float, same_timer: bool) -> VerifyResult:
+        """Wait for the checks, then time the row's config beside the default."""
+        row, setup = self._row, self._session.setup
+        if error := self._error or self._check():
+            return _result(row, setup.timing, "wrong", error)
+        default_works = all(trial.result().status == "ok" for trial in self._trials)
+        configs = self._configs if default_works else [self._config]
+        if isinstance(times := self._benchmarker.time_interleaved(configs), Outcome):
+            return _result(row, setup.timing, "wrong", _describe_failure(times))
+        self._finalists = [rebenchmark.summarize(config, each) for config, each in zip(configs, times, strict=True)]
+        us = self._finalists[0].us
+        default_us = self._finalists[-1].us if configs[-1] == self._default else None
+        slower = []
+        # With --max-configs, a row may have been slower than the default when it was exported.
+        if default_us and us > (1 + slack) * default_us / min(row.gain or 1, 1):
+            slower.append(f"{us / default_us - 1:.0%} slower than the default")
+        if same_timer and row.us and row.device == setup.device and us > (1 + slack) * row.us:
+            slower.append(f"{us / row.us - 1:.0%} slower than the table says")
+        reason = "" if setup.interpreted else " and ".join(slower)
+        return _result(row, setup.timing, "regressed" if reason else "ok", reason, us, default_us)
+
+    def store_as_winner(self, db: str, spec: TemplateSpec) -> None:
+        """Store a row that passed as its shape's result, so that the next export is a whole table."""
+        assert self.shape is not None
+        with Store(db, create=True) as store:
+            study_id = scheduler.begin_study(store, self._session.setup, self._template, spec, self.shape)
+            if store.study(study_id).best is None:
+                for config, trial in zip(self._configs, self._trials, strict=True):
+                    store.record(study_id, config, trial.result())
+                seen_until = store.study(study_id).trials[-1].finished_at
+                store.record_rebenchmark(study_id, Rebenchmark(self._finalists, self._default, seen_until))
+
+    def store_safe_sizes(self, db: str, spec: TemplateSpec) -> None:
+        """Store whether the config may serve nearby shapes, since it may well win a new search again."""
+        if self.shape and not self._error and self._safe_sizes is not None:
+            with Store(db) as store:
+                study_id = scheduler.begin_study(store, self._session.setup, self._template, spec, self.shape)
+                if store.study(study_id).trial(self._config):
+                    store.add_metadata(study_id, self._config, {"near": self._safe_sizes})
+
+    def _check(self) -> str:
+        """Wait for the config's trials on its own and nearby shapes, and describe the first failure, if any."""
+        own, *_ = [trial.result() for trial in self._trials]
+        if own.status != "ok":
+            return _describe_failure(own)
+        if self._neighbors:
+            self._safe_sizes, failure = self._neighbors.result()
+            if failure:
+                return f"it also serves nearby shapes, and is {failure}"
+        return ""
+
+    def _config_in(self, search_space: space.SearchSpace) -> Config:
+        knobs = self._row.knobs
+        if unknown := knobs.keys() - search_space.default.keys() - _ALWAYS_PINNED:
+            raise BadInput(f"the template has no knob {', '.join(sorted(unknown))}")
+        config = {name: knobs.get(name, value) for name, value in search_space.default.items()}
+        if not search_space.allows(config):
+            raise BadInput("the template does not allow its config")
+        return config
+
+
+def _describe_failure(outcome: Outcome) -> str:
+    return f"{outcome.status}: {summarize_error(outcome.message)}"
+
+
+def _result(
+    row: Row, timing: str, status: str, reason: str, us: float | None = None, default_us: float | None = None
+) -> VerifyResult:
+    return VerifyResult(row.kernel, row.device, row.shape, status, reason, us, row.us, default_us, timing)
