@@ -9,6 +9,7 @@ import importlib.util
 import inspect
 import io
 import linecache
+import marshal
 import pickle
 import sys
 import textwrap
@@ -132,6 +133,9 @@ class _TemplatePickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, triton.JITFunction | InterpretedFunction | ConstexprFunction):
             return self._reduce_jit_function(value)
+        if isinstance(value, types.CodeType):
+            # cloudpickle 3.1.3 drops a code object's file name, by which Triton finds the source.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, types.FunctionType | type) and not _importable(value.__module__):
             module = sys.modules.get(value.__module__)
             if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
