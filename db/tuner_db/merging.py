@@ -79,6 +79,7 @@ class _Merger:
         self._connection, self._dialect, self._counts = connection, dialect, MergeCounts()
 
     def run(self, sources: list[_Rows]) -> MergeCounts:
+        """Merges every source, and returns how many rows were added and changed."""
         # All setups go first, because the newest key defaults decide which shapes count as equal.
         for source in sources:
             self._setups(source["setups"])

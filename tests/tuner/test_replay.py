@@ -62,6 +62,9 @@ def test_an_intel_target_needs_no_toolchain(tmp_path, monkeypatch):
         TINY.encode("utf-32"),
         TINY.replace("ok", "ok\u200b").encode(),
         TINY.replace(",x", ",x\xa0").encode("cp1252"),
+        ("Sweep, March\n\n" + TINY).encode(),
+        ("sep=;\n" + TINY.replace(",", ";")).encode(),
+        TINY.replace("\n", ",1.5\n").replace("1.5\n", "Compile S\n", 1).encode(),
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tiny, saved):
@@ -79,6 +82,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tiny, saved):
         (TINY + "n=1,ok,-1,8,x\n", "line 7: us is '-1'"),
         (TINY + "n=1,ok,nan,8,x\n", "line 7: us is 'nan'"),
         (TINY + "n=1,fine,1,8,x\n", "line 7: status"),
+        ("A title\n" + TINY + "n=1,fine,1,8,x\n", "line 8: status"),
         (TINY + "n=1,ok,1\n", "line 7: it has 3 cells"),
         (TINY + "n=1,ok,9,1,x\n", "line 7: an earlier line"),
         (TINY + "n=1,ok,9,8,\n", "line 7: it fills other knobs"),

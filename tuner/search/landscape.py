@@ -1,60 +1,66 @@
-"""The landscape format: a CSV file with a row for each shape and config."""
+"""Reads and writes landscapes: CSV files with the recorded result of every config on some shapes.
+
+`tuner db dump` writes one, and `tuner replay` searches it in place of a device.
+"""
 
 import csv
 import io
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.errors import BadInput
-from tuner.files import read_text
+from tuner.files import UNDECODABLE, read_text
 from tuner_db import STATUSES, Study, canonical, format_kv
 
 _REQUIRED = ("shape", "status", "us")
-_FACTS = ("shared", "regs", "spills")
-_RESERVED = (*_REQUIRED, "compile_s", *_FACTS)
+_METADATA = ("shared", "regs", "spills")
+_RESERVED = (*_REQUIRED, "compile_s", *_METADATA)
+_HEADER = re.compile("^" + "".join(rf"(?=.*\b{name}\b)" for name in _REQUIRED), re.IGNORECASE | re.MULTILINE)
 _WORDS = {"true": True, "false": False, "none": None}
-_MOST_BYTES = 64 * 2**20
+_MAX_BYTES = 64 * 2**20
 
 
 class Row(NamedTuple):
+    """One config's recorded result on one shape."""
+
     config: dict[str, Any]
     us: float | None  # None for a config that failed
 
 
 def read(path: Path) -> dict[str, list[Row]]:
-    """Each shape's rows, under the shape's text."""
+    """Returns a landscape's rows, by the text of their shape. Raises BadInput, with the line, for a bad file."""
     lines = _lines(path)
-    header = [name.strip() for name in lines[0][1]] if lines else []
-    header = [name.lower() if name.lower() in _RESERVED else name for name in header]
+    header = [_column_name(name) for name in lines[0][1]] if lines else []
     if missing := [name for name in _REQUIRED if name not in header]:
-        raise BadInput(f"{path} has no column {missing[0]}: a landscape has shape, status, us and a column a knob")
+        raise BadInput(f"{path} has no column {missing[0]}: a landscape has shape, status, us and one column per knob")
     knobs = [name for name in header if name and name not in _RESERVED]
     if not knobs or len(set(filter(None, header))) < len(list(filter(None, header))):
-        raise BadInput(f"{path} needs a column for each knob, and each name once: mend its header")
+        raise BadInput(f"{path} needs a column for each knob, and each name once: fix its header")
     shapes: dict[str, dict[str, Row]] = {}
     for number, cells in lines[1:]:
         try:
             if len(cells) != len(header):
                 raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
-            fields = dict(zip(header, map(str.strip, cells), strict=True))
+            fields = dict(zip(header, cells, strict=True))
             row, rows = _row(fields, knobs), shapes.setdefault(fields["shape"], {})
             if rows.setdefault(canonical(row.config), row) != row:
                 raise ValueError("an earlier line has the same shape and config, and another result")
             if row.config.keys() != next(iter(rows.values())).config.keys():
                 raise ValueError("it fills other knobs than that shape's first line")
         except ValueError as error:
-            raise BadInput(f"{path}, line {number}: {error}; mend it") from error
+            raise BadInput(f"{path}, line {number}: {error}; fix it") from error
     if not shapes:
         raise BadInput(f"{path} has no rows: record some with `tuner search --exhaustive` and `tuner db dump`")
     return {shape: list(rows.values()) for shape, rows in shapes.items()}
 
 
 def render(studies: Sequence[Study]) -> str:
-    """Every failure is written as `invalid`."""
+    """Returns the studies' trials as a landscape. Every kind of failure is written as `invalid`."""
     knobs = list(dict.fromkeys(name for study in studies for trial in study.trials for name in trial.config))
-    if clash := [name for name in knobs if name.lower() in _RESERVED]:
+    if clash := [name for name in knobs if _column_name(name) in _RESERVED]:
         raise BadInput(f"knob {clash[0]} has the name of a landscape's own column: rename it")
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -63,13 +69,14 @@ def render(studies: Sequence[Study]) -> str:
         for trial in study.trials:
             outcome = trial.outcome
             result = ("ok", f"{outcome.us:.6g}") if outcome.status == "ok" else ("invalid", "")
-            facts = f"{outcome.compile_s:.2f}", *map(outcome.kernel_metadata.get, _FACTS)
+            metadata = f"{outcome.compile_s:.2f}", *map(outcome.kernel_metadata.get, _METADATA)
             values = (str(trial.config.get(name, "")) for name in knobs)
-            writer.writerow([format_kv(study.shape), *result, *facts, *values])
+            writer.writerow([format_kv(study.shape), *result, *metadata, *values])
     return text.getvalue()
 
 
 def value_of(text: str) -> Any:
+    """Returns the number, bool or None that a cell spells, or else its text."""
     for kind in (int, float):
         try:
             if math.isfinite(number := kind(text)):
@@ -79,14 +86,26 @@ def value_of(text: str) -> Any:
     return _WORDS.get(text.lower(), text)
 
 
+def _column_name(heading: str) -> str:
+    """Returns a reserved column's standard name, such as `compile_s` for `Compile S`. A knob's name is unchanged."""
+    name = re.sub(r"[\s-]+", "_", heading.lower())
+    return name if name in _RESERVED else heading
+
+
 def _lines(path: Path) -> list[tuple[int, list[str]]]:
-    text = read_text(path, "CSV", _MOST_BYTES, "split it by shape")
+    """Returns the line number and the stripped cells of each non-blank row, from the header on."""
+    text = read_text(path, "CSV", _MAX_BYTES, "split it by shape")
+    # Titles above the header are skipped.
+    start = found.start() if (found := _HEADER.search(text)) else 0
+    skipped, text = text.count("\n", 0, start), text[start:]
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        return [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
+        # In Excel's plain CSV, a non-breaking space is undecodable.
+        rows = [(skipped + reader.line_num, [cell.strip().strip(f" {UNDECODABLE}") for cell in row]) for row in reader]
     except csv.Error as error:
         raise BadInput(f"cannot read {path} ({error}): give a CSV file") from error
+    return [(number, cells) for number, cells in rows if any(cells)]
 
 
 def _row(fields: dict[str, str], knobs: list[str]) -> Row:
