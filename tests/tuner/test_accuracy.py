@@ -18,29 +18,29 @@ def problem_of(kernel, text, **changes):
 
 
 def test_long_sums_pass_in_any_order_and_a_dropped_part_fails():
-    task = problem_of("gemm", "64x64x32768,dtype=fp16")
-    a, b = task.inputs[:2]
+    check = problem_of("gemm", "64x64x32768,dtype=fp16")
+    a, b = check.inputs[:2]
     for splits in (1, 4, 16):
         parts = [x.float() @ y.float() for x, y in zip(a.chunk(splits, 2), b.chunk(splits, 1), strict=True)]
-        assert task.mismatch(sum(parts).half()) is None
-    assert "off by more" in task.mismatch(sum(parts[:-1]).half())
+        assert check.mismatch(sum(parts).half()) is None
+    assert "off by more" in check.mismatch(sum(parts[:-1]).half())
 
 
 def test_a_small_late_row_is_held_as_tightly_as_a_large_early_one():
-    task = problem_of("attn", "h=1,s=2048,d=64,causal=1")
-    q, k, v = (x.float() for x in task.inputs[:3])
-    right, _ = reference.dense(q, k, v, task.inputs[3])
-    skipping, _ = reference.dense(q[:, 64:], k[:, 64:], v[:, 64:], task.inputs[3])
-    assert task.mismatch(right.bfloat16()) is None
+    check = problem_of("attn", "h=1,s=2048,d=64,causal=1")
+    q, k, v = (x.float() for x in check.inputs[:3])
+    right, _ = reference.dense(q, k, v, check.inputs[3])
+    skipping, _ = reference.dense(q[:, 64:], k[:, 64:], v[:, 64:], check.inputs[3])
+    assert check.mismatch(right.bfloat16()) is None
     right[:, -16:] = skipping[:, -16:]
-    assert task.mismatch(right.bfloat16())
+    assert check.mismatch(right.bfloat16())
 
 
 def test_tf32_does_not_pass_for_fp32_unless_the_template_allows_it():
     for tolerance, passes in ((None, False), (1e-2, True)):
-        task = problem_of("gemm", "64x64x256,dtype=fp32", tolerance=tolerance)
-        a, b = (x.half().float() for x in task.inputs[:2])
-        assert (task.mismatch(a @ b) is None) == passes
+        check = problem_of("gemm", "64x64x256,dtype=fp32", tolerance=tolerance)
+        a, b = (x.half().float() for x in check.inputs[:2])
+        assert (check.mismatch(a @ b) is None) == passes
 
 
 def test_a_small_bias_on_every_value_fails():
@@ -68,19 +68,19 @@ def test_faults_are_named(exact, actual, words):
 @pytest.mark.parametrize(("kernel", "text"), [("gemm", "4000x16x16"), ("attn", "h=1,sq=4000,sk=16,d=16")])
 def test_huge_shapes_check_sampled_rows_and_that_all_were_written(monkeypatch, kernel, text):
     monkeypatch.setattr(accuracy, "_HUGE_FLOPS", 1)
-    task = problem_of(kernel, text)
-    right = TEMPLATES[kernel].reference(*task.inputs)
-    assert task._pick(right).shape[1] <= 512
-    assert task.mismatch(right) is None
-    assert task.mismatch(right.index_fill(1, torch.tensor([3999]), 9.0))
-    assert all(task.mismatch(right.index_fill(1, torch.tensor([row]), torch.nan)) for row in range(2000, 2010))
+    check = problem_of(kernel, text)
+    right = TEMPLATES[kernel].reference(*check.inputs)
+    assert check._select_rows(right).shape[1] <= 512
+    assert check.mismatch(right) is None
+    assert check.mismatch(right.index_fill(1, torch.tensor([3999]), 9.0))
+    assert all(check.mismatch(right.index_fill(1, torch.tensor([row]), torch.nan)) for row in range(2000, 2010))
 
 
 def test_inputs_are_restored_and_safe_from_the_reference():
-    task = problem_of("gemm", "8x8x8,dtype=fp32", reference=lambda a, *_: a.mul_(2))
-    assert task.mismatch(task.inputs[0].mul_(2)) is None
-    task.restore()
-    assert task.mismatch(task.inputs[0].mul_(2)) is None
+    check = problem_of("gemm", "8x8x8,dtype=fp32", reference=lambda a, *_: a.mul_(2))
+    assert check.mismatch(check.inputs[0].mul_(2)) is None
+    check.restore_inputs()
+    assert check.mismatch(check.inputs[0].mul_(2)) is None
 
 
 def test_fresh_outputs_are_poisoned():
@@ -107,5 +107,5 @@ def test_integers_may_round_as_torch_does_or_within_a_tolerance():
 
 
 def test_a_narrower_output_does_not_buy_a_looser_limit():
-    task = problem_of("gemm", "8x8x8,dtype=fp32")
-    assert "narrower" in task.mismatch((task.inputs[0] @ task.inputs[1]).bfloat16())
+    check = problem_of("gemm", "8x8x8,dtype=fp32")
+    assert "narrower" in check.mismatch((check.inputs[0] @ check.inputs[1]).bfloat16())
