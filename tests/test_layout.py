@@ -9,12 +9,12 @@ from tests.support import ROOT, python, store_winner
 
 def imports(folder):
     found = set()
-    for path in (ROOT / folder).rglob("*.py"):
+    for path in [ROOT / folder] if str(folder).endswith(".py") else (ROOT / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 found |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
-                found.add(node.module)
+                found |= {f"tuner.{alias.name}" for alias in node.names} if node.module == "tuner" else {node.module}
     return {name for name in found if name.split(".")[0] not in sys.stdlib_module_names}
 
 
@@ -33,8 +33,28 @@ def test_imports_go_one_way(folder, allowed):
     assert {name for name in found if not f"{name}.".startswith(tuple(f"{each}." for each in allowed))} == set()
 
 
-def test_the_service_does_not_import_the_commands():
-    assert not any(name.startswith("tuner.cli") for name in imports("tuner/serve"))
+def test_only_the_commands_import_the_server():
+    packages = [path for path in (ROOT / "tuner").iterdir() if path.name not in ("cli", "server")]
+    found = {name for path in packages for name in imports(path)}
+    assert "tuner.search.options" in found
+    assert {name for name in found if name.startswith("tuner.server")} == set()
+
+
+LAYERS = ("cli", "server", "api.py", "tables", "search", "benchmark", "backends", "workloads")
+
+
+@pytest.mark.parametrize("layer", LAYERS[1:])
+def test_a_layer_imports_none_above_it(layer):
+    above = {name.removesuffix(".py") for name in LAYERS[: LAYERS.index(layer)]}
+    found = {name.split(".")[1] for name in imports(f"tuner/{layer}") if name.startswith("tuner.")}
+    assert found
+    assert found & above == set()
+
+
+def test_no_command_runs_another_command():
+    runs_tuner = re.compile(r"""["']-m["'],\s*["']tuner["']|\[\s*["']tuner["']|\.invoke\(""")
+    assert runs_tuner.search('[sys.executable, "-m", "tuner", "search"]')
+    assert [path.name for path in (ROOT / "tuner").rglob("*.py") if runs_tuner.search(path.read_text())] == []
 
 
 def test_reading_commands_do_not_import_torch(tmp_path):
@@ -53,9 +73,9 @@ print([tuner(*command).exit_code for command in {commands}], "torch" in sys.modu
     assert python(code, TUNER_DB=str(tmp_path / "t.db"), PYTHONPATH=":".join(sys.path)) == "[0, 0, 0, 0] False False\n"
 
 
-def test_start_up_does_not_import_the_http_client():
-    code = "import sys, tuner.cli; print('httpx2' in sys.modules)"
-    assert python(code, PYTHONPATH=":".join(sys.path)) == "False\n"
+def test_start_up_imports_neither_the_server_nor_the_http_client():
+    code = "import sys, tuner.cli; print('tuner.server' in sys.modules, 'httpx2' in sys.modules)"
+    assert python(code, PYTHONPATH=":".join(sys.path)) == "False False\n"
 
 
 def test_the_runtime_imports_transformers_only_when_asked_to_register():

@@ -13,7 +13,7 @@ from tuner.backends.base import Device
 from tuner.benchmark.compile_pool import CompilePool
 from tuner.benchmark.local import open_session
 from tuner.errors import BadInput, unknown_name
-from tuner.screen.screener import Screener
+from tuner.screen import ScreenWorker
 from tuner.search import plan, space
 from tuner.workloads import shapes
 from tuner_db import Outcome, summarize_error
@@ -82,7 +82,7 @@ def _dump_environment(folder: Path | None) -> dict[str, str]:
 
 def _compile_for_target(options: RunOptions, shape: Shape, config: Config) -> None:
     log.warning("The interpreter makes no IR, so the config is compiled for %s as well.", options.target)
-    factory = functools.partial(Screener, options.kernel, shape, choose_target(options.target))
+    factory = functools.partial(ScreenWorker, options.kernel, shape, choose_target(options.target))
     with CompilePool(factory, {"TRITON_INTERPRET": "0"} | _dump_environment(options.dump_ir), 1) as pool:
         if message := pool.try_config(lambda worker: worker.screen(config), timeout_s=options.timeout_s).message:
             log.warning("For %s: %s", options.target, summarize_error(message))

@@ -41,7 +41,7 @@ class Server:
         return Outcome("ok", "run", us=1.0, kernel_metadata={"pid": os.getpid()})
 
 
-class DyingTurn:
+class DyingJobWorker:
     """Stands in for the child that runs a service's job."""
 
     def __init__(self, db, job, lease_s):

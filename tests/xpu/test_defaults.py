@@ -8,7 +8,7 @@ from tests.xpu.support import default_config, needs_intel
 from tuner.backends import choose_target
 from tuner.backends.triton_hooks import intercepted
 from tuner.benchmark.process import ChildProcess
-from tuner.screen.screener import Screener
+from tuner.screen import ScreenWorker
 from tuner.workloads import shapes
 from tuner_kernels.registry import TEMPLATES
 
@@ -55,7 +55,7 @@ WITH_NEITHER = [("gemm", "4096x4096x4096,dtype=fp32")]
 
 class Builder:
     def screen(self, name, shape, target, config):
-        return Screener(name, shapes.parse(TEMPLATES[name], shape), choose_target(target)).screen(config)
+        return ScreenWorker(name, shapes.parse(TEMPLATES[name], shape), choose_target(target)).screen(config)
 
     def build_matmul(self, changes):
         target, built = choose_target("xpu:pvc"), []

@@ -1,4 +1,4 @@
-"""The `tuner` command. Each subcommand's module is light; what needs torch is imported when it runs."""
+"""The `tuner` command. A subcommand imports torch only when it runs, so that `--help` and `best` start quickly."""
 
 import logging
 import re
@@ -8,23 +8,7 @@ from typing import Any
 
 import click
 
-from tuner.cli import (
-    bench,
-    best,
-    db,
-    devices,
-    doctor,
-    export,
-    kernels,
-    replay,
-    report,
-    run,
-    screen,
-    search,
-    serve,
-    shapes,
-    verify,
-)
+from tuner.cli import admin, analysis, output, search
 from tuner.errors import TunerError, describe_error
 from tuner_db import StoreError
 
@@ -32,13 +16,13 @@ _INTERRUPTED = 130
 
 
 class _Tuner(click.Group):
-    """Turns every error into one line and an exit status."""
+    """The command group. It turns every error into a one-line message and an exit status."""
 
     def main(self, args: Any = None, *more: Any, **options: Any) -> Any:
         args = list(sys.argv[1:] if args is None else args)
-        # Taken here so that it works before or after the subcommand.
+        # --debug is handled here so that it works before or after the subcommand.
         debug = "--debug" in args
-        logging.getLogger("tuner").handlers = [_Notes()]
+        logging.getLogger("tuner").handlers = [_WarningPrinter()]
         options["standalone_mode"] = False
         try:
             super().main([arg for arg in args if arg != "--debug"], *more, **options)
@@ -46,29 +30,31 @@ class _Tuner(click.Group):
             error.show()
             sys.exit(error.exit_code)
         except (KeyboardInterrupt, click.Abort):
-            click.echo("Interrupted. Finished trials are stored: run the same command to go on.", err=True)
+            click.echo("Interrupted. Finished trials are stored: run the same command to resume.", err=True)
             sys.exit(_INTERRUPTED)
         except Exception as error:
             if debug:
                 traceback.print_exc()
-            message, status = _explained(error)
+            message, status = _message_and_status(error)
             click.echo(f"error: {' '.join(message.split())}", err=True)
             sys.exit(status)
         sys.exit(0)
 
 
-class _Notes(logging.Handler):
+class _WarningPrinter(logging.Handler):
+    """Prints warnings on stderr."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, because the progress display redirects it.
+        # sys.stderr is looked up each time, because the progress display redirects it.
         print(record.getMessage(), file=sys.stderr)
 
 
-def _explained(error: Exception) -> tuple[str, int]:
+def _message_and_status(error: Exception) -> tuple[str, int]:
     match error:
         case TunerError():
             return str(error), error.exit_status
         case click.ClickException():
-            # It may quote a stray database URL.
+            # click may quote a misplaced database URL, so remove any password.
             return re.sub(r"(://[^:/\s]*):\S*@", r"\1@", error.format_message()), error.exit_code
         case StoreError():
             return str(error), 2
@@ -81,24 +67,13 @@ def _explained(error: Exception) -> tuple[str, int]:
 @click.version_option(package_name="triton-tuner")
 @click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks.")
 def main() -> None:
-    """Search Triton kernel configs, check every one, and export the winners as pinned tables."""
+    """Search Triton kernel configs, check every one, and export the fastest as a table for your program."""
 
 
-for module in (
-    search,
-    shapes,
-    best,
-    export,
-    verify,
-    report,
-    run,
-    bench,
-    screen,
-    replay,
-    serve,
-    db,
-    kernels,
-    devices,
-    doctor,
+for command in (
+    *(search.search, search.shapes, search.best),
+    *(output.export, output.verify, output.report),
+    *(analysis.run, analysis.bench_suite, analysis.screen_configs, analysis.replay_search),
+    *(admin.kernels, admin.devices, admin.doctor, admin.serve, admin.db_group),
 ):
-    main.add_command(module.command)
+    main.add_command(command)

@@ -1,21 +1,22 @@
-"""Results on stdout, and progress on stderr."""
+"""Prints results on stdout, and progress on stderr."""
 
 import contextlib
 import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
+import rich.progress
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
 from tuner import results
+from tuner.search.options import Progress, ProgressFactory
 from tuner_db import format_kv, summarize_error
 
 _LOG_EVERY_S = 5
@@ -41,42 +42,46 @@ def print_table(justify: str, rows: Sequence[Sequence[object]]) -> None:
         click.echo("".join(segment.text for segment in line).rstrip())
 
 
-def bold(text: str) -> str:
-    return click.style(text, bold=True)
+def print_results(found: list[results.SearchResult], as_json: bool) -> None:
+    """Prints the results of `search` or `best`."""
+    if as_json:
+        print_json({"results": [result.to_dict() for result in found]})
+    else:
+        click.echo(results.format_results(found, lambda heading: click.style(heading, bold=True)), nl=False)
 
 
-def print_results(found: list[results.SearchResult]) -> None:
-    click.echo(results.format_results(found, bold), nl=False)
-
-
-def print_export(out: Path, answer: dict[str, Any]) -> None:
-    unchecked = f", {answer['unchecked']} unchecked on other shapes" if answer["unchecked"] else ""
-    click.echo("\n".join([f"Wrote {answer['rows']} row(s) to {out}{unchecked}", *answer["remarks"]]))
+def print_export(result: results.ExportResult) -> None:
+    """Prints what `export` wrote."""
+    unchecked = f", {result.unchecked} unchecked on other shapes" if result.unchecked else ""
+    click.echo("\n".join([f"Wrote {result.rows} row(s) to {result.path}{unchecked}", *result.remarks]))
 
 
 def print_suite(found: dict[str, Any]) -> None:
+    """Prints the result of `bench`: each shape's time and rate, and each baseline's ratio."""
     rows, ceilings = found["results"], found["ceilings"]
     peers = sorted({name for row in rows for name in row["peers"]})
-    table = [["shape", "us", "rate", "of ceiling", *peers]]
+    table = [["shape", "us", "rate", "of peak", *peers]]
     for row in rows:
         rate = f"{row['tflops']:,.0f} TFLOP/s" if row["bound"] == "compute" else f"{row['gb_per_s']:,.0f} GB/s"
         ratios = (f"{row['peers'][name]['ratio']:.2f}x" if name in row["peers"] else "-" for name in peers)
         table.append([row["label"], f"{row['us']:,.1f}", rate, f"{row['share_of_ceiling']:.0%}", *ratios])
     means = found["geomean"]
     table.append(["geomean", "", "", "", *(f"{means[name]:.3f}x" if name in means else "-" for name in peers)])
-    click.echo(f"{found['device']}: ceilings {ceilings['tflops']:,.0f} TFLOP/s and {ceilings['gb_per_s']:,.0f} GB/s")
+    click.echo(f"{found['device']}: peak {ceilings['tflops']:,.0f} TFLOP/s and {ceilings['gb_per_s']:,.0f} GB/s")
     print_table("<" + ">" * (3 + len(peers)), table)
-    click.echo("A ratio is the peer's time over ours.")
+    click.echo("A ratio is the baseline's time divided by ours.")
 
 
 def print_replay(found: dict[str, Any]) -> None:
+    """Prints the result of `replay`: each shape's regret, and then that of all shapes."""
     rows = [*found["shapes"], found | {"shape": "all"}]
     cells = [(f"{row['regret']:.3f}", f"{row['p90']:.3f}", f"{row['trials']:.1f}", row["shape"]) for row in rows]
     print_table(">>><", [("regret", "p90", "trials", "shape"), *cells])
-    click.echo("Regret is the time found over the optimum.")
+    click.echo("Regret is the time of the config found, divided by the best recorded time.")
 
 
 def print_verdicts(rows: list[dict[str, Any]]) -> None:
+    """Prints the result of `verify`, with the rows that are not ok last."""
     table = []
     for row in sorted(rows, key=lambda row: row["status"] != "ok"):
         time_us = f"  {row['us']:,.2f} us" if row["us"] else ""
@@ -86,6 +91,7 @@ def print_verdicts(rows: list[dict[str, Any]]) -> None:
 
 
 def print_screened(rows: list[dict[str, Any]]) -> None:
+    """Prints the result of `screen`, by rising spills, with the configs that failed last."""
     table = [("shared B", "regs", "spill B", "matrix", "block loads", "config")]
     for row in sorted(rows, key=lambda row: (bool(row["error"]), row["spills"] or 0)):
         shared, regs, spills = ("-" if row[name] is None else row[name] for name in ("shared", "regs", "spills"))
@@ -96,26 +102,28 @@ def print_screened(rows: list[dict[str, Any]]) -> None:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], Callable[[int, int, float], None]]]:
-    """A live bar for each shape on a terminal; elsewhere a line every few seconds."""
+def progress() -> Iterator[ProgressFactory]:
+    """Shows progress on stderr: a live bar for each shape on a terminal, and otherwise a line every few seconds."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     label, best = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[best]}")
     columns = label, BarColumn(), MofNCompleteColumn(), best, TimeElapsedColumn()
-    bars = Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
+    bars = rich.progress.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    )
 
-    def watch(name: str) -> Callable[[int, int, float], None]:
+    def add_bar(name: str) -> Progress:
         task, logged_at = bars.add_task(name, total=None, best=""), -math.inf
 
         def update(done: int, total: int, best_us: float) -> None:
             nonlocal logged_at
-            leader = f"best {best_us:,.1f} us" if best_us < math.inf else ""
-            bars.update(task, completed=done, total=total, best=leader)
+            best_text = f"best {best_us:,.1f} us" if best_us < math.inf else ""
+            bars.update(task, completed=done, total=total, best=best_text)
             if bars.disable and (done == total or time.monotonic() - logged_at > _LOG_EVERY_S):
                 logged_at = time.monotonic()
-                console.print(f"{name}: {done}/{total} {leader}".strip())
+                console.print(f"{name}: {done}/{total} {best_text}".strip())
 
         return update
 
     # Whatever a user's template prints meanwhile must not mix with the results.
     with contextlib.redirect_stdout(sys.stderr), contextlib.nullcontext() if bars.disable else bars:
-        yield watch
+        yield add_bar

@@ -1,4 +1,4 @@
-"""Options that several commands share, and the text that they take."""
+"""Options that several commands share, and the parsers of their values."""
 
 import re
 from pathlib import Path
@@ -6,39 +6,37 @@ from typing import Any
 
 import click
 
-from tuner.search.options import EFFORTS
+from tuner.errors import BadInput
+from tuner.search.options import EFFORTS, SAMPLER_NAMES, parse_duration
 
 db = click.option(
     "--db",
     envvar="TUNER_DB",
     default="tuner.db",
     metavar="PATH_OR_URL",
-    help="Results [default: $TUNER_DB, or tuner.db].",
+    help="The results database [default: $TUNER_DB, or tuner.db].",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 kernel = click.option("--kernel", required=True, metavar="NAME|FILE.py:NAME", help="A built-in template, or your own.")
 device = click.option(
-    "--device", default="auto", metavar="auto|xpu[:N]|cuda[:N]|cpu", help="auto takes the first found."
+    "--device", default="auto", metavar="auto|xpu[:N]|cuda[:N]|cpu", help="auto picks the first device found."
 )
 TIMERS = click.Choice(["profiler", "events"])
 timer = click.option("--timer", type=TIMERS, help="How a GPU is timed [default: profiler on XPU, events on CUDA].")
-trials = click.option("--trials", type=click.IntRange(min=1), help="Distinct configs per shape, stored ones included.")
-effort = click.option(
-    "--effort", type=click.Choice(EFFORTS), help="Stop when more trials are unlikely to pay [default: normal]."
-)
+trials = click.option("--trials", type=click.IntRange(min=1), help="Distinct configs per shape, including stored ones.")
+effort = click.option("--effort", type=click.Choice(EFFORTS), help="How soon to stop searching [default: normal].")
 sampler = click.option(
-    "--sampler", type=click.Choice(["guided", "tpe", "random"]), default="guided", help="tpe and random are to compare."
+    "--sampler", type=click.Choice(SAMPLER_NAMES), default="guided", help="guided is our Gaussian process."
 )
 only_kernel = click.option("--kernel", metavar="NAME", help="Only this kernel.")
-server = click.option("--server", metavar="URL", help="Have this `tuner serve` do it, with the token in $TUNER_TOKEN.")
-# What `sources` gives a command.
+server = click.option("--server", metavar="URL", help="Run on this `tuner serve`, with the token in $TUNER_TOKEN.")
+# The parameters that `sources` adds to a command.
 SOURCES = ("kernel", "texts", "files", "model", "tp", "tokens", "context")
-
-_SECONDS = {"ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
-_LONGEST_S = 20 * 24 * 3600
 
 
 def out(*suffixes: str) -> Any:
+    """Returns a required --out option, whose file must have one of these suffixes."""
+
     def check(context: click.Context, parameter: click.Parameter, path: Path) -> Path:
         if path.suffix.lower() not in suffixes:
             raise click.BadParameter(f"{path} must end in {' or '.join(suffixes)}")
@@ -50,21 +48,24 @@ def out(*suffixes: str) -> Any:
 
 
 def for_server(request: dict[str, Any]) -> dict[str, Any]:
+    """Returns a command's options without `db`, which a server does not take. An explicit --db is an error."""
     if click.get_current_context().get_parameter_source("db") is click.core.ParameterSource.COMMANDLINE:
         raise click.UsageError("a server uses its own database: drop --db or --server")
     return {name: value for name, value in request.items() if name != "db"}
 
 
 def seconds(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    """Parses a duration such as 90s or 5m."""
     if text is None:
         return None
-    found = re.fullmatch(r"(\d*\.?\d+)\s*([a-z]*)", text.strip().lower())
-    if not found or found[2] not in _SECONDS or float(found[1]) == 0:
-        raise click.BadParameter(f"{text!r} is not a duration: give one such as 90s, 5m or 1h")
-    return min(float(found[1]) * _SECONDS[found[2]], _LONGEST_S)
+    try:
+        return parse_duration(text)
+    except BadInput as error:
+        raise click.BadParameter(str(error)) from error
 
 
 def knob_values(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[str]]:
+    """Parses the values of --set into each knob's list of texts."""
     settings: dict[str, list[str]] = {}
     for text in texts:
         name, _, listed = text.partition("=")
@@ -76,17 +77,18 @@ def knob_values(context: click.Context, parameter: click.Parameter, texts: tuple
 
 
 def token_counts(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
+    """Parses --tokens into distinct counts."""
     if text is None:
         return None
     words = text.replace(",", " ").split()
-    # A leading zero is the end of a number such as 4,096.
+    # Refuse a leading zero, which comes from a thousands separator as in 4,096.
     if not (words and all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words)):
         raise click.BadParameter(f"cannot read {text!r}: list positive whole numbers, such as 1,16,256,4096")
     return list(dict.fromkeys(map(int, words)))
 
 
 def sources(command: Any) -> Any:
-    """Where shapes come from: the fields of `Sources`."""
+    """Adds the options that say where shapes come from. They are the fields of `workloads.sources.Sources`."""
     size, path = click.IntRange(min=1), click.Path(path_type=Path, readable=False)
     each = (
         click.option("--kernel", metavar="NAME|FILE.py:NAME", help="A template [default: all that the shapes name]."),
@@ -103,6 +105,7 @@ def sources(command: Any) -> Any:
 
 
 def timeout(default_s: int, text: str) -> Any:
+    """Returns a --timeout option with this default and help text."""
     return click.option(
         "--timeout",
         "timeout_s",
@@ -114,14 +117,16 @@ def timeout(default_s: int, text: str) -> Any:
     )
 
 
-seed = click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="For all random choices.")
+seed = click.option(
+    "--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="The seed of all random choices."
+)
 settings = click.option(
     "--set", "settings", multiple=True, callback=knob_values, metavar="KNOB=a,b", help="Replace a knob's values."
 )
 
 
 def devices(command: Any) -> Any:
-    """For commands that spread shapes over several."""
+    """Adds --device and --ray, for the commands that can use several devices."""
     ray = click.option("--ray", metavar="ADDRESS", help="Use a Ray cluster's devices: its head's HOST:PORT, or auto.")
-    metavar, text = "auto|xpu[:N]|cuda[:N]|cpu", "auto takes the first found. Several: xpu:0,xpu:1 or xpu:all."
+    metavar, text = "auto|xpu[:N]|cuda[:N]|cpu", "auto picks the first device found. Several: xpu:0,xpu:1 or xpu:all."
     return click.option("--device", default="auto", metavar=metavar, help=text)(ray(command))

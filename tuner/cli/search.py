@@ -1,14 +1,19 @@
+"""The commands that tune: `search`, and `shapes` and `best`, which show its input and its results."""
+
+import contextlib
+import sys
 from typing import Any
 
 import click
 
-from tuner import api
+from tuner import api, results
 from tuner.cli import display, options
 from tuner.errors import BadInput, TunerError
-from tuner.serve import answers
+from tuner.search.options import RETRY_MODES
+from tuner_db import format_kv
 
 
-@click.command("search")
+@click.command()
 @options.sources
 @options.devices
 @options.timer
@@ -20,40 +25,80 @@ from tuner.serve import answers
 @options.timeout(60, "Limit on one config's compile, and on its run.")
 @click.option("--exhaustive", is_flag=True, help="Try every legal config.")
 @options.settings
-@click.option("--retry", type=click.Choice(["failed", "all"]), help="Measure stored configs again.")
-@click.option("--peers", is_flag=True, help="Also time the template's peers and the device's ceilings, for reports.")
+@click.option("--retry", type=click.Choice(RETRY_MODES), help="Measure stored configs again.")
+@click.option("--peers", is_flag=True, help="Also time the baselines and the device's peak rates, for reports.")
 @options.sampler
 @options.seed
 @options.db
 @options.server
 @options.as_json
-def command(device: str, ray: str | None, timer: str | None, server: str | None, as_json: bool, **request: Any) -> None:
-    """Find each shape's fastest correct config. Running it again resumes it."""
+def search(device: str, ray: str | None, timer: str | None, server: str | None, as_json: bool, **given: Any) -> None:
+    """Find each shape's fastest correct config. Run it again to resume."""
     if ray and server:
         raise BadInput("a server chooses where its jobs run: give --ray to `tuner serve`, or drop --server")
-    sources = {name: request.pop(name) for name in options.SOURCES}
-    with display.progress() as watch:
-        if server is None:
-            answer = _here(device, ray, timer, sources, request, watch)
-        else:
-            from tuner.serve import remote
-
-            # An older server refuses a field that it does not know.
-            where = {"device": device} | ({"timer": timer} if timer else {})
-            answer = remote.search(server, sources, options.for_server(request) | where, watch)
-    if answer["results"] and as_json:
-        display.print_json({"results": answer["results"]})
-    elif answer["results"]:
-        click.echo(answer["text"], nl=False)
-    if answer["error"]:
-        raise (BadInput if answer["exit_status"] == BadInput.exit_status else TunerError)(answer["error"])
+    sources = {name: given.pop(name) for name in options.SOURCES}
+    if server is None:
+        _search_locally(sources, as_json, device=device, ray=ray, timer=timer, **given)
+    else:
+        # Send `timer` only if it was given, since an older server refuses a field that it does not know.
+        request = options.for_server(given) | {"device": device} | ({"timer": timer} if timer else {})
+        _search_on_server(server, sources, request, as_json)
 
 
-def _here(
-    device: str, ray: str | None, timer: str | None, sources: dict[str, Any], request: dict[str, Any], watch: Any
-) -> dict[str, Any]:
-    for field, keyword in (("time_s", "time"), ("timeout_s", "timeout"), ("settings", "set")):
-        request[keyword] = request.pop(field)
-    shapes = [*sources.pop("texts"), *sources.pop("files")]
-    found = api.search(shapes=shapes, device=device, ray=ray, timer=timer, progress=watch, **sources, **request)
-    return answers.of_search(found, display.bold)
+def _search_locally(
+    sources: dict[str, Any], as_json: bool, time_s: float | None, timeout_s: float, settings: Any, **given: Any
+) -> None:
+    texts_and_files = [*sources.pop("texts"), *sources.pop("files")]
+    with display.progress() as progress:
+        found = api.search(
+            shapes=texts_and_files, time=time_s, timeout=timeout_s, set=settings, progress=progress, **sources, **given
+        )
+    display.print_results(found, as_json)
+    if error := results.search_error(found):
+        raise TunerError(error)
+
+
+def _search_on_server(url: str, sources: dict[str, Any], request: dict[str, Any], as_json: bool) -> None:
+    from tuner.server import client
+
+    with display.progress() as progress:
+        job = client.search(url, sources, request, progress)
+    if job["results"] and as_json:
+        display.print_json({"results": job["results"]})
+    elif job["results"]:
+        click.echo(job["text"], nl=False)
+    if job["error"]:
+        raise (BadInput if job["exit_status"] == BadInput.exit_status else TunerError)(job["error"])
+
+
+@click.command()
+@options.sources
+@options.as_json
+def shapes(as_json: bool, **given: Any) -> None:
+    """Show the shapes that a search would read from files or a model, with their counts."""
+    from tuner.workloads.sources import Sources, gather
+
+    # Whatever a user's template prints must not mix with the results.
+    with contextlib.redirect_stdout(sys.stderr):
+        entries = gather(Sources(**given))
+    if as_json:
+        named = given["model"] or not given["kernel"]
+        display.print_json(
+            [({"kernel": e.template.name} if named else {}) | {"shape": e.shape, "count": e.count} for e in entries]
+        )
+        return
+    rows = [(f"{entry.count:,}", entry.template.name, format_kv(entry.shape)) for entry in entries]
+    display.print_table("><<", [("count", "kernel", "shape"), *rows])
+
+
+@click.command()
+@options.only_kernel
+@options.db
+@options.as_json
+def best(kernel: str | None, db: str, as_json: bool) -> None:
+    """Show each stored shape's best config."""
+    found = api.best(kernel, db=db)
+    if found or as_json:
+        display.print_results(found, as_json)
+    else:
+        click.echo("There are no results yet: run `tuner search`.", err=True)

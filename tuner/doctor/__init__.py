@@ -1,1 +1,1 @@
-"""`tuner doctor`: tries each stage of the main job on one device."""
+"""`tuner doctor`: tries each stage of a search on one device."""

@@ -43,6 +43,8 @@ _MAX_DETAIL = 2000
 
 @dataclass(frozen=True)
 class StageResult:
+    """How one stage ended."""
+
     name: str
     status: Literal["ok", "failed", "skipped"]
     detail: str
@@ -50,6 +52,7 @@ class StageResult:
     failed_stage: str | None = None  # this stage if it failed, or the one whose failure kept it from running
 
     def as_json(self) -> dict[str, Any]:
+        """Returns the result as `--json` lists it, with the fix if the stage failed."""
         # Errors quote paths, and a home folder names its user.
         detail = self.detail.strip().replace(f"{Path.home()}/", "~/")
         if len(detail) > _MAX_DETAIL:
@@ -59,6 +62,7 @@ class StageResult:
         return {"name": self.name, "status": self.status, "detail": detail, "fix": fix, "seconds": seconds}
 
     def as_text(self) -> str:
+        """Returns the result's lines in the printed report."""
         shown = self.as_json()
         head = f"{self.status:<9}{self.name:<{_NAME_WIDTH}}"
         body = shown["detail"] + (f"\nFix: {shown['fix']}" if shown["fix"] else "")
@@ -75,6 +79,7 @@ def system() -> dict[str, dict[str, str]]:
 
 
 def system_text() -> str:
+    """Returns `system()` as the first lines of the printed report."""
     found = system()
     versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
     return "\n".join([versions, *(f"{name}={value}" for name, value in found["variables"].items())])

@@ -2,9 +2,6 @@
 
 import contextlib
 import functools
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +13,11 @@ from tuner.backends.intel import device as xpu
 from tuner.benchmark.local import LocalSession, open_session
 from tuner.benchmark.process import RestartingWorker
 from tuner.doctor.report import StageResult
-from tuner.doctor.worker import DeviceChecks
+from tuner.doctor.worker import DeviceChecks, SearchChecks
 from tuner.errors import BadInput, NoDevice, TunerError, describe_error
 from tuner.search import space
 from tuner.workloads import shapes
-from tuner_db import Outcome, summarize_error
+from tuner_db import Outcome
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config
 
@@ -62,7 +59,7 @@ def _run_stage(name: str, stage: Callable[[], str], needs: Sequence[StageResult]
 
 
 class Doctor:
-    """Each stage returns a line that describes what it found, or raises. All files go into `folder`."""
+    """Runs the stages on one device, with all files in `folder`. A stage returns what it found, or raises."""
 
     def __init__(self, device: str, folder: Path, stack: contextlib.ExitStack) -> None:
         self._wanted, self._folder, self._stack = device, folder, stack
@@ -74,7 +71,7 @@ class Doctor:
     def stages(self) -> Iterator[tuple[str, Sequence[str], Callable[[], str]]]:
         """Yields each stage's name, the stages that it needs, and its function."""
         yield "driver", (), self.driver
-        yield "headers", ("driver",), functools.partial(self._on_gpu, "headers")
+        yield "headers", ("driver",), self.headers
         yield "ocloc", ("headers",), self.ocloc
         for method in TIMERS:
             yield f"{method} timer", ("headers",), functools.partial(self.timer, method)
@@ -88,6 +85,7 @@ class Doctor:
         yield "lookup", ("export",), self.lookup
 
     def driver(self) -> str:
+        """Checks that torch sees the device and computes on it, and starts the worker that later stages use."""
         self._device: Device = backends.choose_device(self._wanted)
         self._size = _SIZES[self._device.timing]
         self._shape_text = f"m={self._size},n={self._size},k={self._size},dtype=fp16"
@@ -96,25 +94,32 @@ class Doctor:
         self._stack.callback(self._worker.close)
         return self._worker.call(lambda worker: worker.driver(), _TIMEOUT_S)
 
+    def headers(self) -> str:
+        """Checks that Triton can build its driver module."""
+        return self._on_gpu(lambda worker: worker.headers())
+
     def ocloc(self) -> str:
+        """Checks that a kernel built by Intel's ocloc runs."""
         if not isinstance(self._device, xpu.XpuDevice):
             raise _Skipped("only Intel GPUs use it")
         if xpu.native_builds_disabled():
             raise _Skipped("TRITON_XPU_GEN_NATIVE_CODE turns it off")
-        return self._on_gpu("ocloc")
+        return self._on_gpu(lambda worker: worker.ocloc())
 
     def timer(self, method: str) -> str:
-        found = self._on_gpu("timer", method)
+        """Checks that one timer can time a Triton kernel."""
+        found = self._on_gpu(lambda worker: worker.timer(method))
         self._working_timers.append(method)
         return found
 
     def compile_pool(self) -> str:
+        """Checks that a worker with no device compiles a GEMM into Triton's cache."""
         if self._device.timing == "interpreter":
             raise _Skipped("the interpreter compiles nothing")
-        bench, before = self._bench, self._cached_kernels()
-        outcome = bench.compile_cache.compile(self._shape, self._default)
+        session, before = self._session, self._cached_kernels()
+        outcome = session.compile_cache.compile(self._shape, self._default)
         if outcome is None:
-            # The pool keeps no compiler errors, since the timing worker meets them again.
+            # The pool keeps no compiler errors, since the benchmark worker reports them.
             raise TunerError("the pool could not compile the default GEMM config")
         _require_ok(outcome)
         if not (self._cached_kernels() - before):
@@ -122,78 +127,72 @@ class Doctor:
         return f"it compiled the default GEMM config in {outcome.compile_s:.1f} s"
 
     def check(self) -> str:
-        bench, before = self._bench, self._cached_kernels()
+        """Checks that the default GEMM config passes the accuracy check, and notes whether it was compiled again."""
+        session, before = self._session, self._cached_kernels()
         outcome = self._trial(self._default)
         self._compiled_twice = self._cached_kernels() - before
-        reference = "float64" if bench.info.float64 else "fp32"
-        return f"a GEMM matches its {reference} reference, and takes {outcome.us:,.1f} us ({bench.setup.timer})"
+        reference = "float64" if session.info.float64 else "fp32"
+        return f"a GEMM matches its {reference} reference, and takes {outcome.us:,.1f} us ({session.setup.timer})"
 
     def cache_hit(self) -> str:
+        """Checks that the stage `check` used the binary that the pool compiled."""
         if self._device.timing == "interpreter":
             raise _Skipped("the interpreter compiles nothing")
         if self._compiled_twice:
             names = ", ".join(sorted({path.stem for path in self._compiled_twice}))
-            raise TunerError(f"the timing worker compiled {names} again")
-        return "the timing worker loaded the pool's binary"
+            raise TunerError(f"the benchmark worker compiled {names} again")
+        return "the benchmark worker loaded the pool's binary"
 
     def grf_modes(self) -> str:
+        """Checks that a GEMM is correct in each GRF mode, and is built with that many registers."""
         if not isinstance(self._device, xpu.XpuDevice):
             raise _Skipped("only Intel GPUs have them")
-        found, modes = [], self._bench.info.hardware.grf_modes
+        found, modes = [], self._session.info.hardware.grf_modes
         # The larger register files allow at most 32 warps.
         config = self._default | {"num_warps": min(self._default["num_warps"], 32)}
         for mode in modes:
-            facts = self._trial(config | {launch_options.GRF_MODE: mode}).kernel_metadata
-            if str(facts["regs"]) != mode:
-                raise TunerError(f"a kernel that asked for {mode} registers was built with {facts['regs']}")
-            found.append(f"{mode} is correct and spills {facts['spills']} B")
+            metadata = self._trial(config | {launch_options.GRF_MODE: mode}).kernel_metadata
+            if str(metadata["regs"]) != mode:
+                raise TunerError(f"a kernel that asked for {mode} registers was built with {metadata['regs']}")
+            found.append(f"{mode} is correct and spills {metadata['spills']} B")
         return ", ".join(found)
 
     def export(self) -> str:
-        # The commands below take the device's lock, which the bench holds.
-        self._bench.__exit__()
-        where = ["--device", self._device.label]
-        timer = ["--timer", self._bench.setup.timer] if self._working_timers else []
-        self._command("search", "--kernel", _KERNEL, "--shape", self._shape_text, "--trials", "2", *where, *timer)
-        printed = self._command("export", "--out", str(self._table), "--allow-interpreter", *where)
-        if "unchecked" in printed:
-            raise TunerError(f"the row was not checked on other shapes: {printed}")
+        """Checks that a small search and an export work."""
+        # The search takes the device's lock, which the session holds.
+        self._session.__exit__()
+        device, timer = self._device.label, self._session.setup.timer if self._working_timers else None
+        with contextlib.closing(RestartingWorker(SearchChecks, self._environment)) as child:
+            child.call(lambda worker: worker.search(_KERNEL, self._shape_text, device, timer), _TIMEOUT_S)
+            child.call(lambda worker: worker.export(self._table, device), _TIMEOUT_S)
         return "a search of two configs gave a table, whose row was checked on other shapes"
 
     def lookup(self) -> str:
+        """Checks that an op runs the exported row."""
         return self._worker.call(lambda worker: worker.lookup(str(self._table), self._size), _TIMEOUT_S)
 
     @functools.cached_property
-    def _bench(self) -> LocalSession:
+    def _session(self) -> LocalSession:
         device = self._device
         if len(self._working_timers) == 1:
             device = backends.with_timer(device, self._working_timers[0])
-        bench = self._stack.enter_context(open_session(_KERNEL, device, _TIMEOUT_S, 1, self._environment))
+        session = self._stack.enter_context(open_session(_KERNEL, device, _TIMEOUT_S, 1, self._environment))
         template = templates.load(_KERNEL)
         self._shape = shapes.parse(template, self._shape_text)
-        self._default = space.build(template, self._shape, bench.info.hardware, {}).default
-        return bench
+        self._default = space.build(template, self._shape, session.info.hardware, {}).default
+        return session
 
-    def _on_gpu(self, method: str, *args: object) -> str:
+    def _on_gpu(self, check: Callable[[DeviceChecks], str]) -> str:
         if self._device.timing == "interpreter":
             raise _Skipped("the interpreter has no use for it")
-        return self._worker.call(lambda worker: getattr(worker, method)(*args), _TIMEOUT_S)
+        return self._worker.call(check, _TIMEOUT_S)
 
     def _trial(self, config: Config) -> Outcome:
-        return _require_ok(self._bench.benchmarker(self._shape, seed=0).submit(config).result())
+        return _require_ok(self._session.benchmarker(self._shape, seed=0).submit(config).result())
 
     def _cached_kernels(self) -> set[Path]:
         """Returns the metadata file of each compiled kernel in Triton's cache."""
         return {path for path in self._cache.glob("*/*.json") if not path.name.startswith("__grp__")}
-
-    def _command(self, *args: str) -> str:
-        command = [sys.executable, "-P", "-m", "tuner", *args]
-        done = subprocess.run(
-            command, env=os.environ | self._environment, capture_output=True, text=True, timeout=_TIMEOUT_S
-        )
-        if done.returncode:
-            raise TunerError(f"`tuner {args[0]}` failed: {summarize_error(done.stderr)}")
-        return done.stdout
 
 
 def _require_ok(outcome: Outcome) -> Outcome:

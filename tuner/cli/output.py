@@ -1,0 +1,82 @@
+"""The commands that write tables and reports from stored results, and check them: `export`, `verify`, `report`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tuner import api, results
+from tuner.cli import display, options
+from tuner.errors import BadInput, TunerError
+
+_REPORT_FORMATS = ("html", "csv", "md")
+
+
+@click.command()
+@options.out(".py", ".json")
+@click.option("--kernel", metavar="NAME|FILE.py:NAME", help="Only this kernel. Give your own as a file.")
+@click.option("--max-configs", type=click.IntRange(min=1), metavar="N", help="Keep only N configs per kernel.")
+@click.option(
+    "--device", default="auto", metavar="auto|none|xpu[:N]|cuda[:N]|cpu", help="Where to check rows on nearby shapes."
+)
+@options.db
+@options.server
+@click.option("--allow-interpreter", is_flag=True, help="Also export rows that were timed in Triton's interpreter.")
+def export(server: str | None, **given: Any) -> None:
+    """Write the best configs as a table that your program loads."""
+    if server is None:
+        with display.progress() as progress:
+            result = api.export(progress=progress, **given)
+    else:
+        from tuner.server import client
+
+        result = client.export(server, **options.for_server(given))
+    display.print_export(result)
+
+
+@click.command()
+@click.argument("table", type=click.Path(path_type=Path))
+@click.option("--kernel", "kernels", multiple=True, metavar="FILE.py:NAME", help="A template of your own. Repeatable.")
+@options.device
+@click.option("--timer", type=options.TIMERS, help="How a GPU is timed [default: as the table's rows were].")
+@click.option("--slack", type=click.FloatRange(min=0), default=10, show_default=True, help="Slowdown allowed, in %.")
+@click.option("--retune", is_flag=True, help="Search failed rows again, and store all rows for a new export.")
+@options.db
+@options.as_json
+def verify(kernels: tuple[str, ...], as_json: bool, **given: Any) -> None:
+    """Check and time a table's rows again, as after an upgrade. Exits 1 if a row is wrong or has regressed."""
+    with display.progress() as progress:
+        verdicts = api.verify(kernel=kernels, progress=progress, **given)
+    rows, timing = [each.to_dict() for each in verdicts], verdicts[0].timing
+    if as_json:
+        display.print_json({"timing": timing, "results": rows})
+    else:
+        display.print_verdicts(rows)
+        if timing == "interpreter":
+            click.echo(results.INTERPRETER_NOTE)
+    fix = "`tuner export --out FILE` writes the updated table" if given["retune"] else "--retune searches them again"
+    if failed := sum(each.failed for each in verdicts):
+        raise TunerError(f"{failed} of {len(rows)} row(s) are wrong or have regressed: {fix}")
+
+
+@click.command()
+@click.option(
+    "--out", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE.html|.csv|.md", help="The file to write."
+)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(_REPORT_FORMATS),
+    help="csv and md give the summary table, on stdout without --out.",
+)
+@click.option("--compare", "before", metavar="BEFORE [AFTER]", help="Two devices, Triton versions or databases.")
+@click.argument("after", required=False, metavar="")
+@options.db
+def report(out: Path | None, form: str | None, before: str | None, after: str | None, db: str) -> None:
+    """Write a self-contained HTML dashboard of the results, or a summary table."""
+    if after and not before:
+        raise BadInput(f"unexpected argument {after!r}: name the file to write with --out")
+    if out is None and form in (None, "html"):
+        raise BadInput("name the page with --out FILE.html, or ask for a table with --format csv or md")
+    text = api.report(out, format=form, compare=[side for side in (before, after) if side], db=db)
+    click.echo(f"Wrote {out}\n" if out else text, nl=False)

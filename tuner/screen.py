@@ -1,0 +1,134 @@
+"""`tuner screen`: compiles configs for a GPU that need not be present, and stores the resources that each uses."""
+
+import dataclasses
+import functools
+import logging
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import as_completed
+from dataclasses import dataclass, field
+from typing import Any
+
+import triton
+from triton.runtime.cache import triton_key
+
+from tuner import templates
+from tuner.backends import choose_target
+from tuner.backends.base import USAGE_FIELDS, Target, Usage
+from tuner.backends.triton_hooks import intercepted, main_launch
+from tuner.benchmark.compile_pool import CompilePool, max_workers
+from tuner.benchmark.compile_worker import meta_inputs, shared_memory_error
+from tuner.errors import BadInput, describe_error, describe_with_causes
+from tuner.search import space
+from tuner.workloads import shapes
+from tuner_db import Outcome, Screened, Screening, Store, canonical
+from tuner_kernels.runtime import launch_options
+from tuner_kernels.template import Config, Shape
+from tuner_kernels.version import template_version
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ScreenOptions:
+    """The options of `tuner screen`."""
+
+    kernel: str
+    shape: str
+    target: str
+    db: str
+    trials: int | None = None
+    timeout_s: float = 300.0
+    settings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    seed: int = 0
+
+
+def run(options: ScreenOptions, progress: Callable[[int, int], None]) -> list[Screened]:
+    """Returns each config's resource usage, compiling those not yet stored for this template and compiler."""
+    template, target = templates.load(options.kernel), choose_target(options.target)
+    shape = shapes.parse(template, options.shape)
+    configs = _sample(space.build(template, shape, target.hardware, options.settings), options.trials, options.seed)
+    log.warning(
+        "Compiling for %s with %s. Nothing runs, and these are not times.", target.hardware.name, target.compiler
+    )
+
+    workers = min(max_workers(reserved_cores=0), len(configs))
+    factory = functools.partial(ScreenWorker, options.kernel, shape, target)
+    with Store(options.db, create=True) as store, CompilePool(factory, {"TRITON_INTERPRET": "0"}, workers) as pool:
+        version = pool.call(lambda worker: worker.version())
+        # A search looks screenings up by architecture, whichever card they were made for.
+        arch = f"{target.hardware.backend}:{target.hardware.arch}"
+        screening = Screening(template.name, version, arch, target.compiler, shape)
+        stored = store.screenings(template.name, screening.target)
+        known = {
+            canonical(each.config): each
+            for found, entries in stored
+            for each in entries
+            # Failures are compiled again, and so are rows that lack a field which was added later.
+            if found == screening and each.kernel_metadata.keys() >= set(USAGE_FIELDS)
+        }
+
+        def screen(config: Config) -> Screened:
+            outcome = pool.try_config(lambda worker: worker.screen(config), timeout_s=options.timeout_s)
+            return Screened(config, outcome.kernel_metadata, outcome.message)
+
+        futures = [pool.threads.submit(screen, config) for config in configs if canonical(config) not in known]
+        for done, future in enumerate(as_completed(futures), 1):
+            store.record_screened(screening, screened := future.result())
+            known[canonical(screened.config)] = screened
+            progress(done, len(futures))
+    return [known[canonical(config)] for config in configs]
+
+
+def _sample(configs: space.SearchSpace, count: int | None, seed: int) -> list[Config]:
+    """Returns up to `count` legal configs: the default and the template's picks, then the rest in random order."""
+    legal = {canonical(config): config for config in configs.legal}
+    first = [key for key in map(canonical, (configs.default, *configs.picks)) if key in legal]
+    return [legal[key] for key in dict.fromkeys(first + random.Random(seed).sample(list(legal), len(legal)))][:count]
+
+
+class ScreenWorker:
+    """Compiles one shape's configs for an offline target, in a child process."""
+
+    def __init__(self, kernel: str, shape: Shape, target: Target) -> None:
+        self._template, self._target = templates.load(kernel), target
+        self._version = template_version(self._template, target.hardware.backend)
+        try:
+            self._inputs = meta_inputs(self._template.inputs, shape)
+        except Exception as error:
+            raise BadInput(
+                f"`inputs` fails on meta tensors ({describe_error(error)}): screening needs it to work"
+            ) from error
+        target.open()
+        # Hashing Triton is slow the first time, and must not count against the first config.
+        triton_key()
+
+    def version(self) -> str:
+        """Returns the template's version on the target's backend."""
+        return self._version
+
+    def screen(self, config: Config) -> Outcome:
+        """Compiles a config. The outcome's `kernel_metadata` has the `Usage` fields of the main kernel."""
+        built: list[tuple[dict[str, Any], Usage]] = []
+
+        def build(kernel: Any, kwargs: dict[str, Any], launch: functools.partial[Any]) -> None:
+            built.append((kwargs, self._target.build(kernel, launch)))
+
+        start = time.perf_counter()
+        try:
+            with intercepted(build):
+                self._template.launch(launch_options.to_triton(dict(config), triton.__version__), *self._inputs)
+        except Exception as error:
+            return Outcome("invalid", "compile", describe_with_causes(error))
+        if not built:
+            return Outcome("invalid", "compile", "`launch` started no Triton kernel")
+        problem = shared_memory_error(max(usage.shared for _, usage in built), self._target.hardware.shared_bytes)
+        metadata: Any = dataclasses.asdict(main_launch(built, config)[1])
+        return Outcome(
+            "invalid" if problem else "ok",
+            "compile",
+            problem,
+            compile_s=time.perf_counter() - start,
+            kernel_metadata=metadata,
+        )

@@ -1,1 +1,0 @@
-"""`tuner serve` and its client."""
