@@ -16,6 +16,8 @@ from tuner_db import Finalist, Outcome, Rebenchmark, Setup, Store
 
 ROOT = Path(__file__).parent.parent
 DOUBLE = f"{ROOT / 'examples' / 'double.py'}:double"
+# The built-in kernels that have tiled matmuls, a LOADS knob and shipped rows. Another built-in need have none of these.
+TILED_KERNELS = ("attn", "attn-varlen", "attn-decode", "attn-sparse", "gemm")
 
 SETUP = Setup("gemm", "abc123", "Card A", "variant", "580.1", "3.6.0", "device", "events")
 NO_RULES = {"defaults": {}, "same_as": {}}

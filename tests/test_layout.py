@@ -22,7 +22,6 @@ def imports(folder):
     ("folder", "allowed"),
     [
         ("kernels", ("tuner_kernels", "torch", "triton", "transformers")),
-        ("kernels/tuner_kernels/jit", ("tuner_kernels.jit", "triton")),
         ("db", ("tuner_db", "sqlalchemy", "alembic", "psycopg")),
         ("reports", ("tuner_reports", "tuner_db", "plotly")),
     ],
@@ -57,6 +56,24 @@ def test_no_command_runs_another_command():
     assert [path.name for path in (ROOT / "tuner").rglob("*.py") if runs_tuner.search(path.read_text())] == []
 
 
+def test_device_code_imports_only_triton_and_other_device_code():
+    """Intel's offline compiler has no torch. It skips the top package's __init__, but runs the others."""
+    package = ROOT / "kernels" / "tuner_kernels"
+    files = [path for path in package.rglob("*.py") if re.search(r"^@triton\.jit", path.read_text(), re.MULTILINE)]
+    modules = {".".join(path.relative_to(package.parent).with_suffix("").parts) for path in files}
+    assert "tuner_kernels.gemm.kernel" in modules
+    for path in files:
+        assert imports(path) <= {"triton", "triton.language", *modules}, path
+        for folder in path.relative_to(package).parents[:-1]:
+            assert imports(package / folder / "__init__.py") == set(), folder
+
+
+def test_backends_and_shared_code_import_no_kernel():
+    found = set().union(*(imports(f"kernels/tuner_kernels/{name}") for name in ("backends", "common", "runtime")))
+    shared = {"backends", "common", "hardware", "runtime", "template", "version"}
+    assert {name.split(".")[1] for name in found if name.startswith("tuner_kernels.")} == shared
+
+
 def test_reading_commands_do_not_import_torch(tmp_path):
     store_winner(tmp_path / "t.db", {"m": 1}, {"B": 1})
     commands = [
@@ -79,9 +96,9 @@ def test_start_up_imports_neither_the_server_nor_the_http_client():
 
 
 def test_the_runtime_imports_transformers_only_when_asked_to_register():
-    at_the_top = re.compile(r"^(from|import) (transformers|.*\bhf_(layer|mask)\b)", re.MULTILINE)
+    at_the_top = re.compile(r"^(from|import) (transformers|.*\btransformers_(attention|mask)\b)", re.MULTILINE)
     found = {path.name for path in (ROOT / "kernels").rglob("*.py") if at_the_top.search(path.read_text())}
-    assert found == {"hf_layer.py", "hf_mask.py"}
+    assert found == {"transformers_attention.py", "transformers_mask.py"}
 
 
 def test_without_triton_one_line_says_what_to_install():

@@ -8,19 +8,19 @@ except ModuleNotFoundError as error:
         name="triton",
     ) from error
 
-from tuner_kernels import interpreter_fixes
 from tuner_kernels.attention.decode import flash_attn_with_kvcache
 from tuner_kernels.attention.dense import flash_attn_func
-from tuner_kernels.attention.hf import register_with_transformers
 from tuner_kernels.attention.sparse import sparse_attention
 from tuner_kernels.attention.varlen import flash_attn_varlen_func, segment_attention
-from tuner_kernels.gemm.ops import fused_gemm
+from tuner_kernels.backends import interpreter
+from tuner_kernels.gemm.op import fused_gemm
 from tuner_kernels.hardware import Hardware
+from tuner_kernels.integrations.transformers import register_with_transformers
 from tuner_kernels.runtime.lookup import stats, use_table
 from tuner_kernels.runtime.pinned import pinned
 from tuner_kernels.template import Key, Template
 
-interpreter_fixes.apply()
+interpreter.patch_triton_3_6()
 
 __all__ = [
     "Hardware",

@@ -24,17 +24,17 @@ from triton.runtime.jit import KernelInterface
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.template import Template
 
-# Results are keyed by the Triton version, and the others do not change what a kernel is.
+# Their source is not hashed: results are keyed by the Triton version anyway, and the others do not change a kernel.
 _LIBRARIES = {"numpy", "torch", "triton", *sys.stdlib_module_names}
 _NOT_CODE = {"type_comment", "type_params", "kind", "ctx", "returns"}
-# `inputs` runs these, so they belong to the version of the check.
+# Only `inputs` runs these, so they belong to the version of the accuracy check, not of the kernel.
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
 _MISSING = object()
 
 
 def fingerprint(template: Template) -> str:
     """Hash the source that `launch` reaches, with the methods that it uses of the objects that `inputs` makes."""
-    launch, inputs = _Walk(), _Walk()
+    launch, inputs = _SourceWalker(), _SourceWalker()
     parts = list(launch.value(template.launch))
     list(inputs.value(template.inputs))
     # One object's method may use another's, so this repeats until nothing is added.
@@ -45,14 +45,14 @@ def fingerprint(template: Template) -> str:
 
 def digest(value: Any) -> str:
     """Hash a value, and all the source that it reaches."""
-    return _hash(_Walk().value(value))
+    return _hash(_SourceWalker().value(value))
 
 
 def _hash(parts: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
-class _Walk:
+class _SourceWalker:
     """Yields the text to hash for each value that it is given, and visits each object once."""
 
     def __init__(self) -> None:
@@ -61,13 +61,14 @@ class _Walk:
         self._members: set[tuple[type, str]] = set()
 
     def classes(self) -> list[type]:
+        """Return the user's classes that have been visited."""
         return [x for x in self._seen.values() if isinstance(x, type) and not _in_library(x)]
 
     def used_members(self, kind: type) -> Iterator[str]:
         """Yield the members of a class that the visited code may use, if one of them is a method."""
         if id(kind) in self._seen:
             return
-        written = {name: member for name, member in sorted(vars(kind).items()) if _is_written(name, member)}
+        written = {name: member for name, member in sorted(vars(kind).items()) if _is_handwritten(name, member)}
         methods = {name for name, member in written.items() if _is_method(member) and name not in _CONSTRUCTORS}
         # Operators are called without being named, and getattr can name anything.
         used = {name for name in written if name in self._attributes or "getattr" in self._attributes}
@@ -79,16 +80,17 @@ class _Walk:
                     yield from self.value((name, written[name]))
 
     def value(self, x: Any) -> Iterator[str]:
+        """Yield the text for a value, and for everything that it reaches."""
         if x is None or isinstance(x, int | float | complex | str | bytes | range):
             yield repr(x)
         elif isinstance(x, PurePath) or x is hardware_of:
-            # A device is part of a result's key already, and the way to it leads through every vendor's spaces.
+            # Paths differ between machines, and the device is already part of a result's key.
             return
         elif isinstance(x, tuple):
             for item in x:
                 yield from self.value(item)
         elif isinstance(x, set | frozenset):
-            yield from sorted("".join(_Walk().value(item)) for item in x)
+            yield from sorted("".join(_SourceWalker().value(item)) for item in x)
         elif id(x) not in self._seen:
             self._seen[id(x)] = x
             yield from self._object(x)
@@ -109,7 +111,7 @@ class _Walk:
         elif isinstance(x, property | functools.cached_property):
             yield from self.value(x.fget if isinstance(x, property) else x.func)
         elif isinstance(x, type) and not _in_library(x):
-            members = [(name, member) for name, member in sorted(vars(x).items()) if _is_written(name, member)]
+            members = [(name, member) for name, member in sorted(vars(x).items()) if _is_handwritten(name, member)]
             yield from self.value((x.__name__, x.__bases__, *members))
         elif isinstance(x, types.FunctionType) and x.__globals__.get("__name__", "").split(".")[0] not in _LIBRARIES:
             yield from self._function(x)
@@ -125,14 +127,14 @@ class _Walk:
             yield from self._library_object(x)
 
     def _library_object(self, x: Any) -> Iterator[str]:
-        """What a library's wrapper holds: a jit function's source, a heuristic's rules, a constexpr's value."""
+        """Yield what a library's wrapper holds: a jit function's source, a heuristic's rules, a constexpr's value."""
         state = {} if isinstance(x, type) else getattr(x, "__dict__", {})
         if isinstance(x, staticmethod | classmethod):
             yield from self.value(x.__func__)
         elif isinstance(x, types.SimpleNamespace):
             yield from self.value(state)
-        elif held := [state[name] for name in ("fn", "values", "value", "__wrapped__", "_init_fn") if name in state]:
-            yield from self.value(tuple(held))
+        elif wrapped := [state[name] for name in ("fn", "values", "value", "__wrapped__", "_init_fn") if name in state]:
+            yield from self.value(tuple(wrapped))
         elif isinstance(x, types.FunctionType) and "<locals>" in x.__qualname__:
             # Such as `kernel[grid]`.
             captured = inspect.getclosurevars(x).nonlocals.values()
@@ -149,10 +151,10 @@ class _Walk:
             with contextlib.suppress(ValueError):
                 scope[name] = cell.cell_contents
         if node is None:
-            # With no source, as in generated methods, only what it names and holds can be seen.
+            # A generated method has no source, so only its name and its closure are hashed.
             yield from self.value((function.__name__, tuple(scope.get(name) for name in function.__code__.co_freevars)))
             return
-        yield _normal_form(node)
+        yield _normalized_ast(node)
         self._attributes |= {part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute)}
         self._attributes |= {"getattr"} & set(function.__code__.co_names)
         yield from self.value((function.__defaults__, function.__kwdefaults__))
@@ -176,8 +178,8 @@ def _is_method(member: Any) -> bool:
     return _is_code(member) or isinstance(member, property | functools.cached_property | functools.partialmethod)
 
 
-def _is_written(name: str, member: Any) -> bool:
-    """Whether a class member comes from its author, and not from Python or a decorator, which vary by version."""
+def _is_handwritten(name: str, member: Any) -> bool:
+    """Return whether a class's author wrote this member. Those that Python or a decorator adds vary by version."""
     if isinstance(function := inspect.unwrap(member), types.FunctionType):
         generated = function.__code__.co_filename.startswith("<")
         return not generated and function.__globals__.get("__name__") not in _LIBRARIES
@@ -185,6 +187,7 @@ def _is_written(name: str, member: Any) -> bool:
 
 
 def _definition(code: types.CodeType) -> ast.AST | None:
+    """Find the syntax tree of the function or lambda that compiled to this code."""
     source = "".join(linecache.getlines(code.co_filename))
     found = [
         node
@@ -192,14 +195,14 @@ def _definition(code: types.CodeType) -> ast.AST | None:
         if getattr(node, "name", "<lambda>") == code.co_name
         and min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) == code.co_firstlineno
     ]
-    # Lambdas can share a line: ours is the innermost whose body holds most of this code's instructions.
+    # Lambdas can share a line. The right one is the innermost whose body holds most of this code's instructions.
     spots = [(line, column) for line, _, column, _ in code.co_positions() if line and column]
 
-    def held(node: Any) -> int:
+    def instructions_in(node: Any) -> int:
         body = node.body if isinstance(node, ast.Lambda) else node
         return sum((body.lineno, body.col_offset) <= spot < (body.end_lineno, body.end_col_offset) for spot in spots)
 
-    return max(reversed(found), key=held, default=None)
+    return max(reversed(found), key=instructions_in, default=None)
 
 
 @functools.lru_cache(64)
@@ -207,25 +210,25 @@ def _definitions(source: str) -> list[ast.FunctionDef | ast.Lambda]:
     return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef | ast.Lambda)]
 
 
-def _normal_form(node: Any) -> str:
+def _normalized_ast(node: Any) -> str:
     if isinstance(node, list):
-        return "[" + ",".join(_normal_form(item) for item in node if not _says_nothing(item)) + "]"
+        return "[" + ",".join(_normalized_ast(item) for item in node if not _is_docstring(item)) + "]"
     if not isinstance(node, ast.AST):
         return repr(node)
     fields = [(name, value) for name, value in ast.iter_fields(node) if name not in _NOT_CODE]
-    parts = [f"{name}={_normal_form(value)}" for name, value in fields if value is not None and value != []]
+    parts = [f"{name}={_normalized_ast(value)}" for name, value in fields if value is not None and value != []]
     if isinstance(node, ast.JoinedStr):
         # Some Python versions pad an f-string with empty pieces.
-        parts = [_normal_form(piece) for piece in node.values if getattr(piece, "value", None) != ""]
+        parts = [_normalized_ast(piece) for piece in node.values if getattr(piece, "value", None) != ""]
     return f"{type(node).__name__}({','.join(parts)})"
 
 
-def _says_nothing(node: Any) -> bool:
+def _is_docstring(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def _names(node: ast.AST) -> Iterator[tuple[str, ...]]:
-    """The dotted names that the code reads, annotations aside."""
+    """Yield the dotted names that the code reads, except in annotations."""
     path, root = [], node
     while isinstance(root, ast.Attribute):
         path.append(root.attr)
@@ -251,7 +254,7 @@ def _resolve(path: tuple[str, ...], scope: dict[str, Any]) -> Any:
 
 
 def _imports(node: ast.AST, package: str | None) -> dict[str, Any]:
-    """What import statements inside a function bind."""
+    """Return the names that import statements inside a function bind, with their values."""
     bound: dict[str, Any] = {}
     for statement in ast.walk(node):
         with contextlib.suppress(ImportError):

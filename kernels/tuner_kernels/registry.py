@@ -1,9 +1,17 @@
-"""The built-in templates, by name."""
+"""The built-in templates, by name. docs/extending.md shows how to add one."""
 
-from tuner_kernels.attention.decode_template import attn_decode
-from tuner_kernels.attention.dense import attn
-from tuner_kernels.attention.sparse_template import attn_sparse
-from tuner_kernels.attention.varlen_template import attn_varlen
-from tuner_kernels.gemm.template import gemm
+import importlib
 
-TEMPLATES = {template.name: template for template in (attn, attn_varlen, attn_decode, attn_sparse, gemm)}
+from tuner_kernels.template import Template
+
+# One line for each kernel's folder, whose templates.py lists its templates in TEMPLATES.
+FOLDERS = (
+    "attention",
+    "gemm",
+)
+
+TEMPLATES: dict[str, Template] = {
+    template.name: template
+    for folder in FOLDERS
+    for template in importlib.import_module(f"tuner_kernels.{folder}.templates").TEMPLATES
+}

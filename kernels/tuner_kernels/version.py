@@ -7,7 +7,8 @@ from typing import Any
 from tuner_kernels.fingerprint import digest, fingerprint
 from tuner_kernels.template import Template
 
-# Databases and tables know version 1 by the source hashes that it once had: on a GPU, in the interpreter, of its check.
+# Databases and tables store version 1 of these templates as a source hash. Each has three: for a GPU, for the
+# interpreter, and for its accuracy check.
 _VERSION_1 = {
     "attn": ("7796eebb54f66242", "89448211d54a5d96", "be033a1c6c241b52"),
     "attn-varlen": ("c8ab071ddca42f1f", "0e36cb892f83d691", "cb21fb92225d5fbc"),
@@ -31,7 +32,7 @@ class BuiltinTemplate(Template):
 
 def template_version(template: Template, backend: str) -> str:
     """Return a built-in's explicit version on that backend, or the source hash of a user's template."""
-    if not (isinstance(template, BuiltinTemplate) and _is_ours(template.launch)):
+    if not (isinstance(template, BuiltinTemplate) and _is_builtin(template.launch)):
         return fingerprint(template)
     if revision := template.revisions.get(backend):
         return f"{template.version}.{revision}"
@@ -43,7 +44,7 @@ def template_version(template: Template, backend: str) -> str:
 
 def check_version(template: Template) -> str:
     """Return the version of the template's accuracy check: its inputs, reference and tolerance."""
-    unchanged = _is_ours(template.inputs) and _is_ours(template.reference) and template.tolerance is None
+    unchanged = _is_builtin(template.inputs) and _is_builtin(template.reference) and template.tolerance is None
     if not (isinstance(template, BuiltinTemplate) and unchanged):
         return digest((template.inputs, template.reference, template.tolerance))
     if template.check_version == 1 and template.name in _VERSION_1:
@@ -51,6 +52,6 @@ def check_version(template: Template) -> str:
     return str(template.check_version)
 
 
-def _is_ours(function: Callable[..., Any]) -> bool:
-    """A copy of a built-in with a user's function in it is a user's template."""
+def _is_builtin(function: Callable[..., Any]) -> bool:
+    """Return whether a function is from this package. A built-in that is copied with a user's function is hashed."""
     return getattr(function, "__module__", "").startswith("tuner_kernels.")

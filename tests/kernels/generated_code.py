@@ -14,7 +14,8 @@ from unittest import mock
 
 RECORD = Path(__file__).with_suffix(".json")
 
-# Shapes and knobs that together reach every branch of the kernels.
+# Shapes and knobs that together reach every branch of the kernels. A kernel that is not listed is recorded with its
+# example shape and its default config.
 ATTENTION = {"BLOCK_M": 64, "BLOCK_N": 32, "num_warps": 4, "num_stages": 2, "PEEL": 1}
 GEMM = {"BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": 2, "GROUP_M": 8}
 GEMM |= {"PERSISTENT": 0, "SUBTILE": 1, "SPLIT_K": 1}
@@ -42,34 +43,51 @@ CASES = {
     ],
 }
 STYLES = {"cuda": ["pointers", "tma"], "hip": ["pointers", "descriptors"], "xpu": ["pointers", "descriptors"]}
+TARGETS = {"cuda": "cuda:90", "hip": "hip:gfx942", "xpu": "xpu:pvc"}
 
 
-def digests(names=CASES):
-    """{kernel: {backend: {"version", "digest"}}}. This process must not be the interpreter's."""
+def digests(names=None):
+    """Return {kernel: {backend: {"version", "digest"}}}, by default for every kernel. It needs TRITON_INTERPRET=0."""
     from triton.backends.compiler import GPUTarget
 
+    from tuner.backends import typical_card
     from tuner.backends.triton_hooks import compile_for, intercepted
     from tuner.benchmark.compile_worker import meta_inputs
     from tuner.workloads import shapes
     from tuner_kernels.registry import TEMPLATES
+    from tuner_kernels.runtime.launch_options import GRF_MODE
     from tuner_kernels.version import template_version
 
-    def describe(name, text, config):
+    def cases_of(name, backend):
+        template = TEMPLATES[name]
+        if name not in CASES:
+            shape = shapes.complete(template, template.example)
+            default = template.default_for(shape, typical_card(TARGETS[backend]))
+            # Only Intel's backend, which is not installed here, accepts that option.
+            return [(shape, {knob: value for knob, value in default.items() if knob != GRF_MODE})]
+        cases = [
+            (shapes.parse(template, text), config | {"LOADS": style})
+            for text, config in CASES[name]
+            for style in STYLES[backend]
+        ]
+        if (name, backend) == ("gemm", "cuda"):
+            cases.append((cases[0][0], cases[0][1] | {"APPROX": 1}))
+        return cases
+
+    def describe(name, shape, config):
         template, launches = TEMPLATES[name], []
-        inputs = meta_inputs(template.inputs, shapes.parse(template, text))
+        inputs = meta_inputs(template.inputs, shape)
         with intercepted(lambda kernel, kwargs, run: launches.append(_launch(kernel, kwargs, run))):
             template.launch(config, *inputs)
         return launches
 
-    found = {name: {} for name in names}
-    for backend, styles in STYLES.items():
+    found = {name: {} for name in names or TEMPLATES}
+    for backend in TARGETS:
         # Triton's front end is the same for AMD and Intel, whose backend is not installed here.
         compile_for(GPUTarget("cuda", 90, 32) if backend == "cuda" else GPUTarget("hip", "gfx942", 64))
         with mock.patch("triton.compiler.compile", _compile_to_ttir):
-            for name in names:
-                cases = [(text, config | {"LOADS": style}) for text, config in CASES[name] for style in styles]
-                if (name, backend) == ("gemm", "cuda"):
-                    cases.append((cases[0][0], cases[0][1] | {"APPROX": 1}))
+            for name in found:
+                cases = cases_of(name, backend)
                 digest = hashlib.sha256(repr([describe(name, *case) for case in cases]).encode()).hexdigest()[:16]
                 found[name][backend] = {"version": template_version(TEMPLATES[name], backend), "digest": digest}
     return found

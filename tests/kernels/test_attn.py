@@ -9,16 +9,16 @@ from tests.kernels.support import (
     assert_matches,
     random_config,
     random_heads,
-    random_scoring,
+    random_score_options,
     scattered,
     wide,
 )
 from tuner.benchmark.accuracy import nan_filled_allocations
 from tuner_kernels import flash_attn_func
 from tuner_kernels.attention import reference
-from tuner_kernels.attention import shapes as keys
-from tuner_kernels.attention.dense import attn
-from tuner_kernels.attention.scoring import Scoring
+from tuner_kernels.attention.inputs import ScoreOptions
+from tuner_kernels.attention.shapes import visible_pairs
+from tuner_kernels.attention.templates import attn
 from tuner_kernels.common.dtypes import DTYPES
 
 
@@ -29,17 +29,17 @@ def qkv(device, b=1, sq=20, sk=20, h=2, hkv=1, d=16, dv=None, dtype=torch.float1
 
 @pytest.mark.parametrize("seed", range(30))
 def test_random_shapes_options_and_configs(device, seed):
-    chance = random.Random(seed)
-    shape = random_heads(chance) | {"b": chance.choice([1, 2])}
-    shape |= {"sq": chance.choice([1, 17, 64, 131]), "sk": chance.choice([1, 33, 128, 201])}
-    q, k, v = (scattered(chance, x) for x in qkv(device, **shape | {"dtype": DTYPES[shape["dtype"]]}))
-    scoring, options = random_scoring(chance, shape["d"])
+    rng = random.Random(seed)
+    shape = random_heads(rng) | {"b": rng.choice([1, 2])}
+    shape |= {"sq": rng.choice([1, 17, 64, 131]), "sk": rng.choice([1, 33, 128, 201])}
+    q, k, v = (scattered(rng, x) for x in qkv(device, **shape | {"dtype": DTYPES[shape["dtype"]]}))
+    score_options, options = random_score_options(rng, shape["d"])
 
     with nan_filled_allocations():
-        config = random_config(chance, attn, shape, device)
+        config = random_config(rng, attn, shape, device)
         out, lse = flash_attn_func(q, k, v, **options, return_attn_probs=True, config=config)
 
-    exact, exact_lse = reference.dense(*wide(q, k, v), scoring)
+    exact, exact_lse = reference.dense(*wide(q, k, v), score_options)
     assert_matches(out, exact)
     assert_lse_matches(lse, exact_lse)
 
@@ -50,7 +50,7 @@ def test_reference_agrees_with_torch(causal):
     theirs = torch.nn.functional.scaled_dot_product_attention(
         *(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal, enable_gqa=True
     )
-    ours, _ = reference.dense(q, k, v, Scoring(0.25, right=0 if causal else -1))
+    ours, _ = reference.dense(q, k, v, ScoreOptions(0.25, right=0 if causal else -1))
     torch.testing.assert_close(ours, theirs.transpose(1, 2))
 
 
@@ -59,7 +59,7 @@ def test_window_that_misses_whole_key_tiles(device, peel):
     q, k, v = qkv(device, sq=256, sk=256)
     config = {"BLOCK_M": 128, "BLOCK_N": 32, "PEEL": peel}
     out = flash_attn_func(q, k, v, causal=True, window_size=(15, 0), config=config)
-    assert_matches(out, reference.dense(*wide(q, k, v), Scoring(0.25, 15, 0))[0])
+    assert_matches(out, reference.dense(*wide(q, k, v), ScoreOptions(0.25, 15, 0))[0])
 
 
 def test_causal_mask_aligns_bottom_right(device):
@@ -73,7 +73,7 @@ def test_causal_mask_aligns_bottom_right(device):
 @pytest.mark.parametrize("draw", [torch.rand, torch.randn])
 def test_fp32_is_not_tf32(device, draw):
     q, k, v = (draw(1, 256, 1, 64, device=device) for _ in range(3))
-    assert_matches(flash_attn_func(q, k, v), reference.dense(*wide(q, k, v), Scoring(0.125))[0])
+    assert_matches(flash_attn_func(q, k, v), reference.dense(*wide(q, k, v), ScoreOptions(0.125))[0])
 
 
 def test_nothing_to_attend_to(device):
@@ -87,7 +87,7 @@ def test_visible_pairs_are_counted_exactly():
     for sq, sk, left, right in itertools.product([1, 5, 9], [1, 5, 9], [-1, 0, 3, 20], [-1, 0, 2, 20]):
         ahead = [j - (i + sk - sq) for i in range(sq) for j in range(sk)]
         count = sum((right < 0 or a <= right) and (left < 0 or -a <= left) for a in ahead)
-        assert keys.pairs(sq, sk, Scoring(1.0, left, right)) == count
+        assert visible_pairs(sq, sk, ScoreOptions(1.0, left, right)) == count
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_bad_arguments_raise(device, change, error, words):
 def test_keys_and_values_of_unlike_widths_take_turns_in_shared_memory(device, d, dv):
     q, k, v = qkv(device, sq=128, sk=128, d=d, dv=dv)
     out = flash_attn_func(q, k, v, config={"BLOCK_M": 128, "BLOCK_N": 64, "num_stages": 1, "num_warps": 8, "PEEL": 0})
-    assert_matches(out, reference.dense(*wide(q, k, v), Scoring(d**-0.5))[0])
+    assert_matches(out, reference.dense(*wide(q, k, v), ScoreOptions(d**-0.5))[0])
 
 
 @pytest.mark.gpu
@@ -127,4 +127,4 @@ def test_offsets_past_two_to_the_31(gpu, loads):
     room = torch.empty(3, 2**30 + 2**20, dtype=torch.float16, device=gpu)
     q, k, v = (room[:, at : at + 8192].view(3, 64, 2, 64).normal_() for at in (0, 8192, 16384))
     config = {"LOADS": loads} if gpu.type == "cuda" else None
-    assert_matches(flash_attn_func(q, k, v, config=config), reference.dense(*wide(q, k, v), Scoring(0.125))[0])
+    assert_matches(flash_attn_func(q, k, v, config=config), reference.dense(*wide(q, k, v), ScoreOptions(0.125))[0])

@@ -8,48 +8,46 @@ from tests.kernels.support import (
     assert_matches,
     random_config,
     random_heads,
-    random_scoring,
+    random_score_options,
     scattered,
     wide,
 )
 from tuner.benchmark.accuracy import nan_filled_allocations
 from tuner_kernels import flash_attn_with_kvcache
 from tuner_kernels.attention import reference
-from tuner_kernels.attention.cache import Cache, Rotary, Start
-from tuner_kernels.attention.decode_template import attn_decode
-from tuner_kernels.attention.samples import indices, normal, paged_cache
-from tuner_kernels.attention.scoring import Scoring
+from tuner_kernels.attention.inputs import KVCache, Positions, Rotary, ScoreOptions
+from tuner_kernels.attention.templates import attn_decode, indices, normal, paged_cache
 
 
 def slots(cache, row, first, end):
     j = torch.arange(first, end, device=cache.k.device)
-    return (row, j) if cache.pages is None else (cache.pages[row, j // cache.page], j % cache.page)
+    return (row, j) if cache.pages is None else (cache.pages[row, j // cache.page_size], j % cache.page_size)
 
 
 @pytest.mark.parametrize("seed", range(36))
 def test_random_caches_options_and_configs(device, seed):
-    chance = random.Random(seed)
-    shape = random_heads(chance) | {"b": 2, "sq": chance.choice([1, 1, 3, 20]), "sk": 240}
-    shape["page"] = chance.choice([0, 0, 0, 1, 16, 120])
-    q, (scoring, options) = (
-        scattered(chance, normal(shape, device, "b", "sq", "h", "d")),
-        random_scoring(chance, shape["d"]),
+    rng = random.Random(seed)
+    shape = random_heads(rng) | {"b": 2, "sq": rng.choice([1, 1, 3, 20]), "sk": 240}
+    shape["page"] = rng.choice([0, 0, 0, 1, 16, 120])
+    q, (score_options, options) = (
+        scattered(rng, normal(shape, device, "b", "sq", "h", "d")),
+        random_score_options(rng, shape["d"]),
     )
-    contiguous = Cache(*(normal(shape, device, 3, "sk", "hkv", size) for size in ("d", "dv")))
+    contiguous = KVCache(*(normal(shape, device, 3, "sk", "hkv", size) for size in ("d", "dv")))
     cache = paged_cache(shape, device, [240] * 3) if shape["page"] else contiguous
-    rows, before = chance.choice([[0, 1], [2, 0]]), chance.choices([0, 1, 64, 131, 220], k=2)
-    leftpad = indices([length // 3 for length in before], device) if chance.random() < 0.3 else None
+    rows, before = rng.choice([[0, 1], [2, 0]]), rng.choices([0, 1, 64, 131, 220], k=2)
+    leftpad = indices([length // 3 for length in before], device) if rng.random() < 0.3 else None
     cache = cache._replace(rows=None if rows == [0, 1] else indices(rows, device))
     for row, length in zip(rows, before, strict=True):
         cache.k[slots(cache, row, length, 240)] = cache.v[slots(cache, row, length, 240)] = torch.nan
-    added, new, rotary, angle_starts = chance.choice([0, shape["sq"], shape["sq"]]), (), None, before
+    added, new, rotary, angle_starts = rng.choice([0, shape["sq"], shape["sq"]]), (), None, before
     if added:
         new = [normal(shape, device, "b", added, "hkv", size) for size in ("d", "dv")]
-    if added and chance.random() < 0.7:
-        angles = torch.randn(300, chance.choice([4, shape["d"] // 2]), device=device)
-        rotary = Rotary(angles.cos().to(q.dtype), angles.sin().to(q.dtype), chance.random() < 0.5)
+    if added and rng.random() < 0.7:
+        angles = torch.randn(300, rng.choice([4, shape["d"] // 2]), device=device)
+        rotary = Rotary(angles.cos().to(q.dtype), angles.sin().to(q.dtype), rng.random() < 0.5)
         options |= dict(zip(("rotary_cos", "rotary_sin", "rotary_interleaved"), rotary, strict=True))
-        if chance.random() < 0.3:
+        if rng.random() < 0.3:
             options["rotary_seqlens"] = indices(angle_starts := [250, 3], device)
     exact_q, exact_cache, exact_new, exact_rotary = wide(q, cache, new, rotary)
 
@@ -57,10 +55,10 @@ def test_random_caches_options_and_configs(device, seed):
         out, lse, *_ = flash_attn_with_kvcache(
             q, cache.k, cache.v, *new, cache_seqlens=before[0] if before[0] == before[1] else indices(before, device),
             cache_batch_idx=cache.rows, cache_leftpad=leftpad, page_table=cache.pages, **options,
-            return_softmax_lse=True, config=random_config(chance, attn_decode, shape, device),
+            return_softmax_lse=True, config=random_config(rng, attn_decode, shape, device),
         )  # fmt: skip
 
-    masked = scoring.left >= 0 or scoring.right >= 0 or scoring.chunk > 0
+    masked = score_options.left >= 0 or score_options.right >= 0 or score_options.chunk > 0
     for b, row in enumerate(rows if added else ()):
         place, t = slots(cache, row, before[b], before[b] + added), torch.arange(added, device=device)
         exact_cache.k[place] = reference.rotate(exact_new[0][b], angle_starts[b] + t, exact_rotary)
@@ -68,7 +66,9 @@ def test_random_caches_options_and_configs(device, seed):
         exact_q[b] = reference.rotate(exact_q[b], angle_starts[b] + t * masked, exact_rotary)
     for actual, exact in zip(cache[:2], exact_cache[:2], strict=True):
         assert_matches(actual.nan_to_num(torch.inf), exact.nan_to_num(torch.inf))
-    exact, exact_lse = reference.decode(exact_q, exact_cache, Start(indices(before, device), added), leftpad, scoring)
+    exact, exact_lse = reference.decode(
+        exact_q, exact_cache, Positions(indices(before, device), added), leftpad, score_options
+    )
     assert_matches(out, exact)
     if rotary is None or q.dtype == torch.float32:
         assert_lse_matches(lse, exact_lse)
@@ -81,7 +81,7 @@ def inputs(device):
 
 def test_the_whole_cache_and_its_split_accumulators(inputs):
     out, lse, parts, part_lse = flash_attn_with_kvcache(*inputs, num_splits=3, pack_gqa=False, return_softmax_lse=True)
-    assert_matches(out, reference.dense(*wide(*inputs), Scoring(0.25))[0])
+    assert_matches(out, reference.dense(*wide(*inputs), ScoreOptions(0.25))[0])
     assert (parts.shape, part_lse.shape) == ((3, 2, 4, 1, 16), (3, 2, 4, 1))
     torch.testing.assert_close(((part_lse - lse).exp()[..., None] * parts).sum(0).transpose(1, 2), out)
 

@@ -14,11 +14,11 @@ from tuner.benchmark.accuracy import AccuracyCheck, nan_filled_allocations
 from tuner.errors import BadInput
 from tuner.workloads import shapes
 from tuner_kernels import fused_gemm, use_table
-from tuner_kernels.backends import hardware_of, ptx
+from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.dtypes import OPERANDS
 from tuner_kernels.common.operands import Operand, load_style
 from tuner_kernels.gemm.reference import ACTIVATIONS
-from tuner_kernels.gemm.template import gemm
+from tuner_kernels.gemm.templates import gemm
 from tuner_kernels.runtime import dispatch
 
 
@@ -61,29 +61,29 @@ def allow_tf32():
         setting.fp32_precision = value
 
 
-def random_shape(chance):
-    sizes = chance.choice([[1, 7, 33, 130, 257], [16, 80, 144, 272]])
-    given = {name: chance.choice(sizes) for name in "mnk"} | {"b": chance.choice([1, 1, 2])}
-    given |= {name: chance.choice([0, 1]) for name in ("bias", "residual")}
-    given |= {"layout": chance.choice(["nt", "nn", "tn", "tt"]), "act": chance.choice([*ACTIVATIONS, "swiglu"])}
-    given["dtype"] = chance.choice([*OPERANDS, "bf16"])
+def random_shape(rng):
+    sizes = rng.choice([[1, 7, 33, 130, 257], [16, 80, 144, 272]])
+    given = {name: rng.choice(sizes) for name in "mnk"} | {"b": rng.choice([1, 1, 2])}
+    given |= {name: rng.choice([0, 1]) for name in ("bias", "residual")}
+    given |= {"layout": rng.choice(["nt", "nn", "tn", "tt"]), "act": rng.choice([*ACTIVATIONS, "swiglu"])}
+    given["dtype"] = rng.choice([*OPERANDS, "bf16"])
     if given["dtype"] in ("fp8", "int8"):
-        given["scales"] = chance.choice(["row", "row", "tensor", "none"])
-    elif chance.random() < 0.3:
+        given["scales"] = rng.choice(["row", "row", "tensor", "none"])
+    elif rng.random() < 0.3:
         given["pre"] = "exp"
-    return given | ({"out": chance.choice(["bf16", "fp16", "fp32"])} if chance.random() < 0.4 else {})
+    return given | ({"out": rng.choice(["bf16", "fp16", "fp32"])} if rng.random() < 0.4 else {})
 
 
 @pytest.mark.parametrize("seed", range(48))
 def test_random_shapes_epilogues_and_configs(device, seed, allow_tf32):
-    chance = random.Random(seed)
-    given = random_shape(chance)
+    rng = random.Random(seed)
+    given = random_shape(rng)
     a, b, options = sample(given, device)
-    a, b = scattered(chance, a), scattered(chance, b) if seed % 3 == 0 else b
+    a, b = scattered(rng, a), scattered(rng, b) if seed % 3 == 0 else b
     allow_tf32(given["dtype"] == "tf32")
 
     with nan_filled_allocations():
-        out = fused_gemm(a, b, **options, config=random_config(chance, gemm, given, device))
+        out = fused_gemm(a, b, **options, config=random_config(rng, gemm, given, device))
 
     assert out.dtype == options["out_dtype"]
     # TF32 is cut to fp16's 10 bits where fp16 is rounded, and Hopper gathers fp8 products in 14.
@@ -195,7 +195,7 @@ def test_offsets_past_32_bits(device, loads, by_columns):
 
 @pytest.mark.parametrize("knobs", [{"PERSISTENT": 1, "LOADS": "tma"}, {"SPLIT_K": 2}])
 def test_the_path_for_sizes_past_32_bits(device, knobs, monkeypatch):
-    monkeypatch.setattr("tuner_kernels.gemm.launch.LONGEST_NARROW", 100)
+    monkeypatch.setattr("tuner_kernels.gemm.launch.MAX_INT32_SIZE", 100)
     a, b, options = sample({"m": 144, "n": 80, "k": 528, "bias": 1, "act": "swiglu", "scales": "row"}, device)
     assert_matches(fused_gemm(a, b, **options, config=knobs), exact(a, b, **options))
 
@@ -211,8 +211,8 @@ def test_matrices_of_over_two_billion_elements(gpu, m, n, k):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_config_that_is_legal_for_one_shape_cannot_spoil_another(device, seed):
-    chance = random.Random(seed)
-    config = random_config(chance, gemm, {"m": 16, "n": 64, "k": 4096}, device)
+    rng = random.Random(seed)
+    config = random_config(rng, gemm, {"m": 16, "n": 64, "k": 4096}, device)
     a, b, options = sample({"m": 33, "n": 7, "k": 5, "layout": "tn", "bias": 1}, device)
     assert_matches(fused_gemm(a, b, **options, config=config), exact(a, b, **options))
 
@@ -303,8 +303,8 @@ def test_tiles_that_overlap_at_the_edges(device, layout, knobs):
 
 @pytest.mark.parametrize(("act", "loads"), [("none", "pointers"), ("silu", "tma"), ("swiglu", "tma")])
 @pytest.mark.parametrize("m", [40, 200])
-def test_an_fp8_tile_in_two_bands(device, act, loads, m, monkeypatch):
-    monkeypatch.setattr(ptx, "bands", lambda *_: 2)
+def test_an_fp8_tile_in_two_subtiles_along_m(device, act, loads, m, monkeypatch):
+    monkeypatch.setattr("tuner_kernels.gemm.launch.m_subtiles", lambda *_: 2)
     given = {"m": m, "n": 80, "k": 160, "dtype": "fp8", "scales": "row", "act": act, "bias": 1, "residual": 1}
     a, b, options = sample(given, device)
     tiles = {"BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 128, "num_warps": 4, "num_stages": 3}

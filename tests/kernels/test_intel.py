@@ -11,10 +11,12 @@ from tuner.backends.triton_hooks import intercepted
 from tuner.benchmark.accuracy import nan_filled_allocations
 from tuner.benchmark.compile_worker import meta_inputs
 from tuner.workloads import shapes
-from tuner_kernels.attention.cache import Start
-from tuner_kernels.attention.samples import indices
-from tuner_kernels.backends import footprint, hardware_of
+from tuner_kernels.attention import cost as attention_cost
+from tuner_kernels.attention.inputs import Positions
+from tuner_kernels.attention.templates import indices
+from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.operands import cdiv
+from tuner_kernels.gemm import cost as gemm_cost
 from tuner_kernels.registry import TEMPLATES
 
 PVC = typical_card("xpu:pvc")
@@ -43,7 +45,7 @@ def test_no_defaults_accumulators_take_over_half_the_registers(target, dtype):
     for name, text in cases:
         template, shape = parsed(name, f"{text},dtype={dtype}")
         config = template.default_for(shape, typical_card(target))
-        tiles = (footprint.gemm if name == "gemm" else footprint.attention)(config, shape)
+        tiles = (gemm_cost if name == "gemm" else attention_cost).footprint(config, shape)
         assert 4 * tiles.accumulators <= int(config["grf_mode"]) * 64 * config["num_warps"] / 2, text
 
 
@@ -86,9 +88,9 @@ def test_sizes_at_which_block_loads_would_wrap_use_pointers(text, loads):
 @pytest.mark.parametrize(("pitch", "loads"), [(2**22, "descriptors"), (2**23, "pointers")])
 def test_a_pitch_at_which_block_loads_would_wrap_uses_pointers(pitch, loads):
     template, shape = parsed("attn", "1x1x64x64")
-    q, k, v, scoring = meta_inputs(template.inputs, shape)
+    q, k, v, score_options = meta_inputs(template.inputs, shape)
     k = k.new_empty_strided(k.shape, (64, pitch, 64, 1))
-    assert launches(template, template.default_for(shape, PVC), (q, k, v, scoring))[0]["LOADS"] == loads
+    assert launches(template, template.default_for(shape, PVC), (q, k, v, score_options))[0]["LOADS"] == loads
 
 
 @pytest.mark.parametrize("page", [16, 48, 64])
@@ -123,11 +125,13 @@ def test_a_paged_cache_is_read_through_descriptors(device, name, text, page):
 
 def test_key_tiles_that_could_span_two_pages_use_pointers():
     template, shape = parsed("attn-decode", "h=2,sk=192,d=64,page=48")
-    q, cache, _, _, scoring = meta_inputs(template.inputs, shape)
+    q, cache, _, _, score_options = meta_inputs(template.inputs, shape)
     default, leftpad = template.default_for(shape, PVC), indices([5], q.device)
     assert (default["LOADS"], default["BLOCK_N"]) == ("descriptors", 16)
     for config, padding in ((default | {"BLOCK_N": 32}, None), (default, leftpad)):
-        assert launches(template, config, (q, cache, Start(None, 9), padding, scoring))[0]["LOADS"] == "pointers"
+        assert (
+            launches(template, config, (q, cache, Positions(None, 9), padding, score_options))[0]["LOADS"] == "pointers"
+        )
 
 
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)

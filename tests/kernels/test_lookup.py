@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 
 from tests.kernels.test_templates import CALLS, example
-from tests.support import python, tuner, tuner_json
+from tests.support import TILED_KERNELS, python, tuner, tuner_json
 from tuner.backends import typical_card
 from tuner.backends.triton_hooks import intercepted
 from tuner.workloads import shapes
-from tuner_kernels import flash_attn_func, flash_attn_varlen_func, fused_gemm, misses, pinned, stats, use_table
+from tuner_kernels import flash_attn_func, flash_attn_varlen_func, fused_gemm, pinned, stats, use_table
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.fingerprint import digest
 from tuner_kernels.registry import TEMPLATES
@@ -216,7 +216,7 @@ def test_a_forked_child_does_not_log_its_parents_calls_again(tmp_path, monkeypat
 @pytest.mark.parametrize("name", ["missing/log.jsonl", "full.jsonl"])
 def test_a_log_that_cannot_be_written_warns_once_and_stops_nothing(tmp_path, monkeypatch, name):
     (tmp_path / "full.jsonl").write_text("x" * 11)
-    monkeypatch.setattr(misses, "_MOST_BYTES", 10)
+    monkeypatch.setattr(lookup, "_MAX_LOG_BYTES", 10)
     monkeypatch.setenv("TUNER_MISSES", str(tmp_path / name))
     with pytest.warns(UserWarning, match="not logged") as said:
         assert [served(f"{m}x8x8") for m in (1, 2)] == [8, 8]
@@ -224,7 +224,7 @@ def test_a_log_that_cannot_be_written_warns_once_and_stops_nothing(tmp_path, mon
 
 
 def test_the_cache_is_bounded_and_loses_no_count(monkeypatch):
-    monkeypatch.setattr(lookup, "_CHOICES_KEPT", 4)
+    monkeypatch.setattr(lookup, "_MAX_CACHED_CHOICES", 4)
     for m in [*range(1, 11)] * 3:
         served(f"{m}x8x8")
     assert (len(lookup.choices), stats()["default"]) == (4, 30)
@@ -248,7 +248,7 @@ def block_of(kernel, x, *args, **kwargs):
     return seen[0]
 
 
-def test_a_users_kernel_runs_pinned_and_borrows_only_checked_rows(device, tmp_path):
+def test_a_users_kernel_runs_pinned_and_falls_back_only_to_checked_rows(device, tmp_path):
     rows = [({"n": 100}, {"BLOCK": 64}, {"near": ["n"]}), ({"n": 1000, "dtype": "fp16"}, {"BLOCK": 128}, {})]
     use_table(write(tmp_path / "t.json", "scale", hardware_of(device).name, rows, defaults={"dtype": "fp32"}))
     kernel = pin()
@@ -294,14 +294,14 @@ def test_the_miss_log_is_a_shape_file(device, tmp_path, monkeypatch):
     assert stats()["default"] == 8
     assert tuner("shapes", "--shapes", log).stderr == ""
     read = tuner_json("shapes", "--shapes", log)
-    assert ({row["kernel"] for row in read}, sum(row["count"] for row in read)) == (TEMPLATES.keys(), 8)
+    assert ({row["kernel"] for row in read}, sum(row["count"] for row in read)) == (set(TILED_KERNELS), 8)
     assert all(any(line["shape"].items() <= row["shape"].items() for row in read) for line in logged(log))
 
 
 def test_a_long_log_gives_its_commonest_shapes_that_can_be_tuned(tmp_path, monkeypatch):
     monkeypatch.setattr("tuner.workloads.sources.MAX_SHAPES", 2)
     for m, count in ((0, 9), (1, 2), (2, 3), (3, 1), (1, 2)):
-        misses.append(str(tmp_path / "log"), "gemm", {"m": m, "n": 8, "k": 8}, count, "no row")
+        lookup.log_miss(str(tmp_path / "log"), "gemm", {"m": m, "n": 8, "k": 8}, count, "no row")
     read = tuner_json("shapes", "--shapes", tmp_path / "log")
     assert [(row["shape"]["m"], row["count"]) for row in read] == [(1, 4), (2, 3)]
 

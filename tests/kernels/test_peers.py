@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend
 
-from tuner_kernels.attention.peers import sdpa_backends
-from tuner_kernels.gemm.peers import fused_epilogue
-from tuner_kernels.gemm.reference import ACTIVATIONS
+from tuner_kernels.attention.baselines import sdpa_backends
+from tuner_kernels.gemm.reference import ACTIVATIONS, fused_epilogue
 
 
 def test_attention_on_xpu_is_compared_with_torchs_default_backend():

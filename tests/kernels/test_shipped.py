@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tests.support import ROOT
+from tests.support import ROOT, TILED_KERNELS
 from tuner.backends import typical_card
 from tuner.workloads import shapes
 from tuner.workloads.sources import Sources, gather
@@ -26,9 +26,9 @@ def served(calls):
     return stats()
 
 
-def test_every_row_has_been_checked_on_the_shapes_that_it_is_lent_to():
+def test_every_row_has_been_checked_on_the_nearby_shapes_that_it_serves():
     rows = [row for path in tables.SHIPPED.glob("*.json") for row in tables.read(path).rows]
-    assert {row.kernel for row in rows} == TEMPLATES.keys()
+    assert {row.kernel for row in rows} == set(TILED_KERNELS)
     assert all(row.near is not None for row in rows)
 
 

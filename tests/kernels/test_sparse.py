@@ -10,11 +10,10 @@ from tuner.benchmark.accuracy import nan_filled_allocations
 from tuner.errors import BadInput
 from tuner.workloads import shapes
 from tuner_kernels import sparse_attention
-from tuner_kernels.attention import patterns, reference
-from tuner_kernels.attention.cache import Cache, Rotary
-from tuner_kernels.attention.launch import Layouts
-from tuner_kernels.attention.samples import indices, normal
-from tuner_kernels.attention.sparse_template import attn_sparse
+from tuner_kernels.attention import reference
+from tuner_kernels.attention import shapes as attention_shapes
+from tuner_kernels.attention.inputs import KVCache, Layouts, Rotary
+from tuner_kernels.attention.templates import attn_sparse, indices, normal
 
 CAPACITY = 192
 
@@ -23,12 +22,12 @@ class Case:
     """Random inputs. A tame case keeps to what ONNX Runtime's CPU operator gets right."""
 
     def __init__(self, seed, device, tame):
-        chance = self.chance = random.Random(seed)
-        hkv, self.block, sq = chance.choice([1, 2]), chance.choice([16, 32, 64]), chance.choice([1, 1, 5, 70, 130])
-        shape = {"b": 1 if tame else 2, "h": 2 * hkv, "hkv": hkv, "d": chance.choice([32, 48, 128]), "sq": sq}
-        shape |= {"sk": sq + chance.choice([0, 17, 60]), "block": self.block}
-        self.shape = shape = shape | {"dtype": "fp32" if tame else chance.choice(["bf16", "fp16"])}
-        self.lengths = indices([shape["sk"], chance.randint(0, shape["sk"])][: shape["b"]], device)
+        rng = self.rng = random.Random(seed)
+        hkv, self.block, sq = rng.choice([1, 2]), rng.choice([16, 32, 64]), rng.choice([1, 1, 5, 70, 130])
+        shape = {"b": 1 if tame else 2, "h": 2 * hkv, "hkv": hkv, "d": rng.choice([32, 48, 128]), "sq": sq}
+        shape |= {"sk": sq + rng.choice([0, 17, 60]), "block": self.block}
+        self.shape = shape = shape | {"dtype": "fp32" if tame else rng.choice(["bf16", "fp16"])}
+        self.lengths = indices([shape["sk"], rng.randint(0, shape["sk"])][: shape["b"]], device)
         self.prompt = shape["sk"] == sq
         self.new = [normal(shape, device, "b", "sq", heads, "d") for heads in ("h", "hkv", "hkv")]
         self.caches = [normal(shape, device, "b", "hkv", CAPACITY, "d") for _ in range(2)]
@@ -36,15 +35,15 @@ class Case:
             for cache in self.caches:
                 cache[b, :, length:] = torch.nan
         blocks = CAPACITY // self.block
-        listed = torch.rand(chance.choice([1, 2]), blocks, blocks) < 0.6
-        listed = (listed | torch.eye(blocks, dtype=torch.bool)).tril() if tame or chance.random() < 0.5 else listed
-        self.csr = [x.to(device) for x in patterns.csr(listed)]
-        angles = torch.randn(CAPACITY, chance.choice([8, shape["d"] // 2]), device=device)
+        listed = torch.rand(rng.choice([1, 2]), blocks, blocks) < 0.6
+        listed = (listed | torch.eye(blocks, dtype=torch.bool)).tril() if tame or rng.random() < 0.5 else listed
+        self.csr = [x.to(device) for x in attention_shapes.to_csr(listed)]
+        angles = torch.randn(CAPACITY, rng.choice([8, shape["d"] // 2]), device=device)
         tables = (x.to(self.new[0].dtype) for x in (angles.cos(), angles.sin()))
-        self.rotary = chance.choice([None, Rotary(*tables, chance.random() < 0.5)])
-        self.scale = chance.choice([None, 0.05])
+        self.rotary = rng.choice([None, Rotary(*tables, rng.random() < 0.5)])
+        self.scale = rng.choice([None, 0.05])
         flat = [x.flatten(2) for x in self.new]
-        self.qkv = chance.choice([flat, [torch.cat(flat, 2), None, None]])
+        self.qkv = rng.choice([flat, [torch.cat(flat, 2), None, None]])
 
     def run(self):
         rotary = dict(zip(("rotary_cos", "rotary_sin", "rotary_interleaved"), self.rotary or (), strict=False))
@@ -52,14 +51,14 @@ class Case:
             return sparse_attention(
                 *self.qkv, *self.caches, *self.csr, self.lengths, total_sequence_length=self.shape["sk"],
                 sparse_block_size=self.block, softmax_scale=self.scale, **rotary,
-                config=random_config(self.chance, attn_sparse, self.shape, self.lengths.device),
+                config=random_config(self.rng, attn_sparse, self.shape, self.lengths.device),
             )  # fmt: skip
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_layouts_batches_and_configs(device, seed):
     case = Case(seed, device, tame=False)
-    cache, layouts = Cache(*(x.transpose(1, 2) for x in case.caches)), Layouts(*case.csr, case.block)
+    cache, layouts = KVCache(*(x.transpose(1, 2) for x in case.caches)), Layouts(*case.csr, case.block)
     scale = case.scale or case.shape["d"] ** -0.5
     exact, *exact_caches = reference.sparse(
         *wide(*case.new, cache, layouts, case.lengths, case.prompt, case.rotary, scale)
@@ -111,7 +110,7 @@ def test_agrees_with_onnx_runtime(device, seed):
 
 def test_the_default_pattern_is_phi_3_smalls():
     shape = shapes.parse(attn_sparse, "h=32,hkv=8,s=8192,d=128")
-    kept = patterns.masks(shape).sum((1, 2))
+    kept = attention_shapes.pattern_masks(shape).sum((1, 2))
     assert (len(kept), kept.min(), kept.max(), shape["density"]) == (8, 2670, 2768, 0.34)
 
 
@@ -119,8 +118,8 @@ def test_the_default_pattern_is_phi_3_smalls():
 def test_a_short_sequence_may_use_a_larger_layout(sk):
     for density in (0.02, 0.1, 0.34, 0.6, 0.9):
         shape = shapes.parse(attn_sparse, f"h=8,sq=1,sk={sk},d=64,density={density}")
-        listed = patterns.csr(patterns.masks(shape))[1].shape[1]
-        assert (shape["density"], patterns.density(shape["blocks"], listed)) == (
+        listed = attention_shapes.to_csr(attention_shapes.pattern_masks(shape))[1].shape[1]
+        assert (shape["density"], attention_shapes.density(shape["blocks"], listed)) == (
             density,
             pytest.approx(density, abs=0.0501),
         )
@@ -129,7 +128,9 @@ def test_a_short_sequence_may_use_a_larger_layout(sk):
 @pytest.mark.parametrize("density", [0.1, 0.5, 1.0])
 def test_a_density_gets_a_pattern(density):
     shape = shapes.parse(attn_sparse, f"h=8,s=8192,d=64,density={density}")
-    assert patterns.csr(patterns.masks(shape))[1].shape[1] / (128 * 129 / 2) == pytest.approx(density, abs=0.02)
+    assert attention_shapes.to_csr(attention_shapes.pattern_masks(shape))[1].shape[1] / (
+        128 * 129 / 2
+    ) == pytest.approx(density, abs=0.02)
 
 
 @pytest.mark.parametrize(

@@ -57,8 +57,8 @@ def test_the_default_passes_the_tuners_check(template, device):
 
 @pytest.mark.parametrize("name", [name for name, template in TEMPLATES.items() if template.sample])
 def test_sampled_rows_are_those_of_the_whole(name, monkeypatch):
-    monkeypatch.setattr("tuner_kernels.sampling._EDGE", 4)
-    monkeypatch.setattr("tuner_kernels.sampling._INNER", 4)
+    monkeypatch.setattr("tuner_kernels.template._SAMPLED_END_ROWS", 4)
+    monkeypatch.setattr("tuner_kernels.template._SAMPLED_RANDOM_ROWS", 4)
     template = TEMPLATES[name]
     inputs = wide(*example(template, torch.device("cpu"))[1])
     sampled, pick = template.sample(*inputs)
@@ -133,8 +133,7 @@ def test_every_suites_shapes_are_valid():
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 @pytest.mark.parametrize("hardware", CARDS, ids=lambda card: card.name)
 def test_every_card_has_a_default_for_the_largest_heads_and_it_lies_in_the_space(template, dtype, hardware):
-    shape = shapes.complete(
-        template, template.example | {"dtype": dtype} | ({"d": 256} if "d" in template.shape else {})
-    )
+    largest = {name: value for name, value in {"dtype": dtype, "d": 256}.items() if name in template.shape}
+    shape = shapes.complete(template, template.example | largest)
     built = space.build(template, shape, hardware, {})
     assert built.default in built.legal

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tuner_kernels.attention.hf import register_with_transformers
+from tuner_kernels.integrations.transformers import register_with_transformers
 from tuner_kernels.runtime import dispatch
 
 transformers = pytest.importorskip("transformers")
@@ -137,7 +137,7 @@ def packed_positions(device):
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 def test_packed_sequences(name, device, launched, monkeypatch):
-    monkeypatch.setattr("tuner_kernels.attention.hf_mask._PAIRS_AT_ONCE", 300)
+    monkeypatch.setattr("tuner_kernels.integrations.transformers_mask._MAX_PAIRS_AT_ONCE", 300)
     inputs = {"input_ids": batch(device)[0], "position_ids": packed_positions(device), "use_cache": False}
     assert_same(*(model(**inputs).logits for model in pair(name, device)))
     assert launched == ["attn-varlen"]

@@ -9,7 +9,7 @@ from tests.kernels.support import (
     assert_matches,
     random_config,
     random_heads,
-    random_scoring,
+    random_score_options,
     scattered,
     wide,
 )
@@ -18,12 +18,10 @@ from tuner.benchmark.accuracy import nan_filled_allocations
 from tuner.errors import BadInput
 from tuner.workloads import shapes
 from tuner_kernels import flash_attn_varlen_func, segment_attention
-from tuner_kernels.attention import lengths, reference
-from tuner_kernels.attention.cache import Cache
-from tuner_kernels.attention.launch import Packing, Tags
-from tuner_kernels.attention.samples import indices, normal, paged_cache
-from tuner_kernels.attention.scoring import Scoring
-from tuner_kernels.attention.varlen_template import attn_varlen
+from tuner_kernels.attention import reference
+from tuner_kernels.attention.inputs import KVCache, Packing, ScoreOptions, Tags
+from tuner_kernels.attention.shapes import lengths_of
+from tuner_kernels.attention.templates import attn_varlen, indices, normal, paged_cache
 
 SMALL = {"h": 2, "hkv": 1, "d": 16, "dv": 16, "dtype": "fp16"}
 
@@ -34,61 +32,63 @@ def packed(shape, device, q_lengths, k_lengths):
     return q, k, v, *(indices([0, *itertools.accumulate(each)], device) for each in (q_lengths, k_lengths))
 
 
-def random_lengths(chance):
-    q_lengths = [*chance.choices([0, 1, 17, 64, 150], k=2), 40]
-    return q_lengths, chance.choice([q_lengths, [*chance.choices([0, 1, 33, 128, 200], k=2), 70]])
+def random_lengths(rng):
+    q_lengths = [*rng.choices([0, 1, 17, 64, 150], k=2), 40]
+    return q_lengths, rng.choice([q_lengths, [*rng.choices([0, 1, 33, 128, 200], k=2), 70]])
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_lengths_options_and_configs(device, seed):
-    chance = random.Random(seed)
-    shape = random_heads(chance) | {"page": chance.choice([0, 0, 0, 1, 24, 64])}
-    q_lengths, k_lengths = random_lengths(chance)
+    rng = random.Random(seed)
+    shape = random_heads(rng) | {"page": rng.choice([0, 0, 0, 1, 24, 64])}
+    q_lengths, k_lengths = random_lengths(rng)
     q, k, v, cu_q, cu_k = packed(shape, device, q_lengths, k_lengths)
-    q, cache, used_q, used_k = scattered(chance, q), Cache(k, v), None, None
-    if chance.random() < 0.5:
+    q, cache, used_q, used_k = scattered(rng, q), KVCache(k, v), None, None
+    if rng.random() < 0.5:
         used_q, used_k = (indices([n - n // 3 for n in each], device) for each in (q_lengths, k_lengths))
         for start, end in zip(cu_k[:-1] + used_k, cu_k[1:], strict=True):
             k[start:end] = v[start:end] = torch.nan
     if shape["page"]:
         cache, cu_k = paged_cache(shape, device, k_lengths), cu_k if used_k is None else None
-    scoring, options = random_scoring(chance, shape["d"])
+    score_options, options = random_score_options(rng, shape["d"])
 
     with nan_filled_allocations():
         out, lse = flash_attn_varlen_func(
             q, cache.k, cache.v, cu_q, cu_k, 150, 200, seqused_q=used_q, seqused_k=used_k, page_table=cache.pages,
             **options, return_attn_probs=True,
-            config=random_config(chance, attn_varlen, shape | {"lengths": 9}, device),
+            config=random_config(rng, attn_varlen, shape | {"lengths": 9}, device),
         )  # fmt: skip
 
-    exact, exact_lse = reference.varlen(*wide(q, cache), Packing(cu_q, used_q, cu_k, used_k), None, scoring)
+    exact, exact_lse = reference.varlen(*wide(q, cache), Packing(cu_q, used_q, cu_k, used_k), None, score_options)
     counts = q_lengths if used_q is None else used_q.tolist()
     rows = [start + i for start, count in zip(cu_q.tolist(), counts, strict=False) for i in range(count)]
     assert_matches(out[rows], exact[rows])
     assert_lse_matches(lse[:, rows], exact_lse[:, rows])
 
 
-def random_tags(chance, count, device):
-    run, choices = chance.choice([1, 40, 100]), chance.choice([[0], [0, 1, 2], [-5, 3, 3 + 2**32], [7]])
-    return torch.tensor(chance.choices(choices, k=count // run + 1), device=device).repeat_interleave(run)[:count]
+def random_tags(rng, count, device):
+    run, choices = rng.choice([1, 40, 100]), rng.choice([[0], [0, 1, 2], [-5, 3, 3 + 2**32], [7]])
+    return torch.tensor(rng.choices(choices, k=count // run + 1), device=device).repeat_interleave(run)[:count]
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_tags_and_configs(device, seed):
-    chance = random.Random(seed)
-    shape = random_heads(chance) | {"mask": chance.choice(["tags-upper", "tags-lower"])}
-    q, k, v, cu_q, cu_k = packed(shape, device, *random_lengths(chance))
-    q_tags = random_tags(chance, len(q), device)
-    k_tags = q_tags if len(q) == len(k) else random_tags(chance, len(k), device)
+    rng = random.Random(seed)
+    shape = random_heads(rng) | {"mask": rng.choice(["tags-upper", "tags-lower"])}
+    q, k, v, cu_q, cu_k = packed(shape, device, *random_lengths(rng))
+    q_tags = random_tags(rng, len(q), device)
+    k_tags = q_tags if len(q) == len(k) else random_tags(rng, len(k), device)
 
     with nan_filled_allocations():
-        config = random_config(chance, attn_varlen, shape | {"lengths": 9}, device)
+        config = random_config(rng, attn_varlen, shape | {"lengths": 9}, device)
         out, lse = segment_attention(
             q, k, v, q_tags, k_tags, cu_q, cu_k, 150, mask=shape["mask"], return_lse=True, config=config
         )
 
     tags = Tags(q_tags, k_tags, shape["mask"] == "tags-upper")
-    exact = reference.varlen(*wide(q, Cache(k, v)), Packing(cu_q, None, cu_k, None), tags, Scoring(shape["d"] ** -0.5))
+    exact = reference.varlen(
+        *wide(q, KVCache(k, v)), Packing(cu_q, None, cu_k, None), tags, ScoreOptions(shape["d"] ** -0.5)
+    )
     assert_matches(out, exact[0])
     assert_lse_matches(lse, exact[1].T)
 
@@ -122,7 +122,8 @@ def test_empty_sequences(device, swap):
     for b in (0, 2):
         mine, theirs = slice(*cu_q[b : b + 2].tolist()), slice(*cu_k[b : b + 2].tolist())
         assert_matches(
-            out[None, mine], reference.dense(*wide(q[None, mine], k[None, theirs], v[None, theirs]), Scoring(0.25))[0]
+            out[None, mine],
+            reference.dense(*wide(q[None, mine], k[None, theirs], v[None, theirs]), ScoreOptions(0.25))[0],
         )
     assert (out[cu_q[1] : cu_q[2]] == 0).all()
 
@@ -157,7 +158,7 @@ def test_bad_arguments_raise(device, change, error, words):
 
 def sizes_of(text):
     shape = shapes.parse(attn_varlen, f"h=1,d=16,{text}")
-    sizes = lengths.of(shape)
+    sizes = lengths_of(shape)
     assert (shape["tokens"], shape["seqs"], shape["max"]) == (sum(sizes), len(sizes), max(sizes))
     return sizes
 
@@ -168,13 +169,6 @@ def test_the_key_is_derived_from_the_sample():
     assert sizes_of("tokens=100,seqs=4") == [25] * 4
     skewed = torch.tensor(sizes_of("tokens=100000,seqs=200,cv=2"), dtype=torch.float64)
     assert (skewed.sum(), skewed.std(correction=0) / skewed.mean()) == pytest.approx((100000, 2), rel=0.01)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("text", ["[5, 0,\n 7]", "5,0,7", "length\r\n5\r\n\r\n0\r\n7.0\r\n", '"5";\n"0";\n"7";'])
-def test_lengths_from_a_file(tmp_path, text, encoding):
-    (tmp_path / "1x2.txt").write_text(text, encoding)
-    assert sizes_of(f"lengths={tmp_path / '1x2.txt'}") == [5, 0, 7]
 
 
 @pytest.mark.parametrize(
@@ -190,8 +184,7 @@ def test_bad_lengths(text, words):
         sizes_of(text)
 
 
-@pytest.mark.parametrize("text", ["5\n4,096", "5\n4.096", "5\n-3", "5\nmany", "length\nn/a\n5", "\nNaN\n5"])
-def test_an_ambiguous_line_is_named(tmp_path, text):
-    (tmp_path / "sizes").write_text(text)
-    with pytest.raises(BadInput, match="line 2"):
-        sizes_of(f"lengths={tmp_path / 'sizes'}")
+def test_the_library_reads_no_lengths_file(tmp_path):
+    (tmp_path / "sizes").write_text("5")
+    with pytest.raises(ValueError, match="not a list of lengths"):
+        attn_varlen.derive({"lengths": str(tmp_path / "sizes")})

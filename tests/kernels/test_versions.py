@@ -10,7 +10,7 @@ import pytest
 import triton
 
 from tests.kernels import generated_code
-from tests.support import ROOT, python
+from tests.support import ROOT, TILED_KERNELS, python
 from tuner_db import Store
 from tuner_kernels.fingerprint import fingerprint
 from tuner_kernels.registry import TEMPLATES
@@ -60,7 +60,7 @@ def test_version_1_is_stored_as_the_hashes_in_existing_databases(tmp_path):
         stored = {
             (s.setup.kernel, s.setup.template, s.trials[0].outcome.kernel_metadata["check"]) for s in store.studies()
         }
-    first = [dataclasses.replace(each, version=1, revisions={}, check_version=1) for each in TEMPLATES.values()]
+    first = [dataclasses.replace(TEMPLATES[name], version=1, revisions={}, check_version=1) for name in TILED_KERNELS]
     assert stored == {(each.name, template_version(each, "cuda"), check_version(each)) for each in first}
 
 

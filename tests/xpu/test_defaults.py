@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support import TILED_KERNELS
 from tests.xpu.kernels import matmul
 from tests.xpu.support import default_config, needs_intel
 from tuner.backends import choose_target
@@ -82,8 +83,8 @@ def test_the_default_builds_with_dpas_and_block_loads_and_a_gemm_hardly_spills(b
         assert outcome.kernel_metadata["spills"] <= MAX_GEMM_SPILL_BYTES
 
 
-def test_every_template_is_built():
-    assert {name for name, _ in WITH_BLOCK_LOADS} == set(TEMPLATES)
+def test_every_tiled_kernel_is_built():
+    assert {name for name, _ in WITH_BLOCK_LOADS} == set(TILED_KERNELS)
 
 
 @pytest.mark.parametrize(("name", "shape"), [("gemm", "128x4096x4096"), ("attn-decode", "16x32x8192x64,hkv=8")])

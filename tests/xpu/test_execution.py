@@ -6,6 +6,7 @@ This shows that the arithmetic and the addresses in the SPIR-V are right. It sho
 import pytest
 import torch
 
+from tests.support import TILED_KERNELS
 from tests.xpu import cpu_runtime
 from tests.xpu.kernels import matmul
 from tests.xpu.support import default_config, needs, needs_intel
@@ -72,6 +73,12 @@ CASES = [
     case("attn-decode", "b=2,h=4,hkv=2,sq=3,sk=640,d=64,fill=0.9,page=64", QKV, SPLITS=3),
     case("attn-sparse", "h=2,hkv=1,s=420,d=64,local=2,stride=3", QKV),
 ]
+# Any other built-in runs on its example shape.
+CASES += [
+    case(name, ",".join(f"{key}={value}" for key, value in template.example.items()), set())
+    for name, template in TEMPLATES.items()
+    if name not in TILED_KERNELS
+]
 
 
 @pytest.mark.parametrize(("name", "shape", "builtins", "default_of", "knobs"), CASES)
@@ -81,8 +88,8 @@ def test_the_default_config_is_correct(run, name, shape, builtins, default_of, k
     assert called >= builtins
 
 
-def test_every_template_is_run():
-    assert {each.values[0] for each in CASES} == set(TEMPLATES)
+def test_every_tiled_kernel_is_run():
+    assert {each.values[0] for each in CASES} >= set(TILED_KERNELS)
 
 
 def matmul_fault(changes):

@@ -1,1 +1,2 @@
-"""Attention: ops, templates, launchers and references."""
+"""Attention. A call goes from its op (dense.py, varlen.py, decode.py, sparse.py) through templates.py and launch.py
+to kernels/."""

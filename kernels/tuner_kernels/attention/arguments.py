@@ -1,4 +1,4 @@
-"""Checks of the attention ops' arguments."""
+"""Checks the attention ops' arguments, and converts them to what the launchers take."""
 
 from collections.abc import Sequence
 from typing import Any, overload
@@ -6,13 +6,12 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from tuner_kernels.attention.cache import Rotary
-from tuner_kernels.attention.scoring import Scoring
+from tuner_kernels.attention.inputs import Rotary, ScoreOptions
 from tuner_kernels.attention.shapes import check_heads
 from tuner_kernels.runtime.dispatch import check_tensors
 
-# FlashAttention's options that we lack, each with the value that asks for nothing.
-_LACKING = {
+# FlashAttention's options that the ops do not support, each with its default, which is accepted.
+_UNSUPPORTED = {
     "alibi_slopes": None,
     "cu_seqlens_k_new": None,
     "cu_seqlens_q": None,
@@ -25,22 +24,24 @@ _LACKING = {
     "sm_margin": 0,
     "v_descale": None,
 }
-# These never change a result: results are deterministic, and the config decides the schedule.
-_NEEDLESS = ("deterministic", "num_splits", "pack_gqa")
+# These are accepted and ignored. Results are always deterministic, and the config decides the schedule.
+_IGNORED = ("deterministic", "num_splits", "pack_gqa")
 
 
-def check_others(options: dict[str, Any]) -> None:
+def check_other_options(options: dict[str, Any]) -> None:
+    """Raise for a keyword argument that is unknown, or that asks for a FlashAttention feature that the ops lack."""
     for name, value in options.items():
-        if name in _NEEDLESS:
+        if name in _IGNORED:
             continue
-        if name not in _LACKING:
+        if name not in _UNSUPPORTED:
             raise TypeError(f"unexpected keyword argument {name!r}")
-        if isinstance(value, Tensor) or value != _LACKING[name]:
-            raise NotImplementedError(f"{name} is not supported: leave it at {_LACKING[name]}")
+        if isinstance(value, Tensor) or value != _UNSUPPORTED[name]:
+            raise NotImplementedError(f"{name} is not supported: leave it at {_UNSUPPORTED[name]}")
 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, q_rank: int, kv_rank: int) -> None:
-    require(q=q, k=k, v=v)
+    """Raise unless q, k and v have these ranks, and matching dtypes, devices, heads and head sizes."""
+    check_not_none(q=q, k=k, v=v)
     check_tensors(q=q, k=k, v=v)
     for name, x, rank in (("q", q, q_rank), ("k", k, kv_rank), ("v", v, kv_rank)):
         if x.dim() != rank:
@@ -52,20 +53,22 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, q_rank: int, kv_rank: int) -> Non
     check_heads({"h": q.shape[-2], "hkv": k.shape[-2], "d": q.shape[-1], "dv": v.shape[-1]})
 
 
-def require(**tensors: Tensor | None) -> None:
+def check_not_none(**tensors: Tensor | None) -> None:
+    """Raise TypeError if any of these arguments is None."""
     for name, x in tensors.items():
         if x is None:
             raise TypeError(f"{name} is None: it must be a tensor")
 
 
 def check_batch(b: int, **tensors: Tensor) -> None:
+    """Raise ValueError unless each tensor has batch size b."""
     for name, x in tensors.items():
         if x.shape[0] != b:
             raise ValueError(f"{name} has batch size {x.shape[0]} and the queries have {b}: they must match")
 
 
 def check_indices(q: Tensor, sizes: tuple[int | None, ...], **tensors: Tensor | None) -> None:
-    """Integer tensors on q's device. A size of None may be anything."""
+    """Raise unless each tensor that is given holds integers, is on q's device, and has these sizes (None for any)."""
     for name, x in tensors.items():
         if x is None:
             continue
@@ -79,11 +82,12 @@ def check_indices(q: Tensor, sizes: tuple[int | None, ...], **tensors: Tensor | 
 
 
 def check_new_tokens(q: Tensor, k: Tensor | None, v: Tensor | None, k_cache: Tensor, v_cache: Tensor) -> None:
+    """Raise unless the new keys and values are both None, or can be appended to these caches in place."""
     if k is None or v is None:
         if k is not v:
             raise ValueError("only one of the new keys and values is given: pass both or neither")
         return
-    check_qkv(q, k, v, 4, 4)
+    check_qkv(q, k, v, q_rank=4, kv_rank=4)
     check_batch(q.shape[0], k=k)
     for new, cache in ((k, k_cache), (v, v_cache)):
         if new.shape[2:] != cache.shape[2:]:
@@ -93,6 +97,7 @@ def check_new_tokens(q: Tensor, k: Tensor | None, v: Tensor | None, k_cache: Ten
 
 
 def check_rotary(q: Tensor, cos: Tensor | None, sin: Tensor | None, positions: int) -> None:
+    """Raise unless the rotary tables are both None, or match q and cover this many positions."""
     if cos is None and sin is None:
         return
     if cos is None or sin is None or cos.dim() != 2 or cos.shape != sin.shape:
@@ -106,23 +111,32 @@ def check_rotary(q: Tensor, cos: Tensor | None, sin: Tensor | None, positions: i
         )
 
 
-def one_table(page_table: Tensor | None, block_table: Tensor | None) -> Tensor | None:
+def either_page_table(page_table: Tensor | None, block_table: Tensor | None) -> Tensor | None:
+    """Return the page table, under whichever of its two names it was passed."""
     if page_table is not None and block_table is not None:
         raise ValueError("page_table and block_table are two names for one thing: pass only one")
     return block_table if page_table is None else page_table
 
 
-def scoring(
-    d: int, softmax_scale: float | None, causal: bool = False, window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0, chunk: int = 0,
-) -> Scoring:  # fmt: skip
+def score_options(
+    d: int,
+    softmax_scale: float | None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    chunk: int = 0,
+) -> ScoreOptions:
+    """Convert FlashAttention's scaling and masking options to a ScoreOptions."""
     if softcap < 0 or chunk < 0:
         raise ValueError(f"softcap is {softcap} and attention_chunk is {chunk}: each must be positive, or 0 for none")
     left, right = window_size
-    return Scoring(d**-0.5 if softmax_scale is None else softmax_scale, left, 0 if causal else right, softcap, chunk)
+    return ScoreOptions(
+        d**-0.5 if softmax_scale is None else softmax_scale, left, 0 if causal else right, softcap, chunk
+    )
 
 
 def rotary(cos: Tensor | None, sin: Tensor | None, interleaved: bool) -> Rotary | None:
+    """Return the rotary tables as a contiguous Rotary, or None if there are none."""
     return None if cos is None or sin is None else Rotary(cos.contiguous(), sin.contiguous(), interleaved)
 
 
@@ -131,9 +145,10 @@ def int32(x: Tensor) -> Tensor: ...
 @overload
 def int32(x: Tensor | None) -> Tensor | None: ...
 def int32(x: Tensor | None) -> Tensor | None:
+    """Return an index tensor as contiguous int32. None stays None."""
     return None if x is None else x.to(torch.int32).contiguous()
 
 
 def new_lse(q: Tensor, wanted: bool, *sizes: int) -> Tensor:
-    """An op returns the same number of tensors whatever it is asked, so one that is not wanted is empty."""
+    """Allocate the log-sum-exp. If it is not wanted it is empty, since a torch op always returns the same tensors."""
     return q.new_empty(sizes if wanted else (0,), dtype=torch.float32)

@@ -1,161 +1,312 @@
-"""Launchers of the attention kernels: all that a template's version depends on."""
+"""Launches the attention kernels with a given config. Each public launcher is the `launch` of one template."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuner_kernels.attention import splits
-from tuner_kernels.attention.cache import Cache, Rotary, Start, append, rotated
-from tuner_kernels.attention.scoring import Scoring, kernel_arguments, positive_scale
-from tuner_kernels.backends import ptx
-from tuner_kernels.common.operands import BSHD, THD, Operand, cdiv, head_blocks, load_style, start
-from tuner_kernels.jit.decode import decode_attention_kernel
-from tuner_kernels.jit.dense import dense_attention_kernel
-from tuner_kernels.jit.segment import segment_attention_kernel, tag_summary_kernel
-from tuner_kernels.jit.sparse import sparse_attention_kernel
-from tuner_kernels.jit.varlen import varlen_attention_kernel
+from tuner_kernels.attention.cache import append, rotate
+from tuner_kernels.attention.inputs import KVCache, Layouts, Packing, Partials, Positions, Rotary, ScoreOptions, Tags
+from tuner_kernels.attention.kernels.decode import combine_kernel, decode_attention_kernel
+from tuner_kernels.attention.kernels.prefill import dense_attention_kernel, varlen_attention_kernel
+from tuner_kernels.attention.kernels.segment import segment_attention_kernel, tag_summary_kernel
+from tuner_kernels.attention.kernels.sparse import sparse_attention_kernel
+from tuner_kernels.attention.shapes import head_blocks
+from tuner_kernels.backends import nvidia
+from tuner_kernels.common.operands import BSHD, THD, Operand, cdiv, launcher, load_style
 from tuner_kernels.template import Config
 
-# Heads run together while their keys and values fit this much cache.
-_CACHE_BYTES = 16 * 2**20
+MAX_SPLITS = 256
+
+# The dense kernel runs as many heads at the same time as have keys and values that fit in this much L2 cache.
+_L2_BYTES = 16 * 2**20
+_COMBINE_BLOCK_DV = 64
 
 
-class Packing(NamedTuple):
-    """Where packed sequences start, and how much of each is used, if not all."""
-
-    cu_q: Tensor
-    used_q: Tensor | None
-    cu_k: Tensor | None
-    used_k: Tensor | None
-
-
-class Tags(NamedTuple):
-    q: Tensor
-    k: Tensor
-    upper: bool
-
-
-class Layouts(NamedTuple):
-    """Block masks in CSR form."""
-
-    offsets: Tensor  # [layouts, blocks + 1]
-    columns: Tensor  # [layouts, most listed]
-    block: int
-
-
-def dense(config: Config, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, lse: Tensor | None = None) -> Tensor:
-    """q [b, sq, h, d], k [b, sk, hkv, d] and v [b, sk, hkv, dv] give [b, sq, h, dv], and fill `lse` [b, h, sq]."""
+def dense(config: Config, q: Tensor, k: Tensor, v: Tensor, options: ScoreOptions, lse: Tensor | None = None) -> Tensor:
+    """Return attention [b, sq, h, dv] of q [b, sq, h, d] over k and v [b, sk, hkv, _], and fill `lse` [b, h, sq]."""
     (b, sq, h, d), (_, sk, hkv, dv) = q.shape, v.shape
     out = q.new_empty((b, sq, h, dv))
-    q, scoring = positive_scale(q, scoring)
-    outputs = Operand(out, BSHD)
-    knobs, inputs = _tiled(config, Operand(q, BSHD), Operand(k, BSHD), Operand(v, BSHD), outputs)
-    wide, v_wide = head_blocks(d, dv)
-    together = min(max(_CACHE_BYTES // (sk * (d + dv) * k.element_size()), 1) * (h // hkv), b * h)
-    start(dense_attention_kernel, b * h * cdiv(sq, knobs["BLOCK_M"]), q.device, knobs["LOADS"])(
-        *inputs, *outputs.tiled(knobs["LOADS"], knobs["BLOCK_M"], v_wide), lse, b, h, h // hkv, sq, sk, together,
-        *kernel_arguments(scoring, sq, sk), d, dv, wide, v_wide, **knobs,
-    )  # fmt: skip
+    q, options = _make_scale_positive(q, options)
+    output, (block_d, block_dv) = Operand(out, BSHD), head_blocks(d, dv)
+    args = _config_and_qkv(config, Operand(q, BSHD), Operand(k, BSHD), Operand(v, BSHD), block_d, block_dv, output)
+    loads, block_m = args["LOADS"], args["BLOCK_M"]
+    kv_heads_in_l2 = max(_L2_BYTES // (sk * (d + dv) * k.element_size()), 1)
+    launcher(dense_attention_kernel, b * h * cdiv(sq, block_m), q.device, loads)(
+        **args,
+        **_score_arguments(options, sq, sk),
+        Out=output.argument(loads, block_m, block_dv),
+        o_strides=output.strides,
+        Lse=lse,
+        batch=b,
+        heads=h,
+        group=h // hkv,
+        sq=sq,
+        sk=sk,
+        heads_in_l2=min(kv_heads_in_l2 * (h // hkv), b * h),
+        D=d,
+        DV=dv,
+        BLOCK_D=block_d,
+        BLOCK_DV=block_dv,
+    )
     return out
 
 
 def varlen(
-    config: Config, q: Tensor, cache: Cache, packing: Packing, tags: Tags | None, scoring: Scoring,
+    config: Config,
+    q: Tensor,
+    cache: KVCache,
+    packing: Packing,
+    tags: Tags | None,
+    options: ScoreOptions,
     lse: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    """q [tokens, h, d] gives [tokens, h, dv]. `lse` is [h, tokens], or with tags [tokens, h]."""
+) -> Tensor:
+    """Return attention [tokens, h, dv] of packed q [tokens, h, d]. `lse` is [h, tokens], or with tags [tokens, h]."""
     (tokens, h, d), (hkv, dv), seqs = q.shape, cache.v.shape[-2:], len(packing.cu_q) - 1
     out = q.new_empty((tokens, h, dv))
-    q, scoring = positive_scale(q, scoring)
-    outputs, axes = Operand(out, THD), BSHD if cache.page else THD
+    q, options = _make_scale_positive(q, options)
+    output, kv_axes, (block_d, block_dv) = Operand(out, THD), BSHD if cache.page_size else THD, head_blocks(d, dv)
     config = config | {"LOADS": _cache_load_style(config, cache)}
-    knobs, inputs = _tiled(config, Operand(q, THD), Operand(cache.k, axes), Operand(cache.v, axes), outputs)
-    programs, widths = (tokens // knobs["BLOCK_M"] + seqs) * h, (d, dv, *head_blocks(d, dv))
-    common = (*inputs, *outputs.pointers(), lse, *packing)
+    k, v = Operand(cache.k, kv_axes), Operand(cache.v, kv_axes)
+    args = _config_and_qkv(config, Operand(q, THD), k, v, block_d, block_dv, output)
+    args.update(
+        Out=output.tensor,
+        o_strides=output.strides,
+        Lse=lse,
+        CuQ=packing.cu_q,
+        UsedQ=packing.used_q,
+        CuK=packing.cu_k,
+        UsedK=packing.used_k,
+        seqs=seqs,
+        heads=h,
+        group=h // hkv,
+        D=d,
+        DV=dv,
+        BLOCK_D=block_d,
+        BLOCK_DV=block_dv,
+    )
+    programs = (tokens // args["BLOCK_M"] + seqs) * h
     if tags is None:
-        keys = cache.capacity if cache.page else len(cache.k)
-        start(varlen_attention_kernel, programs, q.device, knobs["LOADS"])(
-            *common, *cache.page_arguments, tokens, seqs, h, h // hkv, *kernel_arguments(scoring, tokens, keys),
-            *widths, cache.page, **knobs,
-        )  # fmt: skip
+        max_keys = cache.capacity if cache.page_size else len(cache.k)
+        launcher(varlen_attention_kernel, programs, q.device, args["LOADS"])(
+            **args,
+            **_score_arguments(options, tokens, max_keys),
+            Pages=cache.pages,
+            pages_stride=cache.pages_stride,
+            tokens=tokens,
+            PAGE=cache.page_size,
+        )
         return out
-    key_tiles = len(cache.k) // knobs["BLOCK_N"] + seqs
+    key_tiles = len(cache.k) // args["BLOCK_N"] + seqs
     summary = q.new_empty((key_tiles, 3), dtype=torch.int64)
-    start(tag_summary_kernel, key_tiles, q.device)(tags.k, summary, packing.cu_k, seqs, knobs["BLOCK_N"], num_warps=1)
-    start(segment_attention_kernel, programs, q.device, knobs["LOADS"])(
-        *common, tags.q, tags.k, summary, seqs, h, h // hkv, scoring.scale, None, *widths, tags.upper, **knobs
+    launcher(tag_summary_kernel, key_tiles, q.device)(
+        Tags=tags.k, Summary=summary, Cu=packing.cu_k, seqs=seqs, BLOCK_N=args["BLOCK_N"], num_warps=1
+    )
+    launcher(segment_attention_kernel, programs, q.device, args["LOADS"])(
+        **args, QTags=tags.q, KTags=tags.k, Summary=summary, scale=options.scale, softcap=None, UPPER=tags.upper
     )
     return out
 
 
 def decode(
-    config: Config, q: Tensor, cache: Cache, lengths: Start, leftpad: Tensor | None, scoring: Scoring,
-    lse: Tensor | None = None, parts: splits.Parts | None = None,
-) -> Tensor:  # fmt: skip
-    """q [b, sq, h, d] over each sequence's first `lengths` slots gives [b, sq, h, dv]. `parts` fixes the splits."""
+    config: Config,
+    q: Tensor,
+    cache: KVCache,
+    lengths: Positions,
+    leftpad: Tensor | None,
+    options: ScoreOptions,
+    lse: Tensor | None = None,
+    partials: Partials | None = None,
+) -> Tensor:
+    """Return attention [b, sq, h, dv] of q [b, sq, h, d] over the first `lengths` slots of each sequence's cache.
+
+    If `partials` is given, it receives each split's results, and its size overrides the config's SPLITS.
+    """
     (b, sq, h, d), (hkv, dv) = q.shape, cache.v.shape[-2:]
     out = q.new_empty((b, sq, h, dv))
-    q, scoring = positive_scale(q, scoring)
-    k, v, (wide, v_wide) = Operand(cache.k, BSHD), Operand(cache.v, BSHD), head_blocks(d, dv)
-    knobs: Config = config | {"LOADS": load_style(_cache_load_style(config, cache, leftpad), k, v)}
-    count, packed = splits.checked(knobs.pop("SPLITS")), h // hkv if knobs.pop("PACK") else 1
-    parts = parts or (splits.parts_for(q, dv, count) if count > 1 else None)
-    count, loads, n = len(parts.out) if parts else 1, knobs["LOADS"], knobs["BLOCK_N"]
-    start(decode_attention_kernel, b * count * h // packed * cdiv(sq * packed, knobs["BLOCK_M"]), q.device, loads)(
-        *Operand(q, BSHD).pointers(), *k.tiled(loads, n, wide), *v.tiled(loads, n, v_wide), *(parts or (out, lse)),
-        lengths.table, cache.rows, leftpad, *cache.page_arguments, lengths.offset, cache.capacity,
-        b, sq, h, h // hkv, packed, count, *kernel_arguments(scoring, sq, cache.capacity),
-        d, dv, wide, v_wide, cache.page, ptx.capability() if parts else 0, _query_row_axis(q, packed, loads), **knobs,
-    )  # fmt: skip
-    if parts:
-        splits.combine(parts, out, lse)
+    q, options = _make_scale_positive(q, options)
+    query, k, v = Operand(q, BSHD), Operand(cache.k, BSHD), Operand(cache.v, BSHD)
+    block_d, block_dv = head_blocks(d, dv)
+    loads = load_style(_cache_load_style(config, cache, leftpad), k, v)
+    knobs: Config = config | {"LOADS": loads}
+    splits, packed_heads = _pop_splits(knobs), h // hkv if knobs.pop("PACK") else 1
+    partials = partials or (new_partials(q, dv, splits) if splits > 1 else None)
+    splits = len(partials.out) if partials else 1
+    programs = b * splits * h // packed_heads * cdiv(sq * packed_heads, knobs["BLOCK_M"])
+    launcher(decode_attention_kernel, programs, q.device, loads)(
+        **knobs,
+        **_score_arguments(options, sq, cache.capacity),
+        Q=query.tensor,
+        q_strides=query.strides,
+        K=k.argument(loads, knobs["BLOCK_N"], block_d),
+        k_strides=k.strides,
+        V=v.argument(loads, knobs["BLOCK_N"], block_dv),
+        v_strides=v.strides,
+        Out=partials.out if partials else out,
+        Lse=partials.lse if partials else lse,
+        Lengths=lengths.table,
+        Rows=cache.rows,
+        Leftpad=leftpad,
+        Pages=cache.pages,
+        pages_stride=cache.pages_stride,
+        length_offset=lengths.offset,
+        capacity=cache.capacity,
+        batch=b,
+        sq=sq,
+        heads=h,
+        group=h // hkv,
+        packed_heads=packed_heads,
+        splits=splits,
+        D=d,
+        DV=dv,
+        BLOCK_D=block_d,
+        BLOCK_DV=block_dv,
+        PAGE=cache.page_size,
+        SM=nvidia.target_capability() if partials else 0,
+        Q_ROW_AXIS=_query_row_axis(q, packed_heads, loads),
+    )
+    if partials:
+        _combine(partials, out, lse)
     return out
 
 
 def sparse(
-    config: Config, q: Tensor, k: Tensor, v: Tensor, cache: Cache, layouts: Layouts, lengths: Tensor, prompt: bool,
-    rotary: Rotary | None, scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """Appends k and v [b, sq, hkv, d], then attends with q [b, sq, h, d]. Returns the output and the caches."""
+    config: Config,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: KVCache,
+    layouts: Layouts,
+    lengths: Tensor,
+    prompt: bool,
+    rotary: Rotary | None,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Append k and v [b, sq, hkv, d] to the cache, then attend with q [b, sq, h, d]. Return the output and caches."""
     (b, sq, h, d), hkv = q.shape, k.shape[2]
     if layouts.block % config["BLOCK_M"] or layouts.block % config["BLOCK_N"]:
         raise ValueError(f"config's BLOCK_M and BLOCK_N must divide the sparse block size, {layouts.block}")
-    first = Start(None) if prompt else Start(lengths, -sq)
-    append(cache, k, v, first, lengths, rotary, first)
-    q, scoring = positive_scale(rotated(q, rotary, first, 1) if rotary else q, Scoring(scale, right=0))
-    out = q.new_empty((b, sq, h, d))
-    knobs, inputs = _tiled(config, Operand(q, BSHD), Operand(cache.k, BSHD), Operand(cache.v, BSHD))
-    count, m = splits.checked(knobs.pop("SPLITS")), knobs["BLOCK_M"]
-    parts = splits.parts_for(q, d, count) if count > 1 else None
-    tiles = cdiv(sq if prompt else sq + m - 1, m)
-    start(sparse_attention_kernel, b * h * tiles * count, q.device, knobs["LOADS"])(
-        *inputs, *(parts or (out, None)), lengths, layouts.offsets, layouts.columns,
-        len(layouts.offsets), layouts.offsets.shape[1] - 1, layouts.columns.shape[1], cache.capacity,
-        b, sq, h, h // hkv, tiles, count, *kernel_arguments(scoring, sq, cache.capacity),
-        d, head_blocks(d, d)[0], layouts.block, prompt, **knobs,
-    )  # fmt: skip
-    if parts:
-        splits.combine(parts, out, None)
+    start = Positions(None) if prompt else Positions(lengths, -sq)
+    append(cache, k, v, start, ends=lengths, rotary=rotary, rotary_start=start)
+    q, options = _make_scale_positive(rotate(q, rotary, start, step=1) if rotary else q, ScoreOptions(scale, right=0))
+    out, block_d = q.new_empty((b, sq, h, d)), head_blocks(d, d)[0]
+    args = _config_and_qkv(config, Operand(q, BSHD), Operand(cache.k, BSHD), Operand(cache.v, BSHD), block_d, block_d)
+    splits, block_m = _pop_splits(args), args["BLOCK_M"]
+    partials = new_partials(q, d, splits) if splits > 1 else None
+    # Tiles are aligned to positions, so new tokens after a past can touch one tile more.
+    tiles = cdiv(sq if prompt else sq + block_m - 1, block_m)
+    launcher(sparse_attention_kernel, b * h * tiles * splits, q.device, args["LOADS"])(
+        **args,
+        **_score_arguments(options, sq, cache.capacity),
+        Out=partials.out if partials else out,
+        Lse=partials.lse if partials else None,
+        Lengths=lengths,
+        Offsets=layouts.offsets,
+        Columns=layouts.columns,
+        layouts=len(layouts.offsets),
+        blocks=layouts.offsets.shape[1] - 1,
+        max_nnz=layouts.columns.shape[1],
+        capacity=cache.capacity,
+        batch=b,
+        sq=sq,
+        heads=h,
+        group=h // hkv,
+        tiles=tiles,
+        splits=splits,
+        D=d,
+        BLOCK_D=block_d,
+        SPARSE_BLOCK=layouts.block,
+        PROMPT=prompt,
+    )
+    if partials:
+        _combine(partials, out, lse=None)
     return out, cache.k, cache.v
 
 
-def _cache_load_style(config: Config, cache: Cache, leftpad: Tensor | None = None) -> str:
+def new_partials(q: Tensor, dv: int, splits: int) -> Partials:
+    """Allocate the fp32 results of each split of the keys."""
+    b, sq, h, _ = q.shape
+    return Partials(
+        out=q.new_empty((splits, b, sq, h, dv), dtype=torch.float32),
+        lse=q.new_empty((splits, b, h, sq), dtype=torch.float32),
+    )
+
+
+def _combine(partials: Partials, out: Tensor, lse: Tensor | None) -> None:
+    """Launch the kernel that merges the splits' results into `out` and `lse`."""
+    splits, b, sq, h, dv = partials.out.shape
+    sm = nvidia.target_capability()
+    launcher(combine_kernel, b * sq * h * cdiv(dv, _COMBINE_BLOCK_DV), out.device)(
+        PartialOut=partials.out,
+        PartialLse=partials.lse,
+        Out=out,
+        Lse=lse,
+        splits=splits,
+        rows=b * sq * h,
+        tokens=sq,
+        heads=h,
+        DV=dv,
+        # Only three sizes, so that three binaries serve every split count.
+        BLOCK_SPLITS=16 if splits <= 16 else 64 if splits <= 64 else MAX_SPLITS,
+        BLOCK_DV=_COMBINE_BLOCK_DV,
+        SM=sm,
+        **nvidia.pdl_options(sm),
+    )
+
+
+def _pop_splits(knobs: Config) -> int:
+    """Remove SPLITS, which is not a kernel argument, and return its value."""
+    if not 1 <= (splits := knobs.pop("SPLITS")) <= MAX_SPLITS:
+        raise ValueError(f"config's SPLITS is {splits}: use 1 to {MAX_SPLITS}")
+    return splits
+
+
+def _config_and_qkv(
+    config: Config, q: Operand, k: Operand, v: Operand, block_d: int, block_dv: int, *others: Operand
+) -> dict[str, Any]:
+    """Return kernel arguments: the config, with a load style that all the operands allow, and q, k and v."""
+    loads = load_style(config["LOADS"], q, k, v, *others)
+    return {
+        **config,
+        "LOADS": loads,
+        "Q": q.argument(loads, config["BLOCK_M"], block_d),
+        "q_strides": q.strides,
+        "K": k.argument(loads, config["BLOCK_N"], block_d),
+        "k_strides": k.strides,
+        "V": v.argument(loads, config["BLOCK_N"], block_dv),
+        "v_strides": v.strides,
+    }
+
+
+def _score_arguments(options: ScoreOptions, sq: int, sk: int) -> dict[str, Any]:
+    """Return the kernel arguments for scaling and masking. The window is clamped so that it cannot overflow."""
+    return {
+        "left": min(options.left, sk) if options.left >= 0 else None,
+        "right": min(options.right, sq) if options.right >= 0 else sq,
+        "chunk": min(options.chunk, sk) or None,
+        "scale": options.scale,
+        "softcap": options.softcap or None,
+    }
+
+
+def _make_scale_positive(q: Tensor, options: ScoreOptions) -> tuple[Tensor, ScoreOptions]:
+    """Return an equivalent q and a positive scale, which the kernels need: they take a row's maximum before scaling."""
+    if options.scale > 0:
+        return q, options
+    if options.scale < 0:
+        return -q, options._replace(scale=-options.scale)
+    return torch.zeros_like(q), options._replace(scale=1.0)
+
+
+def _cache_load_style(config: Config, cache: KVCache, leftpad: Tensor | None = None) -> str:
     """Return the config's load style, or pointers for a paged cache where a key tile could span two pages."""
-    within_pages = config["LOADS"] == "descriptors" and cache.page % config["BLOCK_N"] == 0 and leftpad is None
-    return config["LOADS"] if within_pages or not cache.page else "pointers"
+    within_pages = config["LOADS"] == "descriptors" and cache.page_size % config["BLOCK_N"] == 0 and leftpad is None
+    return config["LOADS"] if within_pages or not cache.page_size else "pointers"
 
 
-def _query_row_axis(q: Tensor, packed: int, loads: str) -> int:
+def _query_row_axis(q: Tensor, packed_heads: int, loads: str) -> int:
     """Return the axis that a descriptor reads a decode tile's queries along: 1 for heads, 2 for tokens, or 0."""
-    if loads != "descriptors" or (packed > 1 and q.shape[1] > 1) or q.stride(-1) != 1:
+    if loads != "descriptors" or (packed_heads > 1 and q.shape[1] > 1) or q.stride(-1) != 1:
         return 0
-    axis, axes = (1, (0, 1, 2, 3)) if packed > 1 else (2, BSHD)
+    axis, axes = (1, (0, 1, 2, 3)) if packed_heads > 1 else (2, BSHD)
     return axis if load_style(loads, Operand(q, axes)) == loads else 0
-
-
-def _tiled(config: Config, q: Operand, k: Operand, v: Operand, *others: Operand) -> tuple[Config, tuple[Any, ...]]:
-    """The config with a load style that the tensors allow, and the kernel's arguments for q, k and v."""
-    loads, m, n = load_style(config["LOADS"], q, k, v, *others), config["BLOCK_M"], config["BLOCK_N"]
-    wide, v_wide = head_blocks(k.layout.sizes[3], v.layout.sizes[3])
-    return config | {"LOADS": loads}, (*q.tiled(loads, m, wide), *k.tiled(loads, n, wide), *v.tiled(loads, n, v_wide))

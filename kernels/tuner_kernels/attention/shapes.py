@@ -1,66 +1,194 @@
-"""The shape keys and rules that attention templates share."""
+"""What follows from an attention shape: its keys, tile widths and FLOPs, and its sequence lengths or layouts."""
+
+import bisect
+import itertools
+import math
+import re
+import statistics
 
 import torch
+from torch import Tensor
 
-from tuner_kernels.attention.scoring import Scoring
-from tuner_kernels.common.dtypes import DTYPES, NAMES, itemsize
-from tuner_kernels.hardware import Hardware
-from tuner_kernels.template import Config, Key, Shape
+from tuner_kernels.attention.inputs import ScoreOptions
+from tuner_kernels.common.dtypes import DTYPES, NAMES
+from tuner_kernels.common.operands import cdiv
+from tuner_kernels.template import Key, Shape
 
 MAX_HEAD_SIZE = 256
 
-HEADS = {"h": Key(int), "hkv": Key(int, same_as="h")}
-HEAD_SIZES = {"d": Key(int, exact=True), "dv": Key(int, same_as="d", exact=True)}
-SCORES = {"window": Key(int, 0, minimum=0), "softcap": Key(float, 0.0, minimum=0)}
-PAGE = {"page": Key(int, 0, minimum=0)}
-DTYPE = {"dtype": Key(str, "bf16", choices=tuple(DTYPES))}
+# The shape keys that several templates share.
+HEAD_KEYS = {"h": Key(int), "hkv": Key(int, same_as="h")}
+HEAD_SIZE_KEYS = {"d": Key(int, exact=True), "dv": Key(int, same_as="d", exact=True)}
+SCORE_KEYS = {"window": Key(int, 0, minimum=0), "softcap": Key(float, 0.0, minimum=0)}
+PAGE_KEY = {"page": Key(int, 0, minimum=0)}
+DTYPE_KEY = {"dtype": Key(str, "bf16", choices=tuple(DTYPES))}
 
 
 def check_heads(shape: Shape) -> None:
+    """Raise ValueError unless hkv divides h, and the head sizes are supported."""
     if shape["hkv"] < 1 or shape["h"] % shape["hkv"]:
         raise ValueError(f"h={shape['h']} is not a multiple of hkv={shape['hkv']}: choose an hkv that divides it")
-    for name in HEAD_SIZES:
+    for name in HEAD_SIZE_KEYS:
         if not 1 <= shape.get(name, 1) <= MAX_HEAD_SIZE:
             raise ValueError(f"head size {name}={shape[name]} is not supported: use 1 to {MAX_HEAD_SIZE}")
 
 
-def aligned(config: Config, shape: Shape, hardware: Hardware) -> bool:
-    """Descriptors need rows that are a multiple of 16 bytes. In a paged cache, each key tile needs its own."""
-    if config["LOADS"] == "pointers":
-        return True
-    if shape.get("page") and (config["LOADS"] == "tma" or shape["page"] % config["BLOCK_N"]):
-        return False
-    return all(shape.get(name, 0) * itemsize(shape["dtype"]) % 16 == 0 for name in HEAD_SIZES)
+def check_sparse_block(block: int) -> None:
+    """Raise ValueError unless the sparse block size is supported."""
+    if block < 16 or block % 16:
+        raise ValueError(f"the sparse block size is {block}: use a multiple of 16")
 
 
-def scoring_of(shape: Shape, causal: bool) -> Scoring:
-    """A window of w is w keys ending at the query's own, and without `causal` as many that start at it."""
-    reach = shape["window"] - 1
-    return Scoring(shape["d"] ** -0.5, reach, 0 if causal else reach, shape["softcap"])
+def head_blocks(d: int, dv: int) -> tuple[int, int]:
+    """Return BLOCK_D and BLOCK_DV: the head sizes rounded up to powers of two, and to at least 16 for `tl.dot`.
+
+    Under 64 the two are kept equal. A tile's width sets its swizzle, and ptxas 12.8 miscompiles Hopper MMAs whose
+    operands share one buffer with different swizzles.
+    """
+    block_d, block_dv = 1 << (d - 1).bit_length(), 1 << (dv - 1).bit_length()
+    minimum = max(16, min(max(block_d, block_dv), 64))
+    return max(block_d, minimum), max(block_dv, minimum)
 
 
-def key_of(q: torch.Tensor, v: torch.Tensor, scoring: Scoring) -> Shape:
-    """The keys that the flash ops share."""
+def common_keys(q: Tensor, v: Tensor, options: ScoreOptions) -> Shape:
+    """Return a call's values for the shape keys that the dense, varlen and decode templates share."""
     (h, d), (hkv, dv) = q.shape[-2:], v.shape[-2:]
-    scores = {"window": max(scoring.left + 1, 0), "softcap": scoring.softcap}
+    scores = {"window": max(options.left + 1, 0), "softcap": options.softcap}
     return {"h": h, "hkv": hkv, "d": d, "dv": dv, **scores, "dtype": NAMES[q.dtype]}
 
 
-def flops(shape: Shape, sq: int, sk: int, causal: bool) -> int:
-    """Of one sequence."""
-    return 2 * shape["h"] * pairs(sq, sk, scoring_of(shape, causal)) * (shape["d"] + shape["dv"])
+def score_options_of(shape: Shape, causal: bool) -> ScoreOptions:
+    """Return a shape's options. A window of w covers the query's own key and w - 1 more on each unmasked side."""
+    reach = shape["window"] - 1
+    return ScoreOptions(shape["d"] ** -0.5, left=reach, right=0 if causal else reach, softcap=shape["softcap"])
 
 
-def pairs(sq: int, sk: int, scoring: Scoring) -> int:
-    """How many query-key pairs are visible."""
+def sequence_flops(shape: Shape, sq: int, sk: int, causal: bool) -> int:
+    """Return the FLOPs of one sequence, without the masked scores."""
+    return 2 * shape["h"] * visible_pairs(sq, sk, score_options_of(shape, causal)) * (shape["d"] + shape["dv"])
 
-    def up_to(offset: int) -> int:
+
+def visible_pairs(sq: int, sk: int, options: ScoreOptions) -> int:
+    """Count the query-key pairs that the window leaves unmasked."""
+
+    def triangle(n: int) -> int:
+        return max(n, 0) * (n + 1) // 2
+
+    def pairs_up_to(offset: int) -> int:
         # The sum over queries of clamp(p + offset + 1, 0, sk), for p from sk - sq to sk - 1.
-        def ramp(n: int) -> int:
-            return max(n, 0) * (n + 1) // 2
-
         top = sk + offset
-        return ramp(top) - ramp(top - sq) - ramp(top - sk) + ramp(top - sq - sk)
+        return triangle(top) - triangle(top - sq) - triangle(top - sk) + triangle(top - sq - sk)
 
-    ahead = up_to(scoring.right) if scoring.right >= 0 else sq * sk
-    return ahead - (up_to(-scoring.left - 1) if scoring.left >= 0 else 0)
+    up_to_right_edge = pairs_up_to(options.right) if options.right >= 0 else sq * sk
+    return up_to_right_edge - (pairs_up_to(-options.left - 1) if options.left >= 0 else 0)
+
+
+# The sequence lengths of an `attn-varlen` shape.
+
+
+def derive_lengths(given: Shape) -> Shape:
+    """Fill in tokens, seqs, max and lengths: from `lengths`, or from tokens and seqs with either `max` or `cv`."""
+    if "lengths" in given:
+        if not re.fullmatch(r"\d+(/\d+)*", given["lengths"]):
+            raise ValueError(f"lengths={given['lengths']} is not a list of lengths: write it as 150/40/7")
+        lengths = lengths_of(given)
+    elif not {"tokens", "seqs"} <= given.keys():
+        raise ValueError("give tokens and seqs, with max or cv if lengths vary; or give lengths=FILE")
+    elif "cv" in given and "max" not in given:
+        lengths = _log_normal_lengths(given["tokens"], given["seqs"], given["cv"])
+    else:
+        lengths = _lengths_with_max(given["tokens"], given["seqs"], given.get("max"))
+    derived: Shape = {"tokens": sum(lengths), "seqs": len(lengths), "max": max(lengths)}
+    for name, value in derived.items():
+        if given.get(name, value) != value:
+            raise ValueError(f"{name}={given[name]} disagrees with the lengths, which give {value}: drop it")
+    return given | derived | {"lengths": "/".join(map(str, lengths))}
+
+
+def lengths_of(shape: Shape) -> list[int]:
+    """Parse a shape's `lengths`, such as "150/0/70"."""
+    return [int(length) for length in shape["lengths"].split("/")]
+
+
+def _lengths_with_max(tokens: int, seqs: int, longest: int | None) -> list[int]:
+    """Return one sequence of the longest length, and others that share the remaining tokens evenly."""
+    longest = longest or cdiv(tokens, seqs)
+    if not longest <= tokens <= longest * seqs:
+        raise ValueError(f"{seqs} sequences of at most max={longest} cannot make tokens={tokens}: change one of them")
+    return [longest, *_apportion(tokens - longest, [1.0] * (seqs - 1))]
+
+
+def _log_normal_lengths(tokens: int, seqs: int, cv: float) -> list[int]:
+    """Return log-normal lengths whose coefficient of variation is `cv`, or as near to it as `seqs` allows."""
+    quantiles = [statistics.NormalDist().inv_cdf((index + 0.5) / seqs) for index in range(seqs)]
+    low, high = 0.0, 40.0
+    for _ in range(30):
+        sigma = (low + high) / 2
+        weights = [2 ** (sigma * quantile) for quantile in quantiles]
+        mean = statistics.fmean(weights)
+        too_narrow = statistics.fmean((weight / mean - 1) ** 2 for weight in weights) < cv**2
+        low, high = (sigma, high) if too_narrow else (low, sigma)
+    # Shuffle by the golden ratio, so that long and short sequences alternate as in a real batch.
+    return _apportion(tokens, [weights[index] for index in sorted(range(seqs), key=lambda index: index * 0.618 % 1)])
+
+
+def _apportion(tokens: int, weights: list[float]) -> list[int]:
+    """Divide the tokens into whole numbers in proportion to the weights."""
+    total = sum(weights)
+    ends = [0, *(round(tokens * so_far / total) for so_far in itertools.accumulate(weights))]
+    return [end - start for start, end in itertools.pairwise(ends)]
+
+
+# The block layouts of an `attn-sparse` shape. As in Phi-3-small, a row lists its last `local` blocks and every
+# `stride`-th column.
+
+_PHI_3_SMALL = {"local": 16, "stride": 8}
+# A generated pattern stands in for any layout whose density is within this of its own.
+_DENSITY_TOLERANCE = 0.05
+# With this many blocks, some pattern is that near to any density.
+_BLOCKS_FOR_ANY_DENSITY = 64
+
+
+def derive_pattern(given: Shape) -> Shape:
+    """Fill in the density from a pattern, or a pattern from the density."""
+    if (sk := given.get("sk", given.get("s"))) is None or "h" not in given:
+        return given
+    shape = {"blocks": cdiv(sk, given.get("block", 64)), "layouts": math.gcd(given["h"], 8)} | given
+    if from_density := "density" in given and not given.keys() & _PHI_3_SMALL.keys():
+        shape["stride"] = math.ceil(2 / max(given["density"], 0.01))
+        shape["local"] = 1 + bisect.bisect_left(
+            range(1, shape["blocks"]), given["density"], key=lambda local: _pattern_density(shape | {"local": local})
+        )
+    shape = _PHI_3_SMALL | shape
+    found = _pattern_density(shape)
+    if abs(given.get("density", found) - found) > _DENSITY_TOLERANCE:
+        if from_density and "blocks" not in given and shape["blocks"] < _BLOCKS_FOR_ANY_DENSITY:
+            # The density is that of a whole layout, of which a short sequence uses only the first rows.
+            return derive_pattern(given | {"blocks": _BLOCKS_FOR_ANY_DENSITY})
+        raise ValueError(
+            f"density={given['density']} is far from the pattern's {found}: drop it, or change the pattern"
+        )
+    return shape | {"density": round(given.get("density", found), 2)}
+
+
+def density(blocks: int, max_nnz: int) -> float:
+    """Return the fraction of the causal blocks that the fullest layout lists. It needs only the CSR tensors' sizes."""
+    return round(max_nnz / (blocks * (blocks + 1) // 2), 2)
+
+
+def pattern_masks(shape: Shape) -> Tensor:
+    """Return a shape's pattern as block masks, [layouts, blocks, blocks]."""
+    blocks, layouts = torch.arange(shape["blocks"]), torch.arange(shape["layouts"])[:, None, None]
+    r, c, step = blocks[:, None], blocks[None, :], max(shape["stride"] // shape["layouts"], 1)
+    return (c <= r) & ((r - c < shape["local"]) | ((c + layouts * step + 1) % shape["stride"] == 0))
+
+
+def to_csr(masks: Tensor) -> tuple[Tensor, Tensor]:
+    """Convert block masks to row offsets, and column indices that are padded with -1."""
+    offsets = torch.nn.functional.pad(masks.sum(2).cumsum(1), (1, 0))
+    columns = torch.nn.utils.rnn.pad_sequence([mask.nonzero()[:, 1] for mask in masks], True, -1)
+    return offsets.int(), columns.int()
+
+
+def _pattern_density(shape: Shape) -> float:
+    return density(shape["blocks"], int(pattern_masks(shape).sum((1, 2)).max()))

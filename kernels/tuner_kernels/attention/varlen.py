@@ -1,4 +1,4 @@
-"""`flash_attn_varlen_func` and `segment_attention`: packed sequences."""
+"""`flash_attn_varlen_func` and `segment_attention`: attention within packed sequences."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,16 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner_kernels.attention import arguments
-from tuner_kernels.attention import shapes as keys
-from tuner_kernels.attention.cache import Cache
-from tuner_kernels.attention.launch import Packing, Tags
-from tuner_kernels.attention.scoring import Scoring
-from tuner_kernels.attention.varlen_template import attn_varlen
+from tuner_kernels.attention import arguments, shapes
+from tuner_kernels.attention.inputs import KVCache, Packing, ScoreOptions, Tags
+from tuner_kernels.attention.templates import attn_varlen
 from tuner_kernels.common.operands import cdiv
 from tuner_kernels.runtime import dispatch
 
-_TRIANGLES = {"tags-upper": True, "upper": True, 1: True, "tags-lower": False, "lower": False, 2: False}
+_MASK_IS_UPPER = {"tags-upper": True, "upper": True, 1: True, "tags-lower": False, "lower": False, 2: False}
 
 
 def flash_attn_varlen_func(
@@ -37,27 +34,41 @@ def flash_attn_varlen_func(
     attention_chunk: int = 0,
     softcap: float = 0.0,
     return_attn_probs: bool = False,
-    config: dispatch.Forced = None,
+    config: dispatch.ConfigOverride = None,
     **others: Any,
 ) -> Any:
-    """Attention within packed sequences, as in FlashAttention-3: q [tokens, h, d], k and v [tokens, hkv, d].
+    """Compute attention within packed sequences, as FlashAttention-3 does.
 
-    With a page table, k and v are [pages, page size, hkv, d]. Returns [tokens, h, dv], and with `return_attn_probs`
-    also the log-sum-exp [h, tokens]. The longest lengths only choose the config.
+    q is [tokens, h, d]. k and v are [tokens, hkv, d], or with a page table [pages, page size, hkv, d]. Returns
+    [tokens, h, dv], and with `return_attn_probs` also the log-sum-exp [h, tokens]. `max_seqlen_q` and `max_seqlen_k`
+    are used only to choose the config.
     """
-    arguments.check_others(others)
-    pages = arguments.one_table(page_table, block_table)
-    arguments.check_qkv(q, k, v, 3, 3 if pages is None else 4)
+    arguments.check_other_options(others)
+    pages = arguments.either_page_table(page_table, block_table)
+    arguments.check_qkv(q, k, v, q_rank=3, kv_rank=3 if pages is None else 4)
     if cu_seqlens_k is None and (pages is None or seqused_k is None):
         raise ValueError("cu_seqlens_k is None: that needs both a page table and seqused_k")
     seqs = _check_offsets(q, cu_seqlens_q, cu_seqlens_k)
     arguments.check_indices(q, (seqs,), seqused_q=seqused_q, seqused_k=seqused_k)
     arguments.check_indices(q, (seqs, None), page_table=pages)
-    scoring = arguments.scoring(q.shape[-1], softmax_scale, causal, window_size, softcap, attention_chunk)
+    options = arguments.score_options(q.shape[-1], softmax_scale, causal, window_size, softcap, attention_chunk)
     out, lse = torch.ops.tuner.attn_varlen(
-        q, k, v, cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k, pages, None, None, False,
-        max(max_seqlen_q, max_seqlen_k), *scoring, return_attn_probs, dispatch.as_text(config),
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        seqused_q,
+        cu_seqlens_k,
+        seqused_k,
+        pages,
+        None,  # q_tags
+        None,  # k_tags
+        False,  # upper
+        max(max_seqlen_q, max_seqlen_k),
+        *options,
+        return_attn_probs,
+        dispatch.serialize_config(config),
+    )
     return (out, lse) if return_attn_probs else out
 
 
@@ -74,29 +85,44 @@ def segment_attention(
     mask: str | int,
     softmax_scale: float | None = None,
     return_lse: bool = False,
-    config: dispatch.Forced = None,
+    config: dispatch.ConfigOverride = None,
 ) -> Any:
-    """Attention within packed segments. Query i sees key i, and the keys on one side whose tag is its own or 0.
+    """Compute attention within packed segments, where each token's tag limits which keys it sees.
 
-    `mask` is "tags-upper" for later keys or "tags-lower" for earlier ones, aligned top-left. Returns [tokens, h, dv],
-    and with `return_lse` also the log-sum-exp [tokens, h].
+    Query i sees key i, and the keys on one side of it whose tag is its own or 0. `mask` is "tags-upper" for later keys
+    or "tags-lower" for earlier ones, aligned top-left. Returns [tokens, h, dv], and with `return_lse` also the
+    log-sum-exp [tokens, h].
     """
-    if mask not in _TRIANGLES:
+    if mask not in _MASK_IS_UPPER:
         raise ValueError(f'mask is {mask!r}: use "tags-upper" (or 1) or "tags-lower" (or 2)')
-    arguments.check_qkv(q, k, v, 3, 3)
-    arguments.require(q_tags=q_tags, k_tags=k_tags, cu_seqlens_k=cu_seqlens_k)
+    arguments.check_qkv(q, k, v, q_rank=3, kv_rank=3)
+    arguments.check_not_none(q_tags=q_tags, k_tags=k_tags, cu_seqlens_k=cu_seqlens_k)
     _check_offsets(q, cu_seqlens_q, cu_seqlens_k)
     arguments.check_indices(q, (q.shape[0],), q_tags=q_tags)
     arguments.check_indices(q, (k.shape[0],), k_tags=k_tags)
     out, lse = torch.ops.tuner.attn_varlen(
-        q, k, v, cu_seqlens_q, None, cu_seqlens_k, None, None, q_tags, k_tags, _TRIANGLES[mask], max_seqlen_q,
-        *arguments.scoring(q.shape[-1], softmax_scale), return_lse, dispatch.as_text(config),
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        None,  # used_q
+        cu_seqlens_k,
+        None,  # used_k
+        None,  # pages
+        q_tags,
+        k_tags,
+        _MASK_IS_UPPER[mask],
+        max_seqlen_q,
+        *arguments.score_options(q.shape[-1], softmax_scale),
+        return_lse,
+        dispatch.serialize_config(config),
+    )
     return (out, lse) if return_lse else out
 
 
 def _check_offsets(q: Tensor, cu_q: Tensor, cu_k: Tensor | None) -> int:
-    arguments.require(cu_seqlens_q=cu_q)
+    """Check the cu_seqlens tensors, and return the number of sequences."""
+    arguments.check_not_none(cu_seqlens_q=cu_q)
     arguments.check_indices(q, (None,), cu_seqlens_q=cu_q)
     arguments.check_indices(q, (cu_q.shape[0],), cu_seqlens_k=cu_k)
     if cu_q.shape[0] == 0:
@@ -105,31 +131,49 @@ def _check_offsets(q: Tensor, cu_q: Tensor, cu_k: Tensor | None) -> int:
 
 
 def _run(
-    q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, used_q: Tensor | None, cu_k: Tensor | None, used_k: Tensor | None,
-    pages: Tensor | None, q_tags: Tensor | None, k_tags: Tensor | None, upper: bool, longest: int,
-    scale: float, left: int, right: int, softcap: float, chunk: int, with_lse: bool, config: str | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    scoring, lse = Scoring(scale, left, right, softcap, chunk), _lse(q, q_tags, with_lse)
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_q: Tensor,
+    used_q: Tensor | None,
+    cu_k: Tensor | None,
+    used_k: Tensor | None,
+    pages: Tensor | None,
+    q_tags: Tensor | None,
+    k_tags: Tensor | None,
+    upper: bool,
+    longest: int,
+    scale: float,
+    left: int,
+    right: int,
+    softcap: float,
+    chunk: int,
+    with_lse: bool,
+    config: str | None,
+) -> tuple[Tensor, Tensor]:
+    """Implement torch.ops.tuner.attn_varlen for both ops: work out the call's shape, and launch."""
+    options, lse = ScoreOptions(scale, left, right, softcap, chunk), _new_lse(q, q_tags, with_lse)
     if q.numel() == 0 or k.numel() == 0 or len(cu_q) == 1:
         return q.new_zeros(*q.shape[:-1], v.shape[-1]), lse.fill_(-torch.inf)
     packing = Packing(arguments.int32(cu_q), *map(arguments.int32, (used_q, cu_k, used_k)))
-    cache, tags, mask = Cache(k, v, arguments.int32(pages)), None, "causal" if right == 0 else "none"
+    cache, tags, mask = KVCache(k, v, arguments.int32(pages)), None, "causal" if right == 0 else "none"
     if q_tags is not None and k_tags is not None:
         tags, mask = Tags(q_tags.contiguous(), k_tags.contiguous(), upper), "tags-upper" if upper else "tags-lower"
-    # Callers pass loose bounds, and a key must be a shape that can be searched.
+    # Callers often pass a loose bound. Clamp it, so that the shape in the miss log is one that can be searched.
     longest = min(max(longest, cdiv(len(q), len(cu_q) - 1)), len(q))
-    shape = {"tokens": len(q), "seqs": len(cu_q) - 1, "max": longest, "mask": mask, "page": cache.page}
-    inputs = q, cache, packing, tags, scoring, lse if with_lse else None
-    return dispatch.run(attn_varlen, shape | keys.key_of(q, v, scoring), config, *inputs), lse
+    shape = {"tokens": len(q), "seqs": len(cu_q) - 1, "max": longest, "mask": mask, "page": cache.page_size}
+    inputs = q, cache, packing, tags, options, lse if with_lse else None
+    return dispatch.run(attn_varlen, shape | shapes.common_keys(q, v, options), config, *inputs), lse
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(*q.shape[:-1], v.shape[-1]), _lse(q, others[5], others[-2])
+    q_tags, with_lse = others[5], others[-2]
+    return q.new_empty(*q.shape[:-1], v.shape[-1]), _new_lse(q, q_tags, with_lse)
 
 
-def _lse(q: Tensor, tags: Tensor | None, wanted: bool) -> Tensor:
+def _new_lse(q: Tensor, tags: Tensor | None, wanted: bool) -> Tensor:
     tokens, h, _ = q.shape
     return arguments.new_lse(q, wanted, *((h, tokens) if tags is None else (tokens, h)))
 
 
-dispatch.define("attn_varlen", _run, _fake)
+dispatch.register_op("attn_varlen", _run, _fake)

@@ -1,52 +1,55 @@
-"""Triton's interpreter. Its spaces reach every code path of the kernels, on tiles that suit small shapes."""
+"""Triton's interpreter, which runs kernels on the CPU. Its figures are nominal."""
+
+from typing import Any
 
 import torch
+import triton
 
-from tuner_kernels.backends.plan import Core, Plan, configs
-from tuner_kernels.hardware import Hardware
-from tuner_kernels.template import Config, Space
-
-_STYLES = ["pointers", "descriptors", "tma"]
-_ATTENTION: Space = {
-    "BLOCK_M": [16, 32, 64, 128],
-    "BLOCK_N": [16, 32, 64, 128],
-    "num_stages": [2],
-    "num_warps": [4],
-    "LOADS": _STYLES,
-    "PEEL": [0, 1],
-}
-_GEMM: Space = {
-    "BLOCK_M": [16, 32, 64, 128],
-    "BLOCK_N": [32, 64, 128],
-    "BLOCK_K": [32, 64, 128],
-    "num_stages": [2],
-    "num_warps": [4],
-    "LOADS": _STYLES,
-    "GROUP_M": [1, 4],
-    "PERSISTENT": [0, 1],
-    "SUBTILE": [1, 2, 4],
-}
-_ATTENTION_PICKS = configs(_ATTENTION, *((side, side, 2, 4, "pointers", 1) for side in (64, 32, 16)))
-_PLANS = {
-    "attention": Plan(_ATTENTION, lambda *_: _ATTENTION_PICKS, lambda *_: True),
-    "decode": Plan(_ATTENTION, lambda *_: _ATTENTION_PICKS, lambda *_: True),
-    "gemm": Plan(_GEMM, lambda *_: configs(_GEMM, (64, 64, 64, 2, 4, "pointers", 4, 0, 1)), lambda *_: True),
-}
+from tuner_kernels.common.math import INTERPRETED
+from tuner_kernels.hardware import Core, Footprint, Hardware
+from tuner_kernels.template import Config
 
 
 def describe(index: int) -> Hardware:
-    # Three cores make a persistent program loop even on a small shape.
+    """Describe the interpreter as a small device."""
+    # With only three cores, a persistent kernel loops even on a small shape.
     return Hardware("cpu", "cpu", "interpreter", cores=3, shared_bytes=2**31, max_warps=64)
 
 
 def allows_tf32(hardware: Hardware) -> bool:
+    """Return whether torch may use TF32 on the CPU."""
     return torch.backends.mkldnn.matmul.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
 def core(config: Config, hardware: Hardware) -> Core:
-    """A nominal one, so that a search takes the same path as on a GPU."""
-    return Core(1024, 8, lanes=32, team=1, buffers=0, registers=2**16, fewest_registers=32, most_registers=255)
+    """Return a nominal core, so that a search can use a cost model as it does on a GPU."""
+    return Core(
+        flops_per_clock=1024,
+        dram_bytes_per_clock=8,
+        warp_size=32,
+        warps_per_mma=1,
+        smem_buffers=0,
+        registers=2**16,
+        min_regs_per_thread=32,
+        max_regs_per_thread=255,
+    )
 
 
-def plan(family: str, hardware: Hardware) -> Plan:
-    return _PLANS[family]
+def fits(config: Config, tiles: Footprint, dtype: str, hardware: Hardware) -> bool:
+    """Return True: the interpreter has no shared memory or registers to run out of."""
+    return True
+
+
+def patch_triton_3_6() -> None:
+    """Fix Triton 3.6's interpreter, which cannot run a loop with a run-time bound under numpy 2.4 or later."""
+    if not (INTERPRETED and triton.__version__.startswith("3.6.")):
+        return
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor: type, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index

@@ -1,1 +1,1 @@
-"""Fused GEMM: op, template, launcher and reference."""
+"""The fused GEMM. A call goes from op.py through templates.py and launch.py to kernel.py."""

@@ -1,41 +1,62 @@
-"""The `gemm` template's cost model."""
+"""The GEMM's cost model: the memory that a config's tiles take, and an estimate of its time."""
 
-from tuner_kernels import cost
-from tuner_kernels.backends import footprint, ptx
 from tuner_kernels.common.dtypes import itemsize
 from tuner_kernels.common.operands import cdiv
-from tuner_kernels.gemm.fusion import widening
-from tuner_kernels.hardware import Hardware
+from tuner_kernels.common.perf_model import LAUNCH_CLOCKS, KernelWork, estimate_clocks
+from tuner_kernels.gemm.launch import columns_per_output, m_subtiles
+from tuner_kernels.hardware import Footprint, Hardware
 from tuner_kernels.template import Config, Shape
 
-# Round figures from sweeps on an H100. Vector operations for each element: to convert and store it, for an
-# activation or an exp, for an approximate one, and to move an fp8 sum into fp32.
-_STORE, _FUNCTION, _APPROXIMATE, _PROMOTE = 2, 6, 3, 3
-_ADDRESSING = 0.5  # for each byte that is loaded through pointers
-_PART_BYTES = 16  # what a split sum's part costs to write and read back, for each element
+# Round figures from measurements on an H100, in vector operations for each element.
+_STORE_OPS = 2  # to convert and store it
+_ACTIVATION_OPS = 6  # also for `pre="exp"`
+_APPROX_ACTIVATION_OPS = 3
+_FP8_PROMOTION_OPS = 3  # to add an fp8 MMA's result to the fp32 accumulator
+_ADDRESS_OPS_PER_BYTE = 0.5  # for pointer loads
+# The memory traffic of writing one element of a split-K partial sum, and reading it back.
+_PARTIAL_SUM_BYTES = 16
 
 
-def traffic(s: Shape) -> int:
-    operands = (s["m"] + s["n"] * widening(s["act"])) * s["k"] * itemsize(s["dtype"])
+def footprint(config: Config, shape: Shape, arch: str = "") -> Footprint:
+    """Return the memory that one program's tiles take."""
+    m, n, k = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"]
+    # With split-K the main kernel stores 32-bit partial sums, and leaves the epilogue to the reduction.
+    split_k = config["SPLIT_K"] > 1
+    accumulators = 2 if shape["act"] == "swiglu" and not split_k else 1
+    rows = m // m_subtiles(config, shape["dtype"], arch)
+    subtile_bytes = rows * n // config["SUBTILE"] * (4 if split_k else itemsize(shape["out"]))
+    # A persistent program holds its output and residual in shared memory while the next tile's loads are in flight.
+    staged_tiles = 1 + (shape["residual"] and not split_k)
+    return Footprint(
+        stage_bytes=(m + accumulators * n) * k * itemsize(shape["dtype"]),
+        resident_bytes=staged_tiles * subtile_bytes if config["PERSISTENT"] and config["LOADS"] != "pointers" else 0,
+        accumulators=accumulators * m * n,
+    )
+
+
+def memory_bytes(s: Shape) -> int:
+    """Return the least memory traffic of a shape: each operand read once, and the output written once."""
+    operands = (s["m"] + s["n"] * columns_per_output(s["act"])) * s["k"] * itemsize(s["dtype"])
     return s["b"] * (operands + (1 + s["residual"]) * s["m"] * s["n"] * itemsize(s["out"]))
 
 
 def clocks(config: Config, shape: Shape, hardware: Hardware) -> float:
-    tiles = footprint.gemm(config, shape, ptx.bands(config, shape["dtype"], hardware.arch))
-    splits, activation = config["SPLIT_K"], _APPROXIMATE if config.get("APPROX") else _FUNCTION
-    m, k, width = config["BLOCK_M"], config["BLOCK_K"], shape["n"] * widening(shape["act"])
-    parts_bytes = _PART_BYTES * splits * shape["b"] * shape["m"] * width if splits > 1 else 0
-    loop = cost.Loop(
+    """Estimate a config's time on a shape, in clocks."""
+    tiles, splits = footprint(config, shape, hardware.arch), config["SPLIT_K"]
+    activation_ops = _APPROX_ACTIVATION_OPS if config.get("APPROX") else _ACTIVATION_OPS
+    m, k, width = config["BLOCK_M"], config["BLOCK_K"], shape["n"] * columns_per_output(shape["act"])
+    partial_sum_bytes = _PARTIAL_SUM_BYTES * splits * shape["b"] * shape["m"] * width if splits > 1 else 0
+    work = KernelWork(
         programs=shape["b"] * splits * cdiv(shape["m"], m) * cdiv(width, tiles.accumulators // m),
-        steps=cdiv(shape["k"], k * splits),
+        iterations=cdiv(shape["k"], k * splits),
         tiles=tiles,
         dtype=shape["dtype"],
-        flops=2 * tiles.accumulators * k,
-        vector_ops=_FUNCTION * m * k * (shape["pre"] != "none")
-        + _ADDRESSING * tiles.stage_bytes * (config["LOADS"] == "pointers")
-        + _PROMOTE * tiles.accumulators * cdiv(k, 128) * (shape["dtype"] == "fp8"),
-        closing_ops=tiles.accumulators * (_STORE + activation * (shape["act"] != "none" and splits == 1)),
-        traffic=traffic(shape) + parts_bytes,
-        resident=config["PERSISTENT"],
+        mma_flops=2 * tiles.accumulators * k,
+        vector_ops=_ACTIVATION_OPS * m * k * (shape["pre"] != "none")
+        + _ADDRESS_OPS_PER_BYTE * tiles.stage_bytes * (config["LOADS"] == "pointers")
+        + _FP8_PROMOTION_OPS * tiles.accumulators * cdiv(k, 128) * (shape["dtype"] == "fp8"),
+        epilogue_ops=tiles.accumulators * (_STORE_OPS + activation_ops * (shape["act"] != "none" and splits == 1)),
+        dram_bytes=memory_bytes(shape) + partial_sum_bytes,
+        persistent_programs=config["PERSISTENT"],
     )
-    return cost.clocks(loop, config, hardware) + cost.LAUNCH * (splits > 1)
+    return estimate_clocks(work, config, hardware) + LAUNCH_CLOCKS * (splits > 1)

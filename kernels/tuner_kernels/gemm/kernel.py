@@ -1,156 +1,241 @@
-"""Matrix product with a fused epilogue."""
+"""The GEMM's Triton kernels: the matrix product with its fused epilogue, and the split-K reduction."""
 
 import triton
 import triton.language as tl
 
-from tuner_kernels.jit.epilogue import fetch_vectors, finish, halves, strips
-from tuner_kernels.jit.math import dot, grouped
-from tuner_kernels.jit.ptx import let_next_kernel_start, wait_for_last_kernel
-from tuner_kernels.jit.tiles import load, matrix, store
+from tuner_kernels.common.math import dot, gdc_launch_dependents, gdc_wait, grouped_order
+from tuner_kernels.common.tiles import load_tile, matrix_view, store_tile
+from tuner_kernels.gemm.epilogue import epilogue, halves, prefetch_vectors, subtiles
 
 
 @triton.jit
-def _operand(X, strides, b, h, rows, cols, R: tl.constexpr, C: tl.constexpr, T: tl.constexpr, LOADS: tl.constexpr):
-    """A rows x cols operand, which with T is stored as its transpose."""
+def _operand_view(X, strides, b, h, rows, cols, R: tl.constexpr, C: tl.constexpr, T: tl.constexpr, LOADS: tl.constexpr):
+    """Return a view of a rows x cols operand. With T, the operand is stored transposed."""
     if T:
-        view = matrix(X, strides, b, h, 0, cols, rows, C, R, LOADS)
+        view = matrix_view(X, strides, b, h, 0, cols, rows, C, R, LOADS)
     else:
-        view = matrix(X, strides, b, h, 0, rows, cols, R, C, LOADS)
+        view = matrix_view(X, strides, b, h, 0, rows, cols, R, C, LOADS)
     return view
 
 
 @triton.jit
-def _tile(view, row, col, R: tl.constexpr, C: tl.constexpr, T: tl.constexpr, LOADS: tl.constexpr):
+def _load_operand(view, row, col, R: tl.constexpr, C: tl.constexpr, T: tl.constexpr, LOADS: tl.constexpr):
+    """Load the R x C tile at (row, col) of an `_operand_view`."""
     if T:
-        tile = tl.trans(load(view, col, row, C, R, LOADS, True))
+        tile = tl.trans(load_tile(view, col, row, C, R, LOADS, MASK_ROWS=True))
     else:
-        tile = load(view, row, col, R, C, LOADS, True)
+        tile = load_tile(view, row, col, R, C, LOADS, MASK_ROWS=True)
     return tile
 
 
 @triton.jit
-def _place(
-    index, batch, splits, M, N, GROUP_M,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOADS: tl.constexpr, WIDE: tl.constexpr,
-):  # fmt: skip
-    """The batch, part of the sum, first row and first column of an output tile."""
-    # The first load waits for these divisions, and unsigned ones are the quicker.
+def _locate_tile(
+    index,
+    batch,
+    splits,
+    M,
+    N,
+    GROUP_M,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    LOADS: tl.constexpr,
+    INT64_INDEX: tl.constexpr,
+):
+    """Return the batch, split-K index, first row and first column of the output tile with this index."""
+    # The first load waits for these divisions, and unsigned ones are faster.
     rows, cols = tl.cast(tl.cdiv(M, BLOCK_M), tl.uint32), tl.cast(tl.cdiv(N, BLOCK_N), tl.uint32)
     index, b, split = tl.cast(index, tl.uint32), 0, 0
     if batch is not None or splits is not None:
         b, index = (index // (rows * cols)).to(tl.int32), index % (rows * cols)
     if splits is not None:
         b, split = b // splits, b % splits
-    i, j = grouped(index, rows, cols, tl.minimum(tl.cast(GROUP_M, tl.uint32), rows))
-    INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
+    i, j = grouped_order(index, rows, cols, tl.minimum(tl.cast(GROUP_M, tl.uint32), rows))
+    INDEX: tl.constexpr = tl.int64 if INT64_INDEX else tl.int32
     row, col = i.to(INDEX) * BLOCK_M, j.to(INDEX) * BLOCK_N
     if LOADS == "tma":
-        # Rows past the edge are slow to load, so the last tile overlaps its neighbour. Both store the same bits.
+        # TMA is slow past the edge, so the last tile moves back and overlaps its neighbour. Both store the same bits.
         row, col = tl.maximum(tl.minimum(row, M - BLOCK_M), 0), tl.maximum(tl.minimum(col, N - BLOCK_N), 0)
     return b, split, row, col
 
 
 @triton.jit(do_not_specialize=["batch", "splits", "M", "GROUP_M"])
 def gemm_kernel(
-    A, a_strides, B, b_strides, C, c_strides, ScaleA, sa_strides, ScaleB, sb_strides, Bias, Residual, r_strides,
-    batch, splits, M, N, K, GROUP_M,
-    A_T: tl.constexpr, B_T: tl.constexpr, PRE: tl.constexpr, ACT: tl.constexpr, APPROX: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr, M_STEP: tl.constexpr, SM: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    LOADS: tl.constexpr, SUBTILE: tl.constexpr, FLATTEN: tl.constexpr, STACKED: tl.constexpr, BANDS: tl.constexpr,
-):  # fmt: skip
-    """For swiglu B has two heads, gate and up. With `splits`, C has one head for each part of the sum.
-
-    With STACKED, B's descriptor reads both heads as one tile. With two BANDS, the upper and lower halves of a tile
-    are products of their own. M is a multiple of M_STEP.
-    """
-    PAIRED: tl.constexpr = ACT == "swiglu" and not STACKED
-    ROWS: tl.constexpr = BLOCK_M // BANDS
-    if WIDE:
+    A,
+    a_strides,
+    B,  # for swiglu it has two heads: the gate and the up projection
+    b_strides,
+    C,  # with split-K it has one head for each partial sum
+    c_strides,
+    ScaleA,
+    sa_strides,
+    ScaleB,
+    sb_strides,
+    Bias,
+    Residual,
+    r_strides,
+    batch,  # None for a single matrix
+    splits,  # None without split-K
+    M,
+    N,
+    K,
+    GROUP_M,
+    A_T: tl.constexpr,  # A is stored transposed
+    B_T: tl.constexpr,
+    PRE: tl.constexpr,
+    ACT: tl.constexpr,
+    APPROX: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    INT64_INDEX: tl.constexpr,
+    M_DIVISOR: tl.constexpr,  # M is a multiple of it
+    SM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    LOADS: tl.constexpr,
+    SUBTILE: tl.constexpr,
+    FLATTEN: tl.constexpr,  # persistent: each program loops over tiles
+    STACKED: tl.constexpr,  # B's descriptor loads the gate and the up projection as one tile
+    M_SUBTILES: tl.constexpr,  # with 2, the upper and lower halves of a tile have separate MMAs and accumulators
+):
+    """Compute C = epilogue(PRE(A) @ B), one BLOCK_M x BLOCK_N tile at a time."""
+    SEPARATE_UP: tl.constexpr = ACT == "swiglu" and not STACKED
+    ROWS: tl.constexpr = BLOCK_M // M_SUBTILES
+    if INT64_INDEX:
         M, N, K = tl.cast(M, tl.int64), tl.cast(N, tl.int64), tl.cast(K, tl.int64)
-    M = M // M_STEP * M_STEP
+    M = M // M_DIVISOR * M_DIVISOR
     tiles, steps = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N), tl.cdiv(K, BLOCK_K)
     if batch is not None:
         tiles *= batch
     if splits is not None:
         tiles, steps = tiles * splits, tl.cdiv(steps, splits)
-        let_next_kernel_start(SM)
-    # A path for an empty sum would get an epilogue of its own, and make ptxas serialise the products.
+        gdc_launch_dependents(SM)
+    # If the K loop could be empty, that path would get its own epilogue, and ptxas would serialise the MMAs.
     steps = tl.maximum(steps, 1)
     tl.assume(steps > 0)
     if FLATTEN:
-        own, first, end, stride = 0, tl.program_id(0), tiles, tl.num_programs(0)
+        base, first, end, stride = 0, tl.program_id(0), tiles, tl.num_programs(0)
     else:
-        # Constant bounds dissolve the loop, and the output can then be staged in the loads' shared memory.
-        own, first, end, stride = tl.program_id(0), 0, 1, 1
+        # Constant bounds remove the loop, so that the store can reuse the loads' shared memory.
+        base, first, end, stride = tl.program_id(0), 0, 1, 1
     for index in tl.range(first, end, stride, flatten=FLATTEN):
-        b, split, row, col = _place(own + index, batch, splits, M, N, GROUP_M, BLOCK_M, BLOCK_N, LOADS, WIDE)
-        fetch_vectors(b, row, col, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias, BLOCK_M, BLOCK_N, ACT, SM)
-        a_view = _operand(A, a_strides, b, 0, M, K, ROWS, BLOCK_K, A_T, LOADS)
-        b_view = _operand(B, b_strides, b, 0, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
-        if PAIRED:
-            up_view = _operand(B, b_strides, b, 1, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
-        acc = tl.zeros((ROWS, 2 * BLOCK_N if STACKED else BLOCK_N), SUM)
-        # The up projection's sum, or the lower band's.
-        second = tl.zeros(acc.shape, SUM)
+        b, split, row, col = _locate_tile(
+            base + index, batch, splits, M, N, GROUP_M, BLOCK_M, BLOCK_N, LOADS, INT64_INDEX
+        )
+        prefetch_vectors(b, row, col, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias, BLOCK_M, BLOCK_N, ACT, SM)
+        a_view = _operand_view(A, a_strides, b, 0, M, K, ROWS, BLOCK_K, A_T, LOADS)
+        b_view = _operand_view(B, b_strides, b, 0, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
+        if SEPARATE_UP:
+            up_view = _operand_view(B, b_strides, b, 1, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
+        acc = tl.zeros((ROWS, 2 * BLOCK_N if STACKED else BLOCK_N), ACC_DTYPE)
+        # The accumulator of the up projection, or of the tile's lower half.
+        acc2 = tl.zeros(acc.shape, ACC_DTYPE)
         for step in range(steps):
-            at = (split * steps + step) * BLOCK_K
-            x = _tile(a_view, row, at, ROWS, BLOCK_K, A_T, LOADS)
-            if BANDS == 2:
-                x_lower = _tile(a_view, row + ROWS, at, ROWS, BLOCK_K, A_T, LOADS)
+            k = (split * steps + step) * BLOCK_K
+            x = _load_operand(a_view, row, k, ROWS, BLOCK_K, A_T, LOADS)
+            if M_SUBTILES == 2:
+                x_lower = _load_operand(a_view, row + ROWS, k, ROWS, BLOCK_K, A_T, LOADS)
             if STACKED:
-                w = tl.trans(B.load([b, 0, col, at]).reshape(2 * BLOCK_N, BLOCK_K))
+                w = tl.trans(B.load([b, 0, col, k]).reshape(2 * BLOCK_N, BLOCK_K))
             else:
-                w = _tile(b_view, at, col, BLOCK_K, BLOCK_N, B_T, LOADS)
-            if PAIRED:
-                w_up = _tile(up_view, at, col, BLOCK_K, BLOCK_N, B_T, LOADS)
+                w = _load_operand(b_view, k, col, BLOCK_K, BLOCK_N, B_T, LOADS)
+            if SEPARATE_UP:
+                w_up = _load_operand(up_view, k, col, BLOCK_K, BLOCK_N, B_T, LOADS)
             if PRE == "exp":
-                # Past K this makes ones, which meet B's zeros.
+                # The padding past K becomes ones, which are multiplied by B's padding of zeros.
                 x = tl.exp(x.to(tl.float32)).to(x.dtype)
             acc = dot(x, w, acc, PRECISION)
-            if BANDS == 2:
-                second = dot(x_lower, w, second, PRECISION)
-            if PAIRED:
-                second = dot(x, w_up, second, PRECISION)
+            if M_SUBTILES == 2:
+                acc2 = dot(x_lower, w, acc2, PRECISION)
+            if SEPARATE_UP:
+                acc2 = dot(x, w_up, acc2, PRECISION)
 
-        c_view = matrix(C, c_strides, b, split, 0, M, N, ROWS, BLOCK_N // SUBTILE, LOADS)
-        for band in tl.static_range(BANDS):
-            sums = (second if band else acc), second
+        c_view = matrix_view(C, c_strides, b, split, 0, M, N, ROWS, BLOCK_N // SUBTILE, LOADS)
+        for i in tl.static_range(M_SUBTILES):
+            acc_and_up = (acc2 if i else acc), acc2
             if STACKED:
-                sums = halves(sums[0])
-            parts, ups = strips(sums[0], SUBTILE), strips(sums[1], SUBTILE)
-            for part in tl.static_range(SUBTILE):
-                top, left = row + band * ROWS, col + part * (BLOCK_N // SUBTILE)
-                tile = finish(
-                    parts[part], ups[part], b, top, left, M, N,
-                    ScaleA, sa_strides, ScaleB, sb_strides, Bias, Residual, r_strides, ACT, APPROX, LOADS,
-                )  # fmt: skip
-                store(c_view, top, left, tile, LOADS)
+                acc_and_up = halves(acc_and_up[0])
+            accs, ups = subtiles(acc_and_up[0], SUBTILE), subtiles(acc_and_up[1], SUBTILE)
+            for j in tl.static_range(SUBTILE):
+                top, left = row + i * ROWS, col + j * (BLOCK_N // SUBTILE)
+                tile = epilogue(
+                    accs[j],
+                    ups[j],
+                    b,
+                    top,
+                    left,
+                    M,
+                    N,
+                    ScaleA,
+                    sa_strides,
+                    ScaleB,
+                    sb_strides,
+                    Bias,
+                    Residual,
+                    r_strides,
+                    ACT,
+                    APPROX,
+                    LOADS,
+                )
+                store_tile(c_view, top, left, tile, LOADS)
 
 
 @triton.jit(do_not_specialize=["splits", "M"])
-def join_kernel(
-    Parts, p_strides, C, c_strides, ScaleA, sa_strides, ScaleB, sb_strides, Bias, Residual, r_strides, splits, M, N,
-    ACT: tl.constexpr, SUM: tl.constexpr, WIDE: tl.constexpr, SM: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-):  # fmt: skip
-    """Adds up a split sum, always in the same order, and finishes it. For swiglu the parts are 2N wide."""
-    if WIDE:
+def splitk_reduce_kernel(
+    Partials,  # [batch, splits, M, N], or 2N wide for swiglu
+    p_strides,
+    C,
+    c_strides,
+    ScaleA,
+    sa_strides,
+    ScaleB,
+    sb_strides,
+    Bias,
+    Residual,
+    r_strides,
+    splits,
+    M,
+    N,
+    ACT: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    INT64_INDEX: tl.constexpr,
+    SM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+):
+    """Add up split-K's partial sums and apply the epilogue. The order is fixed, so every run gives the same bits."""
+    if INT64_INDEX:
         M, N = tl.cast(M, tl.int64), tl.cast(N, tl.int64)
     rows, cols = tl.cdiv(M, ROWS), tl.cdiv(N, COLS)
-    b, cell = tl.program_id(0) // (rows * cols), tl.program_id(0) % (rows * cols)
-    row, col = cell // cols * ROWS, cell % cols * COLS
-    acc = tl.zeros((ROWS, COLS), SUM)
-    up = tl.zeros((ROWS, COLS), SUM)
-    fetch_vectors(b, row, col, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias, ROWS, COLS, ACT, SM)
-    wait_for_last_kernel(SM)
+    b, index = tl.program_id(0) // (rows * cols), tl.program_id(0) % (rows * cols)
+    row, col = index // cols * ROWS, index % cols * COLS
+    acc = tl.zeros((ROWS, COLS), ACC_DTYPE)
+    up = tl.zeros((ROWS, COLS), ACC_DTYPE)
+    prefetch_vectors(b, row, col, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias, ROWS, COLS, ACT, SM)
+    gdc_wait(SM)
     for split in range(splits):
-        view = matrix(Parts, p_strides, b, split, 0, M, N, ROWS, COLS, "pointers")
-        acc += load(view, row, col, ROWS, COLS, "pointers", True)
+        view = matrix_view(Partials, p_strides, b, split, 0, M, N, ROWS, COLS, "pointers")
+        acc += load_tile(view, row, col, ROWS, COLS, "pointers", MASK_ROWS=True)
         if ACT == "swiglu":
-            view = matrix(Parts + N, p_strides, b, split, 0, M, N, ROWS, COLS, "pointers")
-            up += load(view, row, col, ROWS, COLS, "pointers", True)
-    tile = finish(
-        acc, up, b, row, col, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias, Residual, r_strides,
-        ACT, False, "pointers",
-    )  # fmt: skip
-    store(matrix(C, c_strides, b, 0, 0, M, N, ROWS, COLS, "pointers"), row, col, tile, "pointers")
+            view = matrix_view(Partials + N, p_strides, b, split, 0, M, N, ROWS, COLS, "pointers")
+            up += load_tile(view, row, col, ROWS, COLS, "pointers", MASK_ROWS=True)
+    tile = epilogue(
+        acc,
+        up,
+        b,
+        row,
+        col,
+        M,
+        N,
+        ScaleA,
+        sa_strides,
+        ScaleB,
+        sb_strides,
+        Bias,
+        Residual,
+        r_strides,
+        ACT,
+        False,
+        "pointers",
+    )
+    store_tile(matrix_view(C, c_strides, b, 0, 0, M, N, ROWS, COLS, "pointers"), row, col, tile, "pointers")

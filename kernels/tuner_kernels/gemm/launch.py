@@ -1,127 +1,187 @@
-"""Launches the GEMM kernels. Any tiles give the right result on any shape."""
+"""Launches the GEMM kernels with a given config. Any tile sizes give the right result on any shape."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from tuner_kernels.backends import hardware_of, ptx
+from tuner_kernels.backends import hardware_of, nvidia
 from tuner_kernels.common.dtypes import ALL_NAMES
-from tuner_kernels.common.operands import Operand, cdiv, load_style, start
-from tuner_kernels.gemm.fusion import Fusion, widening
-from tuner_kernels.gemm.kernel import gemm_kernel, join_kernel
+from tuner_kernels.common.operands import Operand, cdiv, launcher, load_style
+from tuner_kernels.gemm.kernel import gemm_kernel, splitk_reduce_kernel
 from tuner_kernels.template import Config
 
-# Past this size an index could overflow 32 bits, which is all that descriptors take.
-LONGEST_NARROW = 2**30
+# Past this size an index could overflow 32 bits. The kernel then uses 64-bit indices, which descriptors cannot take.
+MAX_INT32_SIZE = 2**30
 
-_JOIN_ROWS, _JOIN_COLS = 4, 128
+_REDUCE_ROWS, _REDUCE_COLS = 4, 128
 
 
-def transposed(x: Tensor) -> bool:
-    """Whether a matrix is stored column by column."""
+class Fusion(NamedTuple):
+    """The options of a GEMM besides its two operands: what is fused before and after the matmul."""
+
+    out_dtype: torch.dtype
+    act: str = "none"
+    pre: str = "none"
+    tf32: bool = False
+    bias: Tensor | None = None
+    residual: Tensor | None = None  # of the output's shape
+    scale_a: Tensor | None = None  # broadcasts to [..., m, 1]
+    scale_b: Tensor | None = None  # broadcasts to [..., 1, b's columns]
+
+
+def columns_per_output(act: str) -> int:
+    """Return how many columns of b make one column of the output: 2 for swiglu, or else 1."""
+    return 2 if act == "swiglu" else 1
+
+
+def is_transposed(x: Tensor) -> bool:
+    """Return whether a matrix is stored column by column."""
     return x.stride(-2) == 1 and x.stride(-1) != 1
 
 
+def m_subtiles(config: Config, dtype: str, arch: str) -> int:
+    """Return how many parts along M a tile is computed in: 1 or 2.
+
+    On Hopper, ptxas serialises an fp8 MMA that covers more than 16 rows for each warp, so such a tile is halved.
+    """
+    return 2 if (dtype, arch) == ("fp8", "90") and 4 <= config["num_warps"] <= config["BLOCK_M"] // 32 else 1
+
+
 def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
-    """a [m, k] and b [k, n] give [m, n], and all three may have a batch axis in front."""
-    (*outer, m, k), width = a.shape, b.shape[-1]
-    n, knobs = width // widening(fusion.act), dict(config)
-    out = a.new_empty((*outer, m, n), dtype=fusion.out_dtype)
-    _check(config)
-    wanted = knobs.pop("SPLIT_K")
-    # As many parts as are wanted, less those that would be empty.
+    """Return the fused product [m, n] of a [m, k] and b [k, n]. All three may have a batch axis in front."""
+    (*batch, m, k), width = a.shape, b.shape[-1]
+    n, knobs = width // columns_per_output(fusion.act), dict(config)
+    out = a.new_empty((*batch, m, n), dtype=fusion.out_dtype)
+    _check_config(config)
+    # Use SPLIT_K splits, or fewer if some would be empty.
     steps = cdiv(k, knobs["BLOCK_K"])
-    splits = cdiv(steps, cdiv(steps, wanted))
+    splits = cdiv(steps, cdiv(steps, knobs.pop("SPLIT_K")))
     if splits == 1:
-        _multiply(knobs, a, b, _stored(out), fusion, None)
+        _launch_matmul(knobs, a, b, _operand(out), fusion, splits=None)
         return out
 
-    parts = a.new_empty((*(outer or [1]), splits, m, width), dtype=torch.int32 if _whole(a) else torch.float32)
-    sums = Operand(parts, (0, 1, 2, 3))
-    # Any copies come first: the join fetches the vectors before the kernel ahead of it has ended.
-    vectors, sm = _vectors(fusion), ptx.capability()
-    residual = (None, None) if fusion.residual is None else _stored(fusion.residual).pointers()
-    _multiply(knobs, a, b, sums, Fusion(parts.dtype, "raw", fusion.pre, fusion.tf32), splits)
-    start(join_kernel, len(parts) * cdiv(m, _JOIN_ROWS) * cdiv(n, _JOIN_COLS), a.device)(
-        *sums.pointers(), *_stored(out).pointers(), *vectors, *residual, splits, m, n,
-        _act(fusion), _sum_type(a), max(m, width) > LONGEST_NARROW, sm, _JOIN_ROWS, _JOIN_COLS, **ptx.early_start(sm),
-    )  # fmt: skip
+    is_int8, sm = a.dtype == torch.int8, nvidia.target_capability()
+    workspace = a.new_empty((*(batch or [1]), splits, m, width), dtype=torch.int32 if is_int8 else torch.float32)
+    partials, c = Operand(workspace, (0, 1, 2, 3)), _operand(out)
+    # These may copy tensors, so they come first: the reduction prefetches them before the previous kernel has ended.
+    bias = None if fusion.bias is None else fusion.bias.contiguous()
+    residual = None if fusion.residual is None else _operand(fusion.residual)
+    _launch_matmul(knobs, a, b, partials, Fusion(workspace.dtype, "raw", fusion.pre, fusion.tf32), splits)
+    launcher(splitk_reduce_kernel, len(workspace) * cdiv(m, _REDUCE_ROWS) * cdiv(n, _REDUCE_COLS), a.device)(
+        Partials=partials.tensor,
+        p_strides=partials.strides,
+        C=c.tensor,
+        c_strides=c.strides,
+        ScaleA=fusion.scale_a,
+        sa_strides=_scale_strides(fusion.scale_a, -2),
+        ScaleB=fusion.scale_b,
+        sb_strides=_scale_strides(fusion.scale_b, -1),
+        Bias=bias,
+        Residual=residual and residual.tensor,
+        r_strides=residual and residual.strides,
+        splits=splits,
+        M=m,
+        N=n,
+        ACT=_activation(fusion),
+        ACC_DTYPE=_acc_dtype(a),
+        INT64_INDEX=max(m, width) > MAX_INT32_SIZE,
+        SM=sm,
+        ROWS=_REDUCE_ROWS,
+        COLS=_REDUCE_COLS,
+        **nvidia.pdl_options(sm),
+    )
     return out
 
 
-def _check(config: Config) -> None:
-    """Other values would leave tiles unwritten, or write out of bounds."""
-    for name, least in (("SPLIT_K", 1), ("GROUP_M", 1), ("PERSISTENT", 0)):
-        if config[name] < least:
-            raise ValueError(f"config's {name} is {config[name]}: use {least} or more")
+def _check_config(config: Config) -> None:
+    """Reject knob values that would leave tiles unwritten, or write out of bounds."""
+    for name, minimum in (("SPLIT_K", 1), ("GROUP_M", 1), ("PERSISTENT", 0)):
+        if config[name] < minimum:
+            raise ValueError(f"config's {name} is {config[name]}: use {minimum} or more")
     if config["SUBTILE"] not in (1, 2, 4):
         raise ValueError(f"config's SUBTILE is {config['SUBTILE']}: use 1, 2 or 4")
 
 
-def _multiply(knobs: Config, a: Tensor, b: Tensor, y: Operand, fusion: Fusion, splits: int | None) -> None:
-    (batch, _, m, n), k, device = y.layout.sizes, a.shape[-1], a.device
-    a_t, b_t = transposed(a), transposed(b)
-    x, w = _stored(a, a_t), _gate_and_up(b, b_t) if fusion.act == "swiglu" else _stored(b, b_t)
-    added = [] if fusion.residual is None else [_stored(fusion.residual)]
-    wide, sm = max(m, k, b.shape[-1]) > LONGEST_NARROW, ptx.capability()
+def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusion, splits: int | None) -> None:
+    """Launch the main kernel, which writes c. It changes `knobs` into the kernel's arguments."""
+    (batch, _, m, n), k, device = c.layout.sizes, a.shape[-1], a.device
+    a_t, b_t, swiglu = is_transposed(a), is_transposed(b), fusion.act == "swiglu"
+    x, w = _operand(a, a_t), _gate_and_up(b, b_t) if swiglu else _operand(b, b_t)
+    residual = None if fusion.residual is None else _operand(fusion.residual)
+    int64_index, sm = max(m, k, b.shape[-1]) > MAX_INT32_SIZE, nvidia.target_capability()
 
-    knobs["LOADS"] = loads = "pointers" if wide else load_style(knobs["LOADS"], x, w, y, *added)
-    bm, bn, bk = knobs["BLOCK_M"], knobs["BLOCK_N"], knobs["BLOCK_K"]
-    programs = batch * (splits or 1) * cdiv(m, bm) * cdiv(n, bn)
-    if per_core := knobs.pop("PERSISTENT"):
-        programs = min(programs, per_core * hardware_of(device).cores)
+    operands = (x, w, c, residual) if residual else (x, w, c)
+    knobs["LOADS"] = loads = "pointers" if int64_index else load_style(knobs["LOADS"], *operands)
+    block_m, block_n, block_k = knobs["BLOCK_M"], knobs["BLOCK_N"], knobs["BLOCK_K"]
+    programs = batch * (splits or 1) * cdiv(m, block_m) * cdiv(n, block_n)
+    if programs_per_core := knobs.pop("PERSISTENT"):
+        programs = min(programs, programs_per_core * hardware_of(device).cores)
     knobs.setdefault("APPROX", 0)
-    stacked = fusion.act == "swiglu" and loads == "tma" and b_t
-    # The kernel has one spare sum, and a swiglu that is not stacked needs it.
-    bands = ptx.bands(knobs, ALL_NAMES[a.dtype], str(sm)) if stacked or fusion.act != "swiglu" else 1
-    rows = bm // bands
-    part = rows, bn // knobs["SUBTILE"]
-    start(gemm_kernel, programs, device, loads)(
-        *x.tiled(loads, *((bk, rows) if a_t else (rows, bk))),
-        *w.tiled(loads, *((bn, bk) if b_t else (bk, bn)), heads=1 + stacked),
-        *y.tiled(loads, *part),
-        *_vectors(fusion),
-        *(added[0].tiled(loads, *part) if added else (None, None)),
-        batch if batch > 1 else None, splits, m, n, k,
-        A_T=a_t, B_T=b_t, PRE=fusion.pre, ACT=_act(fusion), SUM=_sum_type(a),
-        PRECISION="tf32" if fusion.tf32 else "ieee", WIDE=wide, SM=sm,
-        # Only loads along m gain by its alignment, so otherwise one binary serves every token count.
-        M_STEP=16 if a_t and m % 16 == 0 else 1,
-        FLATTEN=bool(per_core), STACKED=stacked, BANDS=bands, **knobs,
-    )  # fmt: skip
+    stacked = swiglu and loads == "tma" and b_t
+    # The kernel has only one second accumulator, and a swiglu that is not stacked needs it for the up projection.
+    subtiles = m_subtiles(knobs, ALL_NAMES[a.dtype], str(sm)) if stacked or not swiglu else 1
+    rows, cols = block_m // subtiles, block_n // knobs["SUBTILE"]
+    a_tile = (block_k, rows) if a_t else (rows, block_k)
+    b_tile = (block_n, block_k) if b_t else (block_k, block_n)
+    launcher(gemm_kernel, programs, device, loads)(
+        A=x.argument(loads, *a_tile),
+        a_strides=x.strides,
+        B=w.argument(loads, *b_tile, heads=2 if stacked else 1),
+        b_strides=w.strides,
+        C=c.argument(loads, rows, cols),
+        c_strides=c.strides,
+        ScaleA=fusion.scale_a,
+        sa_strides=_scale_strides(fusion.scale_a, -2),
+        ScaleB=fusion.scale_b,
+        sb_strides=_scale_strides(fusion.scale_b, -1),
+        Bias=None if fusion.bias is None else fusion.bias.contiguous(),
+        Residual=residual and residual.argument(loads, rows, cols),
+        r_strides=residual and residual.strides,
+        batch=batch if batch > 1 else None,
+        splits=splits,
+        M=m,
+        N=n,
+        K=k,
+        A_T=a_t,
+        B_T=b_t,
+        PRE=fusion.pre,
+        ACT=_activation(fusion),
+        ACC_DTYPE=_acc_dtype(a),
+        PRECISION="tf32" if fusion.tf32 else "ieee",
+        INT64_INDEX=int64_index,
+        # Only a transposed A gains from knowing m's alignment. Otherwise one binary serves every token count.
+        M_DIVISOR=16 if a_t and m % 16 == 0 else 1,
+        SM=sm,
+        FLATTEN=bool(programs_per_core),
+        STACKED=stacked,
+        M_SUBTILES=subtiles,
+        **knobs,
+    )
 
 
-def _stored(x: Tensor, by_columns: bool = False) -> Operand:
+def _operand(x: Tensor, transposed: bool = False) -> Operand:
     batch = 0 if x.dim() == 3 else None
-    return Operand(x, (batch, None, -1, -2) if by_columns else (batch, None, -2, -1))
+    return Operand(x, (batch, None, -1, -2) if transposed else (batch, None, -2, -1))
 
 
-def _gate_and_up(b: Tensor, by_columns: bool) -> Operand:
+def _gate_and_up(b: Tensor, transposed: bool) -> Operand:
+    """Return swiglu's b as an operand with two heads: the gate and the up projection."""
     batch = 0 if b.dim() == 3 else None
-    return Operand(b.unflatten(-1, (2, -1)), (batch, -2, -1, -3) if by_columns else (batch, -2, -3, -1))
+    return Operand(b.unflatten(-1, (2, -1)), (batch, -2, -1, -3) if transposed else (batch, -2, -3, -1))
 
 
-def _vectors(fusion: Fusion) -> tuple[Any, ...]:
-    bias = None if fusion.bias is None else fusion.bias.contiguous()
-    return *_scales(fusion.scale_a, -2), *_scales(fusion.scale_b, -1), bias
-
-
-def _scales(x: Tensor | None, along: int) -> tuple[Any, Any]:
-    """The tensor, and its strides between batches and between elements. Those that are broadcast are 0."""
+def _scale_strides(x: Tensor | None, along: int) -> tuple[int, ...] | None:
+    """Return a scale's strides between batches and between elements. A broadcast axis has stride 0."""
     if x is None:
-        return None, None
-    return x, tuple(x.stride(axis) if x.dim() >= -axis and x.size(axis) > 1 else 0 for axis in (-3, along))
+        return None
+    return tuple(x.stride(axis) if x.dim() >= -axis and x.size(axis) > 1 else 0 for axis in (-3, along))
 
 
-def _act(fusion: Fusion) -> str:
+def _activation(fusion: Fusion) -> str:
     return "raw" if fusion.out_dtype == torch.int32 else fusion.act
 
 
-def _whole(a: Tensor) -> bool:
-    return a.dtype == torch.int8
-
-
-def _sum_type(a: Tensor) -> Any:
-    return tl.int32 if _whole(a) else tl.float32
+def _acc_dtype(a: Tensor) -> Any:
+    return tl.int32 if a.dtype == torch.int8 else tl.float32

@@ -1,4 +1,4 @@
-"""The fused GEMM in plain torch, at about the precision of its inputs."""
+"""The fused GEMM in torch: the reference that checks accuracy, and the baselines that speed is compared against."""
 
 from collections.abc import Callable
 
@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tuner_kernels.gemm.fusion import Fusion
+from tuner_kernels.gemm.launch import Fusion
+
+Baselines = dict[str, Callable[[], Tensor]]
 
 # This many int8 products sum exactly in fp32. GPUs have no integer matmul for every shape.
-_EXACT_TERMS = 1024
-_TF32_BITS = -(1 << 13)
+_MAX_EXACT_INT8_K = 1024
+_TF32_MASK = -(1 << 13)
 
 
 def swiglu(x: Tensor) -> Tensor:
+    """Return silu(gate) * up, where x is the gate's columns and then the up projection's."""
     gate, up = x.tensor_split(2, -1)
     return functional.silu(gate) * up
 
@@ -29,8 +32,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def reference(a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
-    """A float64 result is left unrounded."""
-    x = _product(a.exp() if fusion.pre == "exp" else a, b, fusion.tf32)
+    """Compute the fused GEMM in plain torch, at about its inputs' precision. A float64 result is not rounded."""
+    x = _matmul(a.exp() if fusion.pre == "exp" else a, b, fusion.tf32)
     if fusion.out_dtype == torch.int32:
         return x.int()
     x = x if x.is_floating_point() else x.float()
@@ -41,13 +44,65 @@ def reference(a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     return x if x.dtype == torch.float64 else x.to(fusion.out_dtype)
 
 
-def _product(a: Tensor, b: Tensor, tf32: bool) -> Tensor:
+def _matmul(a: Tensor, b: Tensor, tf32: bool) -> Tensor:
     if a.dtype == torch.int8:
-        pieces = zip(a.split(_EXACT_TERMS, -1), b.split(_EXACT_TERMS, -2), strict=True)
+        pieces = zip(a.split(_MAX_EXACT_INT8_K, -1), b.split(_MAX_EXACT_INT8_K, -2), strict=True)
         return sum(((x.float() @ w.float()).long() for x, w in pieces), torch.tensor(0))
     if a.element_size() == 1:
         return a.bfloat16() @ b.bfloat16()
     if tf32 and a.dtype == torch.float32:
-        # Cut here, because torch uses TF32 only on the shapes that it chooses.
-        a, b = ((x.view(torch.int32) & _TF32_BITS).view(torch.float32) for x in (a, b))
+        # Truncate to TF32 here, because torch itself uses TF32 only on some shapes.
+        a, b = ((x.view(torch.int32) & _TF32_MASK).view(torch.float32) for x in (a, b))
     return a @ b
+
+
+def baselines(a: Tensor, b: Tensor, fusion: Fusion) -> Baselines:
+    """Return calls that do the same work with torch's own kernels, by name. Some shapes have none."""
+    if a.element_size() == 1:
+        return _quantised_baselines(a[0], b[0], fusion) if len(a) == 1 else {}
+    if fusion.tf32:
+        # torch would use TF32 only under a setting that affects the whole process.
+        return {}
+    if len(a) > 1 or fusion.scale_a is not None or fusion.pre != "none" or fusion.out_dtype != a.dtype:
+        return {"eager": lambda: reference(a, b, fusion)}
+    x, w, bias, act = a[0], b[0], fusion.bias, fusion.act
+
+    def linear() -> Tensor:
+        return functional.linear(x, w.T, bias)
+
+    found: Baselines = {"eager": lambda: ACTIVATIONS[act](linear())}
+    if act == "swiglu":
+        compiled = torch.compile(swiglu, dynamic=False)
+        found |= {"torch/eager": found["eager"], "torch/compiled": lambda: compiled(linear())}
+    elif bias is not None and act in ("relu", "gelu_tanh"):
+        found |= fused_epilogue(x.device, x, w, bias, act)
+    return {name: _with_residual(call, fusion.residual) for name, call in found.items()}
+
+
+def fused_epilogue(device: torch.device, x: Tensor, w: Tensor, bias: Tensor, act: str) -> Baselines:
+    """Return the vendor library's GEMM with the bias and a ReLU or tanh GELU fused in."""
+    gelu = act == "gelu_tanh"
+    if device.type == "xpu":
+        # On XPU `_addmm_activation` runs the activation as a second kernel, and its GELU is the erf form.
+        post_op, algorithm = ("gelu", "tanh") if gelu else ("relu", "")
+        return {"oneDNN": lambda: torch.ops.mkldnn._linear_pointwise(x, w.T, bias, post_op, [], algorithm)}
+    return {"cuBLASLt": lambda: torch._addmm_activation(bias, x, w, use_gelu=gelu)}
+
+
+def _quantised_baselines(x: Tensor, w: Tensor, fusion: Fusion) -> Baselines:
+    if fusion.out_dtype == torch.int32:
+        return {"_int_mm": lambda: torch._int_mm(x, w)}
+    if x.dtype == torch.int8 or fusion.scale_a is None or fusion.scale_b is None:
+        return {}
+    scale_a, scale_b = (scale[0] if scale.dim() else scale for scale in (fusion.scale_a, fusion.scale_b))
+
+    def scaled() -> Tensor:
+        # Without fast accumulation it promotes its sums to fp32 as often as our kernel does.
+        y = torch._scaled_mm(x, w, scale_a, scale_b, fusion.bias, out_dtype=fusion.out_dtype, use_fast_accum=False)
+        return ACTIVATIONS[fusion.act](y)
+
+    return {"_scaled_mm": _with_residual(scaled, fusion.residual)}
+
+
+def _with_residual(call: Callable[[], Tensor], residual: Tensor | None) -> Callable[[], Tensor]:
+    return call if residual is None else lambda: call().add_(residual[0])

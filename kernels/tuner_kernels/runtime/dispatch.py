@@ -1,4 +1,4 @@
-"""What every op does between checking its arguments and launching."""
+"""The path that every op call takes: check the tensors, look up the config, and launch the template with it."""
 
 import ast
 import contextlib
@@ -12,59 +12,69 @@ import triton
 
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.dtypes import NAMES
+from tuner_kernels.common.math import INTERPRETED
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.jit.math import INTERPRETED
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.runtime.lookup import config_for
 from tuner_kernels.template import Config, Shape, Template
 
-Forced: TypeAlias = Config | triton.Config | None
+# An op's `config=` argument, which overrides some or all of the knobs.
+ConfigOverride: TypeAlias = Config | triton.Config | None
+
+# The launch options that an override may set although the template's space lacks them.
+_ALWAYS_OVERRIDABLE = {"num_ctas", "maxnreg"}
 
 
-def define(name: str, run: Callable[..., Any], fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> None:
-    """Registers torch.ops.tuner.<name>. `torch.library.custom_op` would add its own wrappers to every call."""
-    qualified = f"tuner::{name}"
-    torch.library.define(qualified, torch.library.infer_schema(run, mutates_args=mutates))
-    torch.library.impl(qualified, "default", run)
-    torch.library.register_fake(qualified, fake)
-
-
-def as_dict(config: Forced) -> Config:
-    return config.all_kwargs() if isinstance(config, triton.Config) else dict(config or {})
-
-
-def as_text(config: Forced) -> str | None:
-    """A forced config in a form that an op's schema can carry."""
-    pairs = [f"{name!r}: {concrete(value)!r}" for name, value in as_dict(config).items()]
-    return "{" + ", ".join(pairs) + "}" if pairs else None
-
-
-def concrete(value: Any) -> Any:
-    """torch.compile makes a number symbolic once it has seen it change."""
-    return operator.index(value) if type(value) is int else value
-
-
-def run(template: Template, shape: Shape, forced: str | None, *inputs: Any) -> Any:
-    with on_device_of(inputs[0]):
+def run(template: Template, shape: Shape, override: str | None, *inputs: Any) -> Any:
+    """Launch a template with the config for this shape. `override` comes from `serialize_config`."""
+    with device_guard(inputs[0]):
         hardware = hardware_of(inputs[0].device)
         config = config_for(template, shape, hardware)
-        if forced is not None:
-            config = _overridden(config, forced, hardware)
+        if override is not None:
+            config = _apply_override(config, override, hardware)
         try:
             return template.launch(launch_options.to_triton(config, triton.__version__), *inputs)
         except triton.OutOfResources:
-            # Misaligned tensors take the pointer style, in which the same tiles can need more shared memory.
-            kept = _parse(forced or "{}")
-            if template.picks is None or not kept.keys() <= set(template.host_knobs):
+            # Misaligned tensors fall back to pointer loads, with which the same tiles can need more shared memory.
+            # Try the template's known good configs instead, unless the caller chose the kernel's knobs.
+            overridden = _parse_config(override or "{}")
+            if template.picks is None or not overridden.keys() <= set(template.host_knobs):
                 raise
             for pick in template.picks(shape, hardware):
                 with contextlib.suppress(triton.OutOfResources):
-                    return template.launch(launch_options.to_triton(pick | kept, triton.__version__), *inputs)
+                    return template.launch(launch_options.to_triton(pick | overridden, triton.__version__), *inputs)
             raise
 
 
-def on_device_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current device, wherever the tensors are."""
+def register_op(
+    name: str, implementation: Callable[..., Any], fake: Callable[..., Any], mutates: tuple[str, ...] = ()
+) -> None:
+    """Register `torch.ops.tuner.<name>`, with the schema of `implementation`. `fake` is its meta function."""
+    # `torch.library.custom_op` would add its own wrappers to every call.
+    qualified = f"tuner::{name}"
+    torch.library.define(qualified, torch.library.infer_schema(implementation, mutates_args=mutates))
+    torch.library.impl(qualified, "default", implementation)
+    torch.library.register_fake(qualified, fake)
+
+
+def config_as_dict(config: ConfigOverride) -> Config:
+    """Return an op's `config=` argument as a new dict."""
+    return config.all_kwargs() if isinstance(config, triton.Config) else dict(config or {})
+
+
+def serialize_config(config: ConfigOverride) -> str | None:
+    """Return an op's `config=` argument as a string, since a torch op cannot take a dict. None if it is empty."""
+    pairs = [f"{name!r}: {specialize_int(value)!r}" for name, value in config_as_dict(config).items()]
+    return "{" + ", ".join(pairs) + "}" if pairs else None
+
+
+def specialize_int(value: Any) -> Any:
+    """Make torch.compile treat an int as a constant. It makes an int symbolic once it has seen it change."""
+    return operator.index(value) if type(value) is int else value
+
+
+def device_guard(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which x's device is current. Triton launches there, wherever the tensors are."""
     device = x.device
     if device.type == "cpu" and not INTERPRETED:
         raise ValueError("CPU tensors need Triton's interpreter: set TRITON_INTERPRET=1 before importing triton")
@@ -74,8 +84,8 @@ def on_device_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def check_tensors(**tensors: torch.Tensor | None) -> None:
-    """As `check_placement`, and they must share a supported dtype."""
-    check_placement(**tensors)
+    """Raise unless the tensors share a device and a supported dtype, and need no gradient. None is skipped."""
+    check_device_and_grad(**tensors)
     given = [(name, x) for name, x in tensors.items() if x is not None]
     first_name, first = given[0]
     for name, x in given:
@@ -85,8 +95,8 @@ def check_tensors(**tensors: torch.Tensor | None) -> None:
             raise TypeError(f"{name} is {x.dtype} and {first_name} is {first.dtype}: they must match")
 
 
-def check_placement(**tensors: torch.Tensor | None) -> None:
-    """The given tensors must share a device, and need no gradient."""
+def check_device_and_grad(**tensors: torch.Tensor | None) -> None:
+    """Raise unless the tensors share a device and need no gradient. None is skipped."""
     given = [(name, x) for name, x in tensors.items() if x is not None]
     first_name, first = given[0]
     for name, x in given:
@@ -98,14 +108,14 @@ def check_placement(**tensors: torch.Tensor | None) -> None:
             raise NotImplementedError(f"{name} requires a gradient, and there is no backward pass: use torch.no_grad()")
 
 
-def _overridden(config: Config, forced: str, hardware: Hardware) -> Config:
-    knobs = launch_options.normalize(_parse(forced), hardware)
-    if unknown := knobs.keys() - config.keys() - {"num_ctas", "maxnreg"}:
+def _apply_override(config: Config, override: str, hardware: Hardware) -> Config:
+    knobs = launch_options.normalize(_parse_config(override), hardware)
+    if unknown := knobs.keys() - config.keys() - _ALWAYS_OVERRIDABLE:
         raise ValueError(f"config has no knob {', '.join(sorted(unknown))} on this device: use {', '.join(config)}")
-    if not launch_options.allows(config | knobs, hardware):
-        raise ValueError("config has too many warps for its grf_mode: use at most 32, or 64 with grf_mode 128")
-    return config | knobs
+    config = config | knobs
+    launch_options.check(config, hardware)
+    return config
 
 
 _device_count = functools.cache(torch.accelerator.device_count)
-_parse: Callable[[str], Config] = functools.lru_cache(256)(ast.literal_eval)
+_parse_config: Callable[[str], Config] = functools.lru_cache(256)(ast.literal_eval)

@@ -1,46 +1,68 @@
-"""Intel's `grf_mode` knob, the registers that each thread gets. It is stored as "128", "256" or "512"."""
+"""Triton's launch options: the knobs of a config that go to the compiler, and are not arguments of the kernel.
+
+One needs special handling. Intel's `grf_mode` sets each thread's registers, exists on no other device, and has had
+two spellings. Configs hold it as "128", "256" or "512".
+"""
 
 import re
 
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.template import Config
+from tuner_kernels.template import Config, Space
 
 GRF_MODE = "grf_mode"
 LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", GRF_MODE)
 
-_OLD_NAMES = {"128": "small", "256": "large"}
-_MOST_WARPS = {"128": 64, "256": 32, "512": 32}
+_DEFAULT_GRF_MODE = "256"
+_NAMES_BEFORE_TRITON_3_6 = {"128": "small", "256": "large"}
+_MAX_WARPS = {"128": 64, "256": 32, "512": 32}
+
+
+def device_space(hardware: Hardware) -> Space:
+    """Return the options that this device adds to every built-in kernel's space, with their values."""
+    return {GRF_MODE: hardware.grf_modes} if hardware.grf_modes else {}
+
+
+def device_defaults(hardware: Hardware) -> Config:
+    """Return the default of each option in `device_space`."""
+    return {GRF_MODE: _DEFAULT_GRF_MODE} if hardware.grf_modes else {}
 
 
 def normalize(config: Config, hardware: Hardware) -> Config:
-    """The config with its mode in the stored form, or with none if the device has no such option."""
+    """Return the config with `grf_mode` spelled as it is stored, or without it if the device has no such option."""
     if GRF_MODE not in config:
         return config
     if not hardware.grf_modes:
         return {name: value for name, value in config.items() if name != GRF_MODE}
     text = str(config[GRF_MODE]).lower()
-    mode = next((size for size, old in _OLD_NAMES.items() if old == text), text)
+    mode = next((size for size, old in _NAMES_BEFORE_TRITON_3_6.items() if old == text), text)
     if mode not in hardware.grf_modes:
-        # "auto" and "default" leave the size to the driver, which can choose anew after any update.
+        # This refuses "auto" and "default" too: they leave the size to the driver, whose choice may change.
         sizes = " or ".join(hardware.grf_modes)
         raise ValueError(f"{GRF_MODE}={config[GRF_MODE]} is not a size that {hardware.name} has: use {sizes}")
     return config | {GRF_MODE: mode}
 
 
 def to_triton(config: Config, triton_version: str) -> Config:
-    """The config as that Triton takes it. Before 3.6 a name that it does not know is silently ignored."""
+    """Return the config with `grf_mode` spelled for this Triton. Versions before 3.6 silently ignore the new names."""
     if GRF_MODE in config and version_of(triton_version) < (3, 6):
-        return config | {GRF_MODE: _OLD_NAMES[config[GRF_MODE]]}
+        return config | {GRF_MODE: _NAMES_BEFORE_TRITON_3_6[config[GRF_MODE]]}
     return config
 
 
 def allows(config: Config, hardware: Hardware) -> bool:
-    """Larger register files leave room for fewer warps. Not every compiler version checks that."""
+    """Return whether the config's warps fit in its `grf_mode`. Not every version of Intel's compiler checks this."""
     if not hardware.grf_modes:
         return True
-    # With no mode the driver rebuilds a spilling kernel with 256 registers, and does not look at the warps.
-    return (config.get("num_warps") or 1) <= min(hardware.max_warps, _MOST_WARPS[config.get(GRF_MODE, "256")])
+    # With no mode, the driver rebuilds a kernel that spills with 256 registers, however many warps it has.
+    return (config.get("num_warps") or 1) <= min(hardware.max_warps, _MAX_WARPS[config.get(GRF_MODE, "256")])
+
+
+def check(config: Config, hardware: Hardware) -> None:
+    """Raise ValueError for a config that `allows` rejects."""
+    if not allows(config, hardware):
+        raise ValueError("config has too many warps for its grf_mode: use at most 32, or 64 with grf_mode 128")
 
 
 def version_of(text: str) -> tuple[int, ...]:
+    """Parse a version such as "3.7.1+git" into up to three numbers."""
     return tuple(map(int, re.findall(r"\d+", text)[:3]))

@@ -1,16 +1,20 @@
-"""Chooses each call's config: the exact row, else the nearest if it suits, else the default. It keeps count."""
+"""Chooses the config for each call: the table's row for that exact shape, else the nearest shape's, else the default.
+
+Choices are cached, and count their calls for `stats()` and for the miss log, $TUNER_MISSES.
+"""
 
 import atexit
 import functools
+import json
 import math
 import os
 import threading
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tuner_kernels import misses
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.runtime import table as tables
@@ -18,224 +22,276 @@ from tuner_kernels.runtime.table import Row
 from tuner_kernels.template import Config, Shape, Template
 from tuner_kernels.version import template_version
 
-# A row is lent to shapes with each size within this factor of its own, and within this many doublings in all.
+# The nearest-shape fallback uses a row only if each size is within this factor of the row's,
 MAX_FACTOR = 4
-_MOST_DISTANCE = 3.0
-# A row's tiles fill the device at its own size. On a larger shape they spill into another wave, which loses more.
-_SMALLER_ROW = 4
+# and the Euclidean distance between the log2 of the sizes is at most this.
+_MAX_LOG2_DISTANCE = 3.0
+# Rows for smaller shapes count as this much further away, since on a larger shape their tiles can need another wave.
+_SMALLER_ROW_PENALTY = 4
+# On an H100, a nearby row whose estimated time was over this multiple of the default's was hardly ever faster.
+_MAX_COST_RATIO = 1.1
 
-_Place = tuple[float, ...]
+_MAX_CACHED_CHOICES = 16384
+_MAX_LOG_BYTES = 8 * 2**20
+# What a template may raise on a row that was edited, or is from another version or device.
+_BAD_ROW_ERRORS = (ArithmeticError, TypeError, ValueError)
+
+_LogSizes = tuple[float, ...]
 
 
-class Index:
-    def __init__(self, rows: Iterable[tuple[Shape, Row]], sizes_of: Callable[[Row], Sequence[str]]) -> None:
-        """Each row comes with its full key. `sizes_of` gives the keys along which it may be lent."""
+class RowIndex:
+    """One kernel's table rows for one device, indexed for exact and nearest-shape lookup.
+
+    A row is compatible with a shape if they differ only in the row's size keys, which `size_keys(row)` gives.
+    """
+
+    def __init__(self, rows: Iterable[tuple[Shape, Row]], size_keys: Callable[[Row], Sequence[str]]) -> None:
         self._exact = {frozenset(shape.items()): row for shape, row in rows}
-        # By the keys that may differ, and then by the values of all the others.
-        self._groups: dict[tuple[str, ...], dict[frozenset[Any], list[tuple[_Place, Row]]]] = {}
+        # Grouped by the keys that may differ, and then by the values of all the other keys.
+        self._groups: dict[tuple[str, ...], dict[frozenset[Any], list[tuple[_LogSizes, Row]]]] = {}
         for items, row in self._exact.items():
-            shape, sizes = dict(items), tuple(sizes_of(row))
-            if sizes and (place := _place(shape, sizes)):
-                self._groups.setdefault(sizes, defaultdict(list))[_others(shape, sizes)].append((place, row))
+            shape, sizes = dict(items), tuple(size_keys(row))
+            if sizes and (point := _log_sizes(shape, sizes)):
+                self._groups.setdefault(sizes, defaultdict(list))[_other_items(shape, sizes)].append((point, row))
 
     def exact(self, shape: Shape) -> Row | None:
+        """Return the row for exactly this shape, if there is one."""
         return self._exact.get(frozenset(shape.items()))
 
-    def has_kin(self, shape: Shape) -> bool:
-        """Whether a row differs from the shape only in sizes, however much."""
-        return next(self._kin(shape), None) is not None
+    def has_compatible_row(self, shape: Shape) -> bool:
+        """Return whether any row differs from the shape only in sizes, by however much."""
+        return next(self._compatible_groups(shape), None) is not None
 
-    def near(self, shape: Shape) -> Iterator[Row]:
-        """Nearest first, where a smaller row counts as further. Of two as near, the larger."""
+    def nearest(self, shape: Shape) -> Iterator[Row]:
+        """Yield the compatible rows that are in range, nearest first. A tie goes to the larger shape."""
         found = [
-            (_distance(here, there), -sum(there), there, here, row)
-            for here, rows in self._kin(shape)
-            for there, row in rows
-            if round(math.dist(here, there), 9) <= _MOST_DISTANCE
+            (_distance(wanted, point), -sum(point), point, wanted, row)
+            for wanted, rows in self._compatible_groups(shape)
+            for point, row in rows
+            if round(math.dist(wanted, point), 9) <= _MAX_LOG2_DISTANCE
         ]
-        for *_, there, here, row in sorted(found, key=lambda entry: entry[:3]):
-            if all(abs(a - b) <= math.log2(MAX_FACTOR) + 1e-9 for a, b in zip(here, there, strict=True)):
+        for *_, point, wanted, row in sorted(found, key=lambda entry: entry[:3]):
+            if all(abs(a - b) <= math.log2(MAX_FACTOR) + 1e-9 for a, b in zip(wanted, point, strict=True)):
                 yield row
 
-    def _kin(self, shape: Shape) -> Iterator[tuple[_Place, list[tuple[_Place, Row]]]]:
+    def _compatible_groups(self, shape: Shape) -> Iterator[tuple[_LogSizes, list[tuple[_LogSizes, Row]]]]:
         for sizes, groups in self._groups.items():
-            if (rows := groups.get(_others(shape, sizes))) and (here := _place(shape, sizes)):
-                yield here, rows
+            if (rows := groups.get(_other_items(shape, sizes))) and (wanted := _log_sizes(shape, sizes)):
+                yield wanted, rows
 
 
-def _distance(here: _Place, there: _Place) -> float:
-    return round(math.hypot(*(max(b - a, _SMALLER_ROW * (a - b)) for a, b in zip(here, there, strict=True))), 9)
+def _distance(wanted: _LogSizes, point: _LogSizes) -> float:
+    gaps = (max(b - a, _SMALLER_ROW_PENALTY * (a - b)) for a, b in zip(wanted, point, strict=True))
+    return round(math.hypot(*gaps), 9)
 
 
-def _others(shape: Shape, sizes: Sequence[str]) -> frozenset[Any]:
+def _other_items(shape: Shape, sizes: Sequence[str]) -> frozenset[Any]:
     return frozenset(item for item in shape.items() if item[0] not in sizes)
 
 
-def _place(shape: Shape, sizes: Sequence[str]) -> _Place | None:
+def _log_sizes(shape: Shape, sizes: Sequence[str]) -> _LogSizes | None:
     try:
         return tuple(math.log2(shape[name]) for name in sizes)
     except (KeyError, TypeError, ValueError):
         return None
 
 
-_CHOICES_KEPT = 16384
-# On an H100, borrowed configs that the cost models put past this were hardly ever faster than the default.
-_MOST_SLOWDOWN = 1.1
-# What a row raises that is from another version or device, or edited, with values that mean nothing here.
-_MEANINGLESS = (ArithmeticError, TypeError, ValueError)
-
-
 @dataclass(slots=True)
 class Choice:
+    """The cached config for one kernel, shape and device, with a count of the calls that used it."""
+
     kernel: str
     shape: Shape
-    hardware: Hardware  # held, so that its id is not reused while the choice is cached
+    hardware: Hardware  # the cache key holds its id, which must not be reused while the choice is cached
     config: Config
     served: str  # "exact", "near", or why the default runs: "out of range", "illegal", "unsuited" or "no row"
-    log: str | None
-    count: int = 0
-    counted: int = 0
-    # The count at which it is next logged. It doubles, so a killed process has logged over half of its calls.
-    due: float = math.inf
+    log_path: str | None
+    calls: int = 0
+    flushed_calls: int = 0
+    # It doubles at each flush, so a process that is killed has logged over half of its calls.
+    next_flush: float = math.inf
 
 
 choices: dict[Hashable, Choice] = {}
-indexes: dict[Hashable, Index] = {}
+indexes: dict[Hashable, RowIndex] = {}
 _totals: Counter[str] = Counter()
+_failed_logs: set[str] = set()
 _lock = threading.RLock()
 
 
 def use_table(path: str | os.PathLike[str], *, aliases: Mapping[str, str] | None = None) -> None:
-    """Run the ops from this table. It overrides $TUNER_TABLES and earlier calls, row by row.
+    """Make the ops take their configs from this table. Its rows override those of $TUNER_TABLES and earlier calls.
 
-    `aliases` maps the name of a device here to the name of one whose rows it may use.
+    `aliases` maps the name of a device here to the name of another, whose rows it may then use.
     """
     with _lock:
         tables.add(path, aliases or {})
-        _drop_choices()
+        _clear_choices()
 
 
 def stats() -> dict[str, int]:
-    """How many calls in this process ran an `exact` row, a `near` one, or the `default` config."""
-    _settle_all()
+    """Return how many calls in this process ran an `exact` row, a `near` row, or the `default` config."""
+    _flush_all()
     return {name: _totals[name] for name in ("exact", "near", "default")}
 
 
 def config_for(template: Template, shape: Shape, hardware: Hardware) -> Config:
-    """A template's shapes must all list their keys in one order."""
+    """Return the config to run a shape with, and count the call. A template's shapes must all have one key order."""
     key = (template, id(hardware), *shape.values())
-    choice = choices.get(key) or _choose_for(template, key, shape, hardware)
-    choice.count += 1
-    if choice.count >= choice.due:
-        settle(choice)
+    choice = choices.get(key) or _choose_for_template(template, key, shape, hardware)
+    choice.calls += 1
+    if choice.calls >= choice.next_flush:
+        flush_calls(choice)
     return choice.config
 
 
 def choose(
-    key: Hashable, kernel: str, shape: Shape, hardware: Hardware, index: Callable[[], Index], default: Config,
-    usable: Callable[[Row], Config | None], suits: Callable[[Row, Config], bool] = lambda *_: True,
-) -> Choice:  # fmt: skip
-    """Makes the choice, and keeps it under `key`."""
+    key: Hashable,
+    kernel: str,
+    shape: Shape,
+    hardware: Hardware,
+    *,
+    index: Callable[[], RowIndex],
+    default: Config,
+    legal_config: Callable[[Row], Config | None],
+    passes_cost_check: Callable[[Row, Config], bool] = lambda row, config: True,
+) -> Choice:
+    """Choose a shape's config, and cache the choice under `key`.
+
+    `legal_config` turns a row into a full config, or None if it cannot run. Only a nearby row needs the cost check.
+    """
     with _lock:
-        served, config = _served(index(), shape, usable, suits)
-        log = None if served == "exact" else misses.wanted()
-        choice = Choice(kernel, dict(shape), hardware, config or default, served, log, due=1 if log else math.inf)
-        if len(choices) >= _CHOICES_KEPT:
-            settle(choices.pop(next(iter(choices))))
+        served, config = _find_config(index(), shape, legal_config, passes_cost_check)
+        log_path = None if served == "exact" else os.environ.get("TUNER_MISSES") or None
+        next_flush = 1 if log_path else math.inf
+        choice = Choice(kernel, dict(shape), hardware, config or default, served, log_path, next_flush=next_flush)
+        if len(choices) >= _MAX_CACHED_CHOICES:
+            flush_calls(choices.pop(next(iter(choices))))
         return choices.setdefault(key, choice)
 
 
-def settle(choice: Choice) -> None:
-    """Adds a choice's latest calls to the totals and the log."""
+def flush_calls(choice: Choice) -> None:
+    """Add a choice's calls since the last flush to the totals and to the miss log."""
     with _lock:
-        calls = choice.count - choice.counted
-        choice.counted += calls
+        calls = choice.calls - choice.flushed_calls
+        choice.flushed_calls += calls
         _totals[choice.served if choice.served in ("exact", "near") else "default"] += calls
-        if choice.log and calls:
-            choice.due = 2 * choice.counted
-            misses.append(choice.log, choice.kernel, choice.shape, calls, choice.served)
+        if choice.log_path and calls:
+            choice.next_flush = 2 * choice.flushed_calls
+            log_miss(choice.log_path, choice.kernel, choice.shape, calls, choice.served)
+
+
+def log_miss(path: str, kernel: str, shape: Shape, count: int, served: str) -> None:
+    """Append an untuned shape to the miss log, a JSON Lines file that `tuner search --shapes` reads.
+
+    If that fails it warns once and stops logging, because a log must not stop a server.
+    """
+    if path in _failed_logs:
+        return
+    line = json.dumps({"kernel": kernel, "shape": shape, "count": count, "served": served}, default=str)
+    try:
+        # One unbuffered write in append mode, so that many processes can share the file.
+        with open(os.path.expanduser(path), "ab", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size > _MAX_LOG_BYTES:
+                raise OSError(f"it is over {_MAX_LOG_BYTES // 2**20} MiB")
+            file.write(f"{line}\n".encode())
+    except OSError as error:
+        _failed_logs.add(path)
+        warnings.warn(f"Untuned shapes are not logged to {path} ({error}): change TUNER_MISSES.", stacklevel=2)
 
 
 def forget() -> None:
-    """Back to how the process started."""
-    _drop_choices()
+    """Drop all tables, choices and counts, as if the process had just started."""
+    _clear_choices()
     _totals.clear()
     tables.forget()
 
 
-def _served(
-    index: Index, shape: Shape, usable: Callable[[Row], Config | None], suits: Callable[[Row, Config], bool]
+def _find_config(
+    index: RowIndex,
+    shape: Shape,
+    legal_config: Callable[[Row], Config | None],
+    passes_cost_check: Callable[[Row, Config], bool],
 ) -> tuple[str, Config | None]:
-    if (row := index.exact(shape)) and (config := usable(row)):
+    """Return the value for `Choice.served`, and the table's config or None."""
+    if (row := index.exact(shape)) and (config := legal_config(row)):
         return "exact", config
-    reason = "illegal" if row else "out of range" if index.has_kin(shape) else "no row"
-    for row in index.near(shape):
-        if config := usable(row):
-            # Further rows seldom suit better, and judging thousands would stall the call.
-            return ("near", config) if suits(row, config) else ("unsuited", None)
+    reason = "illegal" if row else "out of range" if index.has_compatible_row(shape) else "no row"
+    for row in index.nearest(shape):
+        if config := legal_config(row):
+            # Only the nearest legal row is checked. Further ones seldom pass, and there may be thousands.
+            return ("near", config) if passes_cost_check(row, config) else ("unsuited", None)
         reason = "illegal"
     return reason, None
 
 
-def _choose_for(template: Template, key: Hashable, shape: Shape, hardware: Hardware) -> Choice:
+def _choose_for_template(template: Template, key: Hashable, shape: Shape, hardware: Hardware) -> Choice:
     default = template.default_for(shape, hardware)
 
-    def usable(row: Row) -> Config | None:
+    def legal_config(row: Row) -> Config | None:
         try:
             config = default | launch_options.normalize(row.knobs, hardware)
             return config if config.keys() == default.keys() and template.allows(config, shape, hardware) else None
-        except _MEANINGLESS:
+        except _BAD_ROW_ERRORS:
             return None
 
-    def suits(row: Row, config: Config) -> bool:
-        """Not if its tiles or splits would leave cores idle here, say."""
-        # The interpreter's rates are nominal.
+    def passes_cost_check(row: Row, config: Config) -> bool:
+        """Reject a config that the cost model expects to be slower than the default, as when it leaves cores idle."""
+        # The interpreter's rates are only nominal.
         if not (cost := template.cost) or hardware.backend == "cpu":
             return True
-        home = shape | row.shape
         try:
-            here = cost(config, shape, hardware) / cost(default, shape, hardware)
-            if here <= _MOST_SLOWDOWN:
+            ratio = cost(config, shape, hardware) / cost(default, shape, hardware)
+            if ratio <= _MAX_COST_RATIO:
                 return True
-            # The row won on its own shape, so what the model holds against it there is the model's error.
-            error = cost(config, home, hardware) / cost(template.default_for(home, hardware), home, hardware)
-            return here <= _MOST_SLOWDOWN * error
-        except _MEANINGLESS:
+            # Calibrate the cost model on the shape where this config was measured fastest.
+            tuned = shape | row.shape
+            model_error = cost(config, tuned, hardware) / cost(template.default_for(tuned, hardware), tuned, hardware)
+            return ratio <= _MAX_COST_RATIO * model_error
+        except _BAD_ROW_ERRORS:
             return False
 
-    index = functools.partial(_index, template, hardware)
-    return choose(key, template.name, shape, hardware, index, default, usable, suits)
+    return choose(
+        key,
+        template.name,
+        shape,
+        hardware,
+        index=functools.partial(_index_for, template, hardware),
+        default=default,
+        legal_config=legal_config,
+        passes_cost_check=passes_cost_check,
+    )
 
 
-def _index(template: Template, hardware: Hardware) -> Index:
+def _index_for(template: Template, hardware: Hardware) -> RowIndex:
     if (key := (template, hardware.name)) not in indexes:
-        # A row from before a key was added means that key's default.
-        implied = {name: k.default for name, k in template.keys.items() if k.default is not None and not k.sample}
+        # A row that was exported before a shape key existed has that key's default.
+        defaults = {name: k.default for name, k in template.keys.items() if k.default is not None and not k.sample}
         found = tables.rows_for(template.name, hardware.name, template_version(template, hardware.backend))
-        rows = ((implied | row.shape, row) for _, rows in found for row in rows)
-        # Built-in kernels are right on any shape where they are legal, so only a failed check holds a row back.
+        rows = ((defaults | row.shape, row) for _, rows in found for row in rows)
+        # A built-in kernel is correct wherever its config is legal, so even an unchecked row serves nearby shapes.
         sizes = template.sizes
-        indexes[key] = Index(rows, lambda row: sizes if row.near is None else row.near)
+        indexes[key] = RowIndex(rows, lambda row: sizes if row.near is None else row.near)
     return indexes[key]
 
 
-def _settle_all() -> None:
+def _flush_all() -> None:
     with _lock:
         for choice in choices.values():
-            settle(choice)
+            flush_calls(choice)
 
 
-def _drop_choices() -> None:
-    _settle_all()
+def _clear_choices() -> None:
+    _flush_all()
     choices.clear()
     indexes.clear()
 
 
 def _before_fork() -> None:
-    # Otherwise both processes would log the calls so far, or the child would inherit a lock that is held.
+    # Without this, both processes would log the calls so far, or the child could inherit a held lock.
     _lock.acquire()
-    _settle_all()
+    _flush_all()
 
 
-atexit.register(_settle_all)
+atexit.register(_flush_all)
 os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)

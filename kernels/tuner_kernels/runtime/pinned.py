@@ -1,4 +1,4 @@
-"""`pinned`: a user's own kernel, run from a table."""
+"""The `@pinned` decorator, which launches a user's own kernel with configs from a table."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from tuner_kernels.common.dtypes import ALL_NAMES
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime import dispatch, launch_options, lookup
 from tuner_kernels.runtime import table as tables
-from tuner_kernels.runtime.lookup import Index
+from tuner_kernels.runtime.launch_options import LAUNCH_OPTIONS
 from tuner_kernels.runtime.table import Row
 from tuner_kernels.template import Config, Shape
 
@@ -20,10 +20,11 @@ from tuner_kernels.template import Config, Shape
 def pinned(
     name: str, *, key: Sequence[str] | Mapping[str, str], default: Config | triton.Config
 ) -> Callable[[Any], KernelInterface]:
-    """In place of @triton.autotune: launches with the config that the tables hold for the template `name`.
+    """Launch a kernel with the config that the tables hold for the template `name`. It replaces @triton.autotune.
 
-    `key` maps each shape key to the kernel's argument that holds it, or lists those that are named alike. A tensor
-    stands for its dtype. A launch that passes any of the kernel's knobs itself, as a template's does, is left alone.
+    `key` maps each shape key to the kernel argument that holds it, or lists the arguments if the names are the same.
+    A tensor argument stands for its dtype. A launch that passes any of the kernel's knobs itself is left unchanged,
+    so the template can launch the same kernel.
     """
     if isinstance(key, str):
         raise TypeError(f"key is the string {key!r}: give a list of names")
@@ -32,79 +33,90 @@ def pinned(
             raise ValueError("default has a pre_hook, which a table cannot hold: do its work before the launch")
         default = default.all_kwargs()
     arguments = dict(key) if isinstance(key, Mapping) else {each: each for each in key}
-    return lambda kernel: _Pinned(kernel, name, arguments, dict(default))
+    return lambda kernel: _PinnedKernel(kernel, name, arguments, dict(default))
 
 
-class _Pinned(KernelInterface):
+class _PinnedKernel(KernelInterface):
+    """Wraps a Triton kernel, and adds the table's config to each launch."""
+
     def __init__(self, fn: Any, name: str, key: dict[str, str], default: Config) -> None:
         if not isinstance(fn, KernelInterface):
             raise TypeError("put @pinned above @triton.jit")
         self.fn, self.arg_names = fn, list(fn.arg_names)
         if unknown := set(key.values()) - set(self.arg_names):
-            raise ValueError(f"the kernel has no argument {', '.join(sorted(unknown))}: mend `key`")
+            raise ValueError(f"the kernel has no argument {', '.join(sorted(unknown))}: fix `key`")
         self._name, self._key, self._default = name, key, default
-        self._knobs = frozenset(default) - {*launch_options.LAUNCH_OPTIONS}
+        self._knobs = frozenset(default) - {*LAUNCH_OPTIONS}
         self._first_knob = min(map(self.arg_names.index, self._knobs & {*self.arg_names}), default=len(self.arg_names))
-        self._number = len(_all)
-        _all.append(self)
-        self._places = [self.arg_names.index(argument) for argument in key.values()]
+        self._key_positions = [self.arg_names.index(argument) for argument in key.values()]
+        self._id = len(_kernels)
+        _kernels.append(self)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Launch the kernel, with the table's config unless the caller passed a knob."""
         if len(args) > self._first_knob or not self._knobs.isdisjoint(kwargs):
             return self.fn.run(*args, **kwargs)
         return self.fn.run(*args, **self.config_for(args, kwargs) | kwargs)
 
     def config_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
+        """Return the config for a launch with these arguments, and count the call."""
         key: list[Any] = [self, _device_of(args, kwargs)]
-        for place in self._places:
-            value = args[place] if place < len(args) else self._named(kwargs, place)
+        for position in self._key_positions:
+            value = args[position] if position < len(args) else self._keyword_argument(kwargs, position)
             key.append(value if type(value) is int else _key_value(value))
         if torch.compiler.is_compiling():
-            return dict(_while_tracing(self._number, *map(dispatch.concrete, key[1:])))
-        choice = lookup.choices.get(cached := tuple(key)) or self.choose(cached)
-        choice.count += 1
-        if choice.count >= choice.due:
-            lookup.settle(choice)
+            return dict(_config_while_tracing(self._id, *map(dispatch.specialize_int, key[1:])))
+        choice = lookup.choices.get(cache_key := tuple(key)) or self.choose(cache_key)
+        choice.calls += 1
+        if choice.calls >= choice.next_flush:
+            lookup.flush_calls(choice)
         return choice.config
 
-    def _named(self, kwargs: dict[str, Any], place: int) -> Any:
-        if (name := self.arg_names[place]) not in kwargs:
-            raise TypeError(f"{name} is part of the kernel's shape key: pass it")
-        return kwargs[name]
-
     def choose(self, key: tuple[Any, ...]) -> lookup.Choice:
+        """Look up the config for a cache key, which is (this kernel, the device, *the shape's values)."""
         hardware = hardware_of(key[1])
         values = (ALL_NAMES.get(x, str(x).removeprefix("torch.")) if isinstance(x, torch.dtype) else x for x in key[2:])
 
-        def spelled(config: Config) -> Config:
+        def for_triton(config: Config) -> Config:
             return launch_options.to_triton(launch_options.normalize(config, hardware), triton.__version__)
 
-        def usable(row: Row) -> Config | None:
-            known = row.config.keys() <= {*self.arg_names, *self._knobs, *launch_options.LAUNCH_OPTIONS}
-            return spelled(self._default | row.config) if known else None
+        def legal_config(row: Row) -> Config | None:
+            known = row.config.keys() <= {*self.arg_names, *self._knobs, *LAUNCH_OPTIONS}
+            return for_triton(self._default | row.config) if known else None
 
-        shape = dict(zip(self._key, values, strict=True))
         return lookup.choose(
-            key, self._name, shape, hardware, lambda: self._index(hardware), spelled(self._default), usable
+            key,
+            self._name,
+            dict(zip(self._key, values, strict=True)),
+            hardware,
+            index=lambda: self._index_for(hardware),
+            default=for_triton(self._default),
+            legal_config=legal_config,
         )
 
-    def _index(self, hardware: Hardware) -> Index:
+    def _keyword_argument(self, kwargs: dict[str, Any], position: int) -> Any:
+        if (name := self.arg_names[position]) not in kwargs:
+            raise TypeError(f"{name} is part of the kernel's shape key: pass it")
+        return kwargs[name]
+
+    def _index_for(self, hardware: Hardware) -> lookup.RowIndex:
         if (key := (self, hardware.name)) not in lookup.indexes:
             rows: list[tuple[Shape, Row]] = []
             for table, found in tables.rows_for(self._name, hardware.name, None):
-                keyed = [(self._own_key(row, table.setups[row.kernel, row.device]), row) for row in found]
+                keyed = [(self._shape_of(row, table.setups[row.kernel, row.device]), row) for row in found]
                 rows += [(shape, row) for shape, row in keyed if shape is not None]
                 if found and all(shape is None for shape, _ in keyed):
-                    tables.warn_once(
-                        table, self._name, f"keys {self._name} by {', '.join(found[0].shape)}, and @pinned by "
-                        f"{', '.join(self._key)}, so no row can match: mend `key`.",
-                    )  # fmt: skip
-            # Nothing is known of a user's kernel, so a row is lent only where export has checked that.
-            lookup.indexes[key] = Index(rows, lambda row: [name for name in row.near or () if name in self._key])
+                    message = (
+                        f"keys {self._name} by {', '.join(found[0].shape)}, and @pinned by "
+                        f"{', '.join(self._key)}, so no row can match: fix `key`."
+                    )
+                    tables.warn_once(table, self._name, message)
+            # A user's kernel may be wrong on other sizes, so a row serves nearby shapes only where export checked it.
+            lookup.indexes[key] = lookup.RowIndex(rows, lambda row: [n for n in row.near or () if n in self._key])
         return lookup.indexes[key]
 
-    def _own_key(self, row: Row, setup: dict[str, Any]) -> Shape | None:
-        """The row's shape in the decorator's keys, if each of its other keys has the value that goes without saying."""
+    def _shape_of(self, row: Row, setup: dict[str, Any]) -> Shape | None:
+        """Return the row's shape with only the decorator's keys, or None if another key is not at its default."""
         shape = setup["defaults"] | row.shape
         implied = setup["defaults"] | {name: shape[other] for name, other in setup["same_as"].items() if other in shape}
         others = shape.items() - {(name, shape.get(name)) for name in self._key}
@@ -114,22 +126,9 @@ class _Pinned(KernelInterface):
 
 
 def _key_value(value: Any) -> Any:
+    """Return the dtype of a tensor or a tensor descriptor, and any other value unchanged."""
     tensor = getattr(value, "base", value) if hasattr(value, "block_shape") else value
     return tensor.dtype if hasattr(tensor, "data_ptr") else value
-
-
-# Tracing can pass only constants out, so it names a kernel by its place here.
-_all: list[_Pinned] = []
-
-
-def _while_tracing(number: int, *key: Any) -> tuple[tuple[str, Any], ...]:
-    choice = _all[number].choose((_all[number], *key))
-    choice.count += 1
-    return tuple(choice.config.items())
-
-
-# As torch.compiler.assume_constant_result does, which would import the whole compiler.
-vars(_while_tracing)["_dynamo_marked_constant"] = True
 
 
 def _device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
@@ -138,3 +137,18 @@ def _device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
             return x.device
     tensors = (getattr(x, "base", x) for x in (*args, *kwargs.values()))
     return next((x.device for x in tensors if isinstance(x, torch.Tensor)), torch.get_default_device())
+
+
+# torch.compile can pass only constants to an untraced function, so it refers to a kernel by its index here.
+_kernels: list[_PinnedKernel] = []
+
+
+def _config_while_tracing(kernel_id: int, *key: Any) -> tuple[tuple[str, Any], ...]:
+    kernel = _kernels[kernel_id]
+    choice = kernel.choose((kernel, *key))
+    choice.calls += 1
+    return tuple(choice.config.items())
+
+
+# This is what torch.compiler.assume_constant_result does, but calling that would import the whole compiler.
+vars(_config_while_tracing)["_dynamo_marked_constant"] = True

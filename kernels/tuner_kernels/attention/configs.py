@@ -1,0 +1,296 @@
+"""Attention's configs: which are legal, a generic search space, and the spaces and known good configs of each vendor.
+
+The dense, varlen and sparse templates share the prefill configs, and decoding has its own. docs/ops.md explains the
+knobs.
+"""
+
+import dataclasses
+import itertools
+
+from tuner_kernels.attention import cost
+from tuner_kernels.attention.launch import MAX_SPLITS
+from tuner_kernels.backends import BACKENDS, intel, nvidia
+from tuner_kernels.common.configs import ConfigSet, KernelConfigs
+from tuner_kernels.common.dtypes import itemsize
+from tuner_kernels.common.operands import cdiv
+from tuner_kernels.hardware import Hardware
+from tuner_kernels.template import Config, Shape, Space
+
+_MIN_KEYS_PER_SPLIT = 64
+
+
+def _config(
+    *, m: int, n: int, stages: int, warps: int, loads: str = "pointers", peel: int = 1, maxnreg: int | None = None
+) -> Config:
+    """Return a config with tiles of m queries and n keys. `maxnreg` is dropped where the space does not have it."""
+    tiles = {"BLOCK_M": m, "BLOCK_N": n, "num_stages": stages, "num_warps": warps}
+    return {**tiles, "LOADS": loads, "PEEL": peel, "maxnreg": maxnreg}
+
+
+# The rules for every backend.
+
+
+def _supports_load_style(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    """Return whether the shape allows the config's load style.
+
+    Descriptors need rows that are a multiple of 16 bytes. A paged cache allows no TMA, and no tile across two pages.
+    """
+    if config["LOADS"] == "pointers":
+        return True
+    if shape.get("page") and (config["LOADS"] == "tma" or shape["page"] % config["BLOCK_N"]):
+        return False
+    return all(shape.get(name, 0) * itemsize(shape["dtype"]) % 16 == 0 for name in ("d", "dv"))
+
+
+def _varlen_supports(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    # The tag mask's kernel ignores PEEL, so only one of its values is worth searching.
+    return _supports_load_style(config, shape, hardware) and (config["PEEL"] or not shape["mask"].startswith("tags"))
+
+
+def _sparse_supports(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    tiles_divide_block = all(shape["block"] % config[name] == 0 for name in ("BLOCK_M", "BLOCK_N"))
+    return tiles_divide_block and _supports_load_style(config, shape, hardware)
+
+
+def _decode_knobs(shape: Shape, hardware: Hardware) -> Space:
+    group = shape["h"] // shape["hkv"]
+    programs = shape["b"] * shape["hkv"] * cdiv(shape["sq"] * group, 64)
+    keys = min(shape["window"] or shape["sk"], shape["sk"])
+    # Intel's decode configs have one or two warps, and an Xe core runs 32 warps, so it needs several programs.
+    programs_per_core = 8 if hardware.backend == "xpu" else 1
+    return {"PACK": [1, 0] if group > 1 else [1], "SPLITS": _split_counts(programs, keys, hardware, programs_per_core)}
+
+
+def _sparse_knobs(shape: Shape, hardware: Hardware) -> Space:
+    programs = shape["b"] * shape["h"] * cdiv(shape["sq"], shape["block"])
+    return {"SPLITS": _split_counts(programs, int(shape["sk"] * shape["density"]), hardware)}
+
+
+def _split_counts(programs: int, keys: int, hardware: Hardware, programs_per_core: int = 1) -> list[int]:
+    """Return split counts that fill the device with a whole number of waves. The most promising comes first."""
+    limit = min(max(keys // _MIN_KEYS_PER_SPLIT, 1), MAX_SPLITS)
+    counts = [waves * programs_per_core * hardware.cores // programs for waves in (2, 1, 3, 4, 6, 8)] + [1]
+    return list(dict.fromkeys(min(max(count, 1), limit) for count in counts))
+
+
+def _fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    return BACKENDS[hardware.backend].fits(config, cost.footprint(config, shape), shape["dtype"], hardware)
+
+
+# For any GPU without sets of its own, such as AMD's.
+_GENERIC_PREFILL = ConfigSet(
+    space={
+        "BLOCK_M": [16, 32, 64, 128, 256],
+        "BLOCK_N": [16, 32, 64, 128],
+        "num_stages": [1, 2],
+        "num_warps": [2, 4, 8],
+        "LOADS": ["pointers", "descriptors"],
+        "PEEL": [0, 1],
+    },
+    picks=lambda shape, hardware: [_config(m=128, n=64, stages=1, warps=4), _config(m=16, n=16, stages=1, warps=4)],
+    fits=_fits,
+)
+_GENERIC_DECODE = dataclasses.replace(
+    _GENERIC_PREFILL,
+    picks=lambda shape, hardware: [
+        _config(m=16, n=64, stages=2, warps=4, peel=0),
+        _config(m=16, n=16, stages=1, warps=4, peel=0),
+    ],
+)
+
+# The interpreter's space reaches every code path of the kernels, with tiles for small shapes.
+_INTERPRETER = ConfigSet(
+    space={
+        "BLOCK_M": [16, 32, 64, 128],
+        "BLOCK_N": [16, 32, 64, 128],
+        "num_stages": [2],
+        "num_warps": [4],
+        "LOADS": ["pointers", "descriptors", "tma"],
+        "PEEL": [0, 1],
+    },
+    picks=lambda shape, hardware: [_config(m=side, n=side, stages=2, warps=4) for side in (64, 32, 16)],
+)
+
+# NVIDIA.
+
+_NVIDIA_SMALL_HEAD = [
+    _config(m=64, n=64, stages=2, warps=4, loads="tma", maxnreg=128),
+    _config(m=64, n=128, stages=2, warps=4, loads="tma", maxnreg=168),
+    _config(m=64, n=128, stages=2, warps=4, loads="tma", peel=0, maxnreg=168),
+    _config(m=64, n=64, stages=3, warps=4, peel=0, maxnreg=128),
+    _config(m=64, n=64, stages=3, warps=4, maxnreg=128),
+    _config(m=64, n=64, stages=2, warps=4, loads="tma", peel=0, maxnreg=128),
+    _config(m=128, n=128, stages=3, warps=8, maxnreg=128),
+]
+_NVIDIA_LARGE_HEAD = [
+    _config(m=64, n=64, stages=3, warps=4, loads="tma", peel=0),
+    _config(m=128, n=64, stages=2, warps=4, loads="tma", peel=0),
+    _config(m=64, n=128, stages=1, warps=4, loads="tma", maxnreg=168),
+    _config(m=128, n=128, stages=3, warps=8, loads="tma"),
+    _config(m=64, n=64, stages=3, warps=4, loads="tma"),
+]
+_NVIDIA_FEW_QUERIES = [
+    _config(m=16, n=64, stages=3, warps=4, loads="tma", peel=0),
+    _config(m=16, n=64, stages=3, warps=4, peel=0),
+]
+_NVIDIA_FALLBACKS = [
+    _config(m=64, n=64, stages=3, warps=4),
+    _config(m=64, n=32, stages=2, warps=4),
+    _config(m=32, n=32, stages=2, warps=4),
+    _config(m=16, n=16, stages=1, warps=4),
+]
+
+
+def _nvidia_prefill_picks(shape: Shape, hardware: Hardware) -> list[Config]:
+    picks = _NVIDIA_SMALL_HEAD + _NVIDIA_LARGE_HEAD if shape["d"] <= 64 else _NVIDIA_LARGE_HEAD + _NVIDIA_SMALL_HEAD
+    if shape.get("sq", 64) <= 16:
+        picks = _NVIDIA_FEW_QUERIES + picks
+    return _add_address_stages(picks + _NVIDIA_FALLBACKS, shape)
+
+
+def _nvidia_decode_picks(shape: Shape, hardware: Hardware) -> list[Config]:
+    m = 16 if shape["sq"] * shape["h"] <= 16 * shape["hkv"] else 64
+    picks = [
+        _config(m=m, n=64, stages=3, warps=4, peel=0),
+        _config(m=m, n=64, stages=3, warps=4, loads="tma", peel=0),
+        _config(m=m, n=128, stages=3, warps=4, peel=0),
+        _config(m=m, n=32, stages=4, warps=2, peel=0),
+        _config(m=m, n=64, stages=5, warps=4, peel=0),
+        _config(m=m, n=64, stages=2, warps=2, peel=0),
+        _config(m=16, n=16, stages=1, warps=4, peel=0),
+    ]
+    return _add_address_stages(picks, shape)
+
+
+def _add_address_stages(picks: list[Config], shape: Shape) -> list[Config]:
+    """Add the pipeline stages that indirect loads spend on addresses, so that as many stages hold keys as before."""
+    if not cost.has_indirect_loads(shape):
+        return picks
+    return [pick | {"num_stages": 2 * pick["num_stages"] - 1} for pick in picks]
+
+
+def _nvidia_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    tiles = cost.footprint(config, shape)
+    return nvidia.fits(cost.with_effective_stages(config, shape), tiles, shape["dtype"], hardware)
+
+
+_NVIDIA_PREFILL = ConfigSet(
+    space={
+        "BLOCK_M": [16, 32, 64, 128, 256],
+        "BLOCK_N": [16, 32, 64, 128],
+        "num_stages": [1, 2, 3, 4, 5],
+        "num_warps": [4, 8],
+        "LOADS": ["pointers", "tma"],
+        "PEEL": [0, 1],
+        # The register limits at which four, or three, programs of four warps share a multiprocessor.
+        "maxnreg": [128, 168, None],
+    },
+    picks=_nvidia_prefill_picks,
+    fits=_nvidia_fits,
+)
+_NVIDIA_DECODE = ConfigSet(
+    space={
+        "BLOCK_M": [16, 32, 64],
+        "BLOCK_N": [16, 32, 64, 128, 256],
+        "num_stages": [1, 2, 3, 4, 5, 7, 9],
+        "num_warps": [2, 4, 8],
+        "LOADS": ["pointers", "tma"],
+        "PEEL": [0, 1],
+    },
+    picks=_nvidia_decode_picks,
+    fits=_nvidia_fits,
+)
+
+# Intel.
+
+# From this length on, tiles of 256 queries win in the results that Intel has published for PVC.
+_INTEL_LONG_SEQUENCE = 4096
+
+
+def _intel_prefill_picks(shape: Shape, hardware: Hardware) -> list[Config]:
+    """Return Intel's published winners, Inductor's defaults, Intel's other benchmark configs, then small tiles."""
+    long = [_config(m=256, n=64, stages=2, warps=16), _config(m=256, n=32, stages=2, warps=16)]
+    short = [_config(m=128, n=64, stages=3, warps=8), _config(m=128, n=32, stages=3, warps=16)]
+    # Large heads and tags both need more registers, so the narrower key tiles come first.
+    tagged = shape.get("mask", "").startswith("tags")
+    if shape["d"] > 64 or tagged:
+        long, short = long[::-1], short[::-1]
+    length = shape["sq"] if "sq" in shape else shape.get("max", 0)
+    picks = long + short if length >= _INTEL_LONG_SEQUENCE and not tagged else short + long
+    picks += [
+        _config(m=128, n=64, stages=1, warps=16),
+        _config(m=128, n=64, stages=2, warps=16),
+        _config(m=128, n=16, stages=3, warps=16),
+    ]
+    picks += [
+        _config(m=m, n=n, stages=stages, warps=warps)
+        for m, n, stages, warps in itertools.product((128, 256), (32, 64), (2, 3, 4), (8, 16, 32))
+    ]
+    picks += [_config(m=m, n=n, stages=3, warps=m // 8) for m in (64, 32) for n in (32, 16)]
+    picks += [_config(m=16, n=16, stages=3, warps=2)]
+    picks += [_config(m=m, n=16, stages=3, warps=m // 4) for m in (128, 64, 32, 16)]
+    return _intel_picks(shape, picks, first_fallback=_config(m=64, n=32, stages=2, warps=8))
+
+
+def _intel_decode_picks(shape: Shape, hardware: Hardware) -> list[Config]:
+    """Return configs of one or two warps, as Inductor uses for decoding."""
+    m = 8 if shape["sq"] * shape["h"] <= 8 * shape["hkv"] else 16
+    picks = [_config(m=m, n=n, stages=stages, warps=m // 8) for stages in (2, 1) for n in (64, 32, 16)]
+    picks += [_config(m=m, n=16, stages=2, warps=m // 4)]
+    picks += [
+        _config(m=m, n=n, stages=stages, warps=warps)
+        for n, stages, warps in itertools.product((64, 32), (1, 2), (1, 2))
+    ]
+    return _intel_picks(shape, picks, first_fallback=_config(m=16, n=32, stages=2, warps=2))
+
+
+def _intel_picks(shape: Shape, known: list[Config], first_fallback: Config) -> list[Config]:
+    """Return the known configs with descriptors and without repeats, then fallbacks that need no alignment."""
+    distinct = {tuple(pick.values()): pick for pick in known}.values()
+    picks = [pick | {"LOADS": "descriptors"} for pick in distinct]
+    if shape["dtype"] == "fp32":
+        # fp32 dots run as unrolled FMAs, which spill unless each warp has about one row.
+        picks[:0] = [_config(m=16, n=16, stages=1, warps=16, loads=each) for each in ("descriptors", "pointers")]
+    return [*picks, first_fallback, _config(m=16, n=16, stages=1, warps=4)]
+
+
+def _intel_may_be_default(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    """Return whether the accumulators take at most half of the registers, and a warp can hold a tile of K and V."""
+    tiles = cost.footprint(config, shape)
+    kv_fit_a_warp = tiles.stage_bytes <= intel.register_bytes_per_warp(config) or config["BLOCK_N"] == 16
+    return intel.register_pressure(config, tiles) <= 0.5 and kv_fit_a_warp
+
+
+_INTEL_PREFILL = ConfigSet(
+    space={
+        "BLOCK_M": [8, 16, 32, 64, 128, 256],
+        "BLOCK_N": [16, 32, 64, 128],
+        "num_stages": [1, 2, 3, 4],
+        "num_warps": [1, 2, 4, 8, 16, 32, 64],
+        "grf_mode": ["128", "256"],  # replaced by the device's own modes
+        "LOADS": ["pointers", "descriptors"],
+        "PEEL": [0, 1],
+    },
+    picks=_intel_prefill_picks,
+    fits=_fits,
+    may_be_default=_intel_may_be_default,
+)
+_INTEL_DECODE = dataclasses.replace(_INTEL_PREFILL, picks=_intel_decode_picks)
+
+# Each template's configs.
+
+DENSE = KernelConfigs(
+    generic=_GENERIC_PREFILL,
+    overrides={"cuda": _NVIDIA_PREFILL, "xpu": _INTEL_PREFILL, "cpu": _INTERPRETER},
+    supports=_supports_load_style,
+    cost=cost.dense,
+)
+VARLEN = dataclasses.replace(DENSE, supports=_varlen_supports, cost=cost.varlen)
+SPARSE = dataclasses.replace(DENSE, supports=_sparse_supports, cost=cost.sparse, shared_knobs=_sparse_knobs)
+DECODE = KernelConfigs(
+    generic=_GENERIC_DECODE,
+    overrides={"cuda": _NVIDIA_DECODE, "xpu": _INTEL_DECODE, "cpu": _INTERPRETER},
+    supports=_supports_load_style,
+    cost=cost.decode,
+    shared_knobs=_decode_knobs,
+)

@@ -1,0 +1,1 @@
+"""Attention's Triton kernels. They import only Triton and other device code, so they compile without torch."""

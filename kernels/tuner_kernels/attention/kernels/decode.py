@@ -1,0 +1,174 @@
+"""Kernels for decoding: attention of a few new queries over a KV cache, and the combine step of split-KV."""
+
+import triton
+import triton.language as tl
+
+from tuner_kernels.attention.kernels.core import attend_window
+from tuner_kernels.common.math import gdc_launch_dependents, gdc_wait
+from tuner_kernels.common.tiles import cache_view, load_tile, matrix_view
+
+
+@triton.jit(
+    do_not_specialize=[
+        "pages_stride",
+        "length_offset",
+        "capacity",
+        "batch",
+        "sq",
+        "heads",
+        "group",
+        "packed_heads",
+        "splits",
+        "left",
+        "right",
+        "chunk",
+    ]
+)
+def decode_attention_kernel(
+    Q,
+    q_strides,
+    K,
+    k_strides,
+    V,
+    v_strides,
+    Out,  # [splits, batch, sq, heads, DV]
+    Lse,  # [splits, batch, heads, sq], or None
+    Lengths,  # sequence b has Lengths[b] + length_offset keys; None counts as 0
+    Rows,  # cache_batch_idx, or None
+    Leftpad,  # cache_leftpad, or None
+    Pages,  # the page table, or None
+    pages_stride,
+    length_offset,
+    capacity,
+    batch,
+    sq,
+    heads,
+    group,  # query heads for each KV head
+    packed_heads,  # query heads in one tile: `group` with GQA packing, or else 1
+    splits,
+    left,
+    right,
+    chunk,
+    scale,
+    softcap,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_DV: tl.constexpr,
+    PAGE: tl.constexpr,
+    SM: tl.constexpr,
+    Q_ROW_AXIS: tl.constexpr,  # if not 0, a tile's rows all lie along this axis of Q, so a descriptor can load them
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    LOADS: tl.constexpr,
+    PEEL: tl.constexpr,
+):
+    """Compute attention of new queries over a KV cache. Each program does one query tile and one split of the keys.
+
+    Row r of the query tiles is token r // packed_heads, of head r % packed_heads among those that share keys.
+    """
+    gdc_launch_dependents(SM)
+    KV_LOADS: tl.constexpr = ("paged_descriptors" if LOADS == "descriptors" else "paged") if PAGE else LOADS
+    tiles, head_groups = tl.cdiv(sq * packed_heads, BLOCK_M), heads // packed_heads
+    # Heads are the fastest axis, because their keys are adjacent in memory.
+    index = tl.program_id(0)
+    head, index = index % head_groups * packed_heads, index // head_groups
+    row, index = index % tiles * BLOCK_M, index // tiles
+    split, b = index % splits, index // splits
+
+    keys, first, cache_row = length_offset, 0, b
+    if Lengths is not None:
+        keys += tl.load(Lengths + b)
+    keys = tl.minimum(keys, capacity)
+    if Leftpad is not None:
+        first = tl.load(Leftpad + b)
+        keys = tl.maximum(keys - first, 0)
+    if Rows is not None:
+        cache_row = tl.load(Rows + b)
+    pages = 0
+    if PAGE:
+        pages = Pages + cache_row.to(tl.int64) * pages_stride
+    k = cache_view(K, k_strides, pages, cache_row, head // group, first, keys, D, BLOCK_N, BLOCK_D, KV_LOADS, PAGE)
+    v = cache_view(V, v_strides, pages, cache_row, head // group, first, keys, DV, BLOCK_N, BLOCK_DV, KV_LOADS, PAGE)
+
+    r, c = row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    token, h = r // packed_heads, head + r % packed_heads
+    if Q_ROW_AXIS:
+        # Intel's compiler would keep gathered queries in shared memory, and read them again for each key tile.
+        strides = (q_strides[0], q_strides[1], q_strides[Q_ROW_AXIS])
+        view = matrix_view(Q, strides, b, head, 0, sq * packed_heads, D, BLOCK_M, BLOCK_D, LOADS)
+        q = load_tile(view, row, 0, BLOCK_M, BLOCK_D, LOADS, MASK_ROWS=True)
+    else:
+        starts = b.to(tl.int64) * q_strides[0] + h.to(tl.int64) * q_strides[1] + token.to(tl.int64) * q_strides[2]
+        q = tl.load(Q + starts[:, None] + c, (token < sq)[:, None] & (c < D), 0.0)
+    shift = keys - sq
+    positions = (
+        token + shift,
+        row // packed_heads + shift,
+        tl.minimum((row + BLOCK_M - 1) // packed_heads, sq - 1) + shift,
+    )
+    out, lse = attend_window(
+        q,
+        (k, v),
+        positions,
+        keys=keys,
+        split=(split, splits),
+        left=left,
+        right=right,
+        chunk=chunk,
+        scale=scale,
+        softcap=softcap,
+        BLOCK_N=BLOCK_N,
+        SPARSE_BLOCK=0,
+        BLOCK_DV=BLOCK_DV,
+        LOADS=KV_LOADS,
+        PEEL=PEEL,
+        READS_PAST_END=KV_LOADS == "tma",
+    )
+    store_split(Out, Lse, out, lse, split, b, h, token, token < sq, (batch, sq, heads), DV)
+
+
+@triton.jit
+def store_split(Out, Lse, out, lse, split, b, h, token, valid, sizes, DV: tl.constexpr):
+    """Store a tile's valid rows in Out [splits, batch, tokens, heads, DV] and Lse [splits, batch, heads, tokens]."""
+    batch, tokens, heads = sizes
+    b = (split * batch + b).to(tl.int64)
+    c = tl.arange(0, out.shape[1])[None, :]
+    rows = Out + ((b * tokens + token) * heads + h) * DV
+    tl.store(rows[:, None] + c, out.to(Out.dtype.element_ty), valid[:, None] & (c < DV))
+    if Lse is not None:
+        tl.store(Lse + (b * heads + h) * tokens + token, lse, valid)
+
+
+@triton.jit(do_not_specialize=["splits", "rows", "tokens", "heads"])
+def combine_kernel(
+    PartialOut,
+    PartialLse,  # -inf for a split that saw no key
+    Out,
+    Lse,
+    splits,
+    rows,  # batch * tokens * heads
+    tokens,
+    heads,
+    DV: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_DV: tl.constexpr,
+    SM: tl.constexpr,
+):
+    """Average the splits' outputs, weighted by their log-sum-exp. Each program does BLOCK_DV columns of one row."""
+    PROGRAMS_PER_ROW: tl.constexpr = (DV + BLOCK_DV - 1) // BLOCK_DV
+    row = (tl.program_id(0) // PROGRAMS_PER_ROW).to(tl.int64)
+    c = tl.program_id(0) % PROGRAMS_PER_ROW * BLOCK_DV + tl.arange(0, BLOCK_DV)
+    lse_index = (row // (tokens * heads) * heads + row % heads) * tokens + row // heads % tokens
+    split = tl.arange(0, BLOCK_SPLITS).to(tl.int64)
+    gdc_wait(SM)
+    lse = tl.load(PartialLse + split * rows + lse_index, split < splits, float("-inf"))
+    outs = tl.load(PartialOut + (split * rows + row)[:, None] * DV + c, (split < splits)[:, None] & (c < DV), 0.0)
+
+    lse_max = tl.max(lse)
+    empty = lse_max == float("-inf")
+    weights = tl.exp(lse - tl.where(empty, 0.0, lse_max))
+    weight_sum = tl.where(empty, 1.0, tl.sum(weights))
+    tl.store(Out + row * DV + c, (tl.sum(outs * weights[:, None], 0) / weight_sum).to(Out.dtype.element_ty), c < DV)
+    if Lse is not None:
+        tl.store(Lse + lse_index, lse_max + tl.log(weight_sum))

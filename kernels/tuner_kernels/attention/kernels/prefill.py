@@ -1,0 +1,201 @@
+"""Flash attention kernels for whole sequences: a batch of one length, or packed sequences of any lengths.
+
+Packed sequences need no table of tiles from the host. Sequence b's tiles of BLOCK rows are numbered from
+cu[b] // BLOCK + b, which leaves at most one number unused in each sequence, however skewed the lengths are.
+"""
+
+import triton
+import triton.language as tl
+
+from tuner_kernels.attention.kernels.core import attend_window
+from tuner_kernels.common.math import grouped_order
+from tuner_kernels.common.tiles import cache_view, load_tile, matrix_view, store_tile
+
+
+@triton.jit(do_not_specialize=["batch", "heads", "group", "sq", "sk", "heads_in_l2", "left", "right", "chunk"])
+def dense_attention_kernel(
+    Q,
+    q_strides,
+    K,
+    k_strides,
+    V,
+    v_strides,
+    Out,
+    o_strides,
+    Lse,  # [batch, heads, sq], or None
+    batch,
+    heads,
+    group,  # query heads for each KV head
+    sq,
+    sk,
+    heads_in_l2,  # how many heads run at the same time, so that their keys and values stay in the L2 cache
+    left,
+    right,
+    chunk,
+    scale,
+    softcap,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_DV: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    LOADS: tl.constexpr,
+    PEEL: tl.constexpr,
+):
+    """Compute attention for a batch of equal-length sequences. Each program does BLOCK_M queries of one head."""
+    tiles = tl.cdiv(sq, BLOCK_M)
+    bh, tile = grouped_order(tl.program_id(0), batch * heads, tiles, heads_in_l2)
+    b, h = bh // heads, bh % heads
+    # Under a causal mask the last tiles take longest, so they start first.
+    row = (tiles - 1 - tile) * BLOCK_M
+
+    q_view = matrix_view(Q, q_strides, b, h, 0, sq, D, BLOCK_M, BLOCK_D, LOADS)
+    q = load_tile(q_view, row, 0, BLOCK_M, BLOCK_D, LOADS, MASK_ROWS=True)
+    k = matrix_view(K, k_strides, b, h // group, 0, sk, D, BLOCK_N, BLOCK_D, LOADS)
+    v = matrix_view(V, v_strides, b, h // group, 0, sk, DV, BLOCK_N, BLOCK_DV, LOADS)
+    i = row + tl.arange(0, BLOCK_M)
+    positions = (i + sk - sq, row + sk - sq, tl.minimum(row + BLOCK_M, sq) - 1 + sk - sq)
+    out, lse = attend_window(
+        q,
+        (k, v),
+        positions,
+        keys=sk,
+        split=(0,),
+        left=left,
+        right=right,
+        chunk=chunk,
+        scale=scale,
+        softcap=softcap,
+        BLOCK_N=BLOCK_N,
+        SPARSE_BLOCK=0,
+        BLOCK_DV=BLOCK_DV,
+        LOADS=LOADS,
+        PEEL=PEEL,
+        READS_PAST_END=False,
+    )
+
+    store_tile(matrix_view(Out, o_strides, b, h, 0, sq, DV, BLOCK_M, BLOCK_DV, LOADS), row, 0, out, LOADS)
+    if Lse is not None:
+        tl.store(Lse + bh.to(tl.int64) * sq + i, lse, i < sq)
+
+
+@triton.jit
+def first_tile(Cu, b, BLOCK: tl.constexpr):
+    """Return the number of sequence b's first tile."""
+    return tl.load(Cu + b) // BLOCK + b
+
+
+@triton.jit
+def _find_sequence(Cu, seqs, tile, BLOCK: tl.constexpr):
+    """Find the sequence that a tile number belongs to, by binary search."""
+    lo, hi = tile * 0, tile * 0 + seqs
+    while hi - lo > 1:
+        middle = (lo + hi) // 2
+        reached = first_tile(Cu, middle, BLOCK) <= tile
+        lo, hi = tl.where(reached, middle, lo), tl.where(reached, hi, middle)
+    return lo
+
+
+@triton.jit
+def locate_packed_tile(Cu, seqs, heads, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr):
+    """Return this program's sequence, head and first row. One head's tiles are adjacent, since they share keys."""
+    b = _find_sequence(Cu, seqs, tl.program_id(0) // heads, BLOCK)
+    base = first_tile(Cu, b, BLOCK)
+    tiles = first_tile(Cu, b + 1, BLOCK) - base
+    index = tl.program_id(0) - base * heads
+    h, tile = index // tiles, index % tiles
+    if LAST_FIRST:
+        tile = tiles - 1 - tile
+    # Programs before the first sequence or past the last get a row beyond any length, and so do nothing.
+    return b, h, tl.where((index >= 0) & (h < heads), tile * BLOCK, 2**31 - 1)
+
+
+@triton.jit
+def sequence_extent(Cu, Used, b):
+    """Return sequence b's first row and its length. Either of Cu and Used may be None."""
+    start = b * 0
+    if Cu is not None:
+        start = tl.load(Cu + b)
+    if Used is None:
+        length = tl.load(Cu + b + 1) - start
+    else:
+        length = tl.load(Used + b)
+    return start, length
+
+
+@triton.jit(do_not_specialize=["pages_stride", "tokens", "seqs", "heads", "group", "left", "right", "chunk"])
+def varlen_attention_kernel(
+    Q,
+    q_strides,
+    K,
+    k_strides,
+    V,
+    v_strides,
+    Out,
+    o_strides,
+    Lse,  # [heads, tokens], or None
+    CuQ,  # cu_seqlens_q
+    UsedQ,  # seqused_q, or None
+    CuK,
+    UsedK,
+    Pages,  # the page table, or None
+    pages_stride,
+    tokens,
+    seqs,
+    heads,
+    group,
+    left,
+    right,
+    chunk,
+    scale,
+    softcap,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_DV: tl.constexpr,
+    PAGE: tl.constexpr,  # the page size, or 0
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    LOADS: tl.constexpr,
+    PEEL: tl.constexpr,
+):
+    """Compute attention within packed sequences. Each program does BLOCK_M queries of one sequence and head."""
+    # A TMA descriptor spans all sequences, so a store through it would overwrite the start of the next one.
+    STORES: tl.constexpr = "pointers" if LOADS == "tma" else LOADS
+    KV_LOADS: tl.constexpr = ("paged_descriptors" if LOADS == "descriptors" else "paged") if PAGE else LOADS
+    b, h, row = locate_packed_tile(CuQ, seqs, heads, BLOCK_M, LAST_FIRST=True)
+    q_start, sq = sequence_extent(CuQ, UsedQ, b)
+    if row < sq:
+        k_start, sk = sequence_extent(CuK, UsedK, b)
+        q_view = matrix_view(Q, q_strides, 0, h, q_start, sq, D, BLOCK_M, BLOCK_D, LOADS)
+        q = load_tile(q_view, row, 0, BLOCK_M, BLOCK_D, LOADS, MASK_ROWS=True)
+        pages = 0
+        if PAGE:
+            pages, k_start = Pages + b.to(tl.int64) * pages_stride, 0
+        k = cache_view(K, k_strides, pages, 0, h // group, k_start, sk, D, BLOCK_N, BLOCK_D, KV_LOADS, PAGE)
+        v = cache_view(V, v_strides, pages, 0, h // group, k_start, sk, DV, BLOCK_N, BLOCK_DV, KV_LOADS, PAGE)
+        i = row + tl.arange(0, BLOCK_M)
+        positions = (i + sk - sq, row + sk - sq, tl.minimum(row + BLOCK_M, sq) - 1 + sk - sq)
+        out, lse = attend_window(
+            q,
+            (k, v),
+            positions,
+            keys=sk,
+            split=(0,),
+            left=left,
+            right=right,
+            chunk=chunk,
+            scale=scale,
+            softcap=softcap,
+            BLOCK_N=BLOCK_N,
+            SPARSE_BLOCK=0,
+            BLOCK_DV=BLOCK_DV,
+            LOADS=KV_LOADS,
+            PEEL=PEEL,
+            READS_PAST_END=KV_LOADS == "tma",
+        )
+
+        store_tile(matrix_view(Out, o_strides, 0, h, q_start, sq, DV, BLOCK_M, BLOCK_DV, STORES), row, 0, out, STORES)
+        if Lse is not None:
+            tl.store(Lse + h.to(tl.int64) * tokens + q_start + i, lse, i < sq)

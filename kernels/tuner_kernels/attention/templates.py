@@ -1,0 +1,281 @@
+"""The four attention templates: their shape keys, and the random inputs that a search measures and checks them on."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner_kernels.attention import baselines, configs, launch, reference, shapes
+from tuner_kernels.attention.inputs import KVCache, Layouts, Packing, Positions, Rotary, Tags
+from tuner_kernels.common.dtypes import DTYPES, itemsize
+from tuner_kernels.common.operands import cdiv
+from tuner_kernels.template import Key, Shape, sampled_rows
+from tuner_kernels.version import BuiltinTemplate
+
+
+def normal(shape: Shape, device: torch.device, *sizes: str | int) -> Tensor:
+    """Return a standard normal tensor in the shape's dtype. Each size is a number, or the name of a shape key."""
+    numbers = [shape[size] if isinstance(size, str) else size for size in sizes]
+    return torch.randn(numbers, dtype=DTYPES[shape["dtype"]], device=device)
+
+
+def indices(values: object, device: torch.device) -> Tensor:
+    """Return the values as an int32 tensor on the device."""
+    return torch.as_tensor(values, dtype=torch.int32).to(device)
+
+
+def paged_cache(shape: Shape, device: torch.device, lengths: list[int]) -> KVCache:
+    """Return a random paged cache. Each sequence's pages are scattered, as in a server that has run for a while."""
+    counts = [cdiv(length, shape["page"]) for length in lengths]
+    pages = torch.randperm(sum(counts)).split(counts)
+    table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
+    k, v = (normal(shape, device, sum(counts), "page", "hkv", size) for size in ("d", "dv"))
+    return KVCache(k, v, indices(table, device))
+
+
+# `attn`: a batch of sequences of one length.
+
+
+def _dense_inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
+    q = normal(shape, device, "b", "sq", "h", "d")
+    k, v = (normal(shape, device, "b", "sk", "hkv", size) for size in ("d", "dv"))
+    return q, k, v, shapes.score_options_of(shape, shape["causal"])
+
+
+def _dense_sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
+    rows = sampled_rows(q.shape[1], q.device)
+    return (q, *others, rows), lambda out: out[:, rows]
+
+
+attn = BuiltinTemplate(
+    name="attn",
+    version=1,
+    revisions={"xpu": 1, "hip": 1},
+    shape={
+        "b": Key(int, 1),
+        **shapes.HEAD_KEYS,
+        "sq": Key(int, same_as="s"),
+        "sk": Key(int, same_as="s"),
+        **shapes.HEAD_SIZE_KEYS,
+        "causal": Key(int, 0, choices=(0, 1)),
+        **shapes.SCORE_KEYS,
+        **shapes.DTYPE_KEY,
+    },
+    short_form=("b", "h", "s", "d"),
+    example={"h": 2, "hkv": 1, "s": 96, "d": 32, "causal": 1},
+    check_shape=shapes.check_heads,
+    **configs.DENSE.template_fields(),
+    inputs=_dense_inputs,
+    launch=launch.dense,
+    reference=lambda *inputs: reference.dense(*inputs)[0],
+    sample=_dense_sample,
+    flops=lambda s: s["b"] * shapes.sequence_flops(s, s["sq"], s["sk"], s["causal"]),
+    bytes=lambda s: s["b"] * (s["sq"] * s["h"] + s["sk"] * s["hkv"]) * (s["d"] + s["dv"]) * itemsize(s["dtype"]),
+    peers=baselines.dense,
+)
+
+
+# `attn-varlen`: packed sequences, under a window or a tag mask.
+
+
+def _check_varlen(shape: Shape) -> None:
+    shapes.check_heads(shape)
+    if shape["mask"].startswith("tags") and (shape["window"] or shape["softcap"] or shape["page"]):
+        raise ValueError(f"mask={shape['mask']} takes no window, softcap or page: drop them")
+
+
+def _varlen_inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
+    lengths = shapes.lengths_of(shape)
+    cu = indices([0, *itertools.accumulate(lengths)], device)
+    if shape["page"]:
+        cache = paged_cache(shape, device, lengths)
+    else:
+        cache = KVCache(normal(shape, device, "tokens", "hkv", "d"), normal(shape, device, "tokens", "hkv", "dv"))
+    tags = None
+    if shape["mask"].startswith("tags"):
+        values = torch.cat([_segment_tags(length, shape["groups"]) for length in lengths]).to(device)
+        tags = Tags(values, values, upper=shape["mask"] == "tags-upper")
+    options = shapes.score_options_of(shape, shape["mask"] == "causal")
+    return normal(shape, device, "tokens", "h", "d"), cache, Packing(cu, None, cu, None), tags, options
+
+
+def _segment_tags(length: int, groups: int) -> Tensor:
+    """Return equal runs of the tags 0 to `groups`. With no groups it is a 1 and then zeros, as in Intel's benchmark."""
+    positions = torch.arange(length)
+    return positions * (groups + 1) // max(length, 1) if groups else (positions == 0).long()
+
+
+def _varlen_sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
+    rows = sampled_rows(len(q), q.device)
+    return (q, *others, rows), lambda out: out[rows]
+
+
+attn_varlen = BuiltinTemplate(
+    name="attn-varlen",
+    version=1,
+    revisions={"xpu": 1, "hip": 1},
+    shape={
+        "tokens": int,
+        "seqs": int,
+        "max": int,
+        **shapes.HEAD_KEYS,
+        **shapes.HEAD_SIZE_KEYS,
+        "mask": Key(str, "none", choices=("none", "causal", "tags-upper", "tags-lower")),
+        **shapes.SCORE_KEYS,
+        **shapes.PAGE_KEY,
+        **shapes.DTYPE_KEY,
+        "cv": Key(float, 0.0, minimum=0, sample=True),
+        "groups": Key(int, 0, minimum=0, sample=True),
+        "lengths": Key(str, sample=True),
+    },
+    derive=shapes.derive_lengths,
+    example={"lengths": "70/0/33", "h": 2, "hkv": 1, "d": 32, "mask": "causal"},
+    check_shape=_check_varlen,
+    **configs.VARLEN.template_fields(),
+    inputs=_varlen_inputs,
+    launch=launch.varlen,
+    reference=lambda *inputs: reference.varlen(*inputs)[0],
+    sample=_varlen_sample,
+    flops=lambda s: sum(shapes.sequence_flops(s, n, n, s["mask"] != "none") for n in shapes.lengths_of(s)),
+    bytes=lambda s: s["tokens"] * (s["h"] + s["hkv"]) * (s["d"] + s["dv"]) * itemsize(s["dtype"]),
+    peers=baselines.varlen,
+)
+
+
+# `attn-decode`: a few new queries over a KV cache.
+
+
+def _cached_tokens(shape: Shape) -> int:
+    return max(round(shape["fill"] * shape["sk"]), 1)
+
+
+def _check_decode(shape: Shape) -> None:
+    shapes.check_heads(shape)
+    if not 0 < shape["fill"] <= 1:
+        raise ValueError(f"fill={shape['fill']} is not a share of the cache: give a number above 0, up to 1")
+    if shape["page"] and shape["sk"] % shape["page"]:
+        raise ValueError(f"sk={shape['sk']} is a paged cache's capacity: make it a multiple of page={shape['page']}")
+
+
+def _decode_inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
+    if shape["page"]:
+        cache = paged_cache(shape, device, [shape["sk"]] * shape["b"])
+    else:
+        cache = KVCache(normal(shape, device, "b", "sk", "hkv", "d"), normal(shape, device, "b", "sk", "hkv", "dv"))
+    lengths = Positions(indices([_cached_tokens(shape)] * shape["b"], device))
+    q = normal(shape, device, "b", "sq", "h", "d")
+    return q, cache, lengths, None, shapes.score_options_of(shape, causal=True)
+
+
+def _decode_bytes(s: Shape) -> int:
+    keys = min(_cached_tokens(s), s["window"] + s["sq"] - 1) if s["window"] else _cached_tokens(s)
+    return s["b"] * (s["sq"] * s["h"] + keys * s["hkv"]) * (s["d"] + s["dv"]) * itemsize(s["dtype"])
+
+
+attn_decode = BuiltinTemplate(
+    name="attn-decode",
+    version=1,
+    revisions={"xpu": 1, "hip": 1},
+    shape={
+        "b": Key(int, 1),
+        **shapes.HEAD_KEYS,
+        "sq": Key(int, 1),
+        "sk": int,
+        **shapes.HEAD_SIZE_KEYS,
+        **shapes.PAGE_KEY,
+        **shapes.SCORE_KEYS,
+        **shapes.DTYPE_KEY,
+        "fill": Key(float, 1.0, sample=True),
+    },
+    short_form=("b", "h", "sk", "d"),
+    example={"b": 1, "h": 4, "hkv": 1, "sk": 192, "d": 32},
+    check_shape=_check_decode,
+    **configs.DECODE.template_fields(),
+    host_knobs=("PACK", "SPLITS"),
+    inputs=_decode_inputs,
+    launch=launch.decode,
+    reference=lambda *inputs: reference.decode(*inputs)[0],
+    flops=lambda s: s["b"] * shapes.sequence_flops(s, s["sq"], _cached_tokens(s), causal=True),
+    bytes=_decode_bytes,
+    peers=baselines.decode,
+)
+
+
+# `attn-sparse`: block-sparse causal attention, with its append to the cache.
+
+
+def _check_sparse(shape: Shape) -> None:
+    shapes.check_heads(shape)
+    shapes.check_sparse_block(shape["block"])
+    if not shape["sq"] <= shape["sk"] <= shape["blocks"] * shape["block"]:
+        raise ValueError(f"sk={shape['sk']} counts the new tokens too: keep it from sq up to blocks x block")
+    if shape["h"] % shape["layouts"] or (shape["rotary"] and shape["d"] % 2):
+        raise ValueError("h must be a multiple of layouts, and with rotary d must be even: change one of them")
+
+
+def _sparse_inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
+    q, k, v = (normal(shape, device, "b", "sq", heads, "d") for heads in ("h", "hkv", "hkv"))
+    cache = KVCache(*(normal(shape, device, "b", "hkv", "sk", "d").transpose(1, 2) for _ in range(2)))
+    offsets, columns = shapes.to_csr(shapes.pattern_masks(shape))
+    rotary = None
+    if shape["rotary"]:
+        angles = 2 * torch.pi * torch.rand(shape["sk"], shape["d"] // 2)
+        cos, sin = (table.to(device, DTYPES[shape["dtype"]]) for table in (angles.cos(), angles.sin()))
+        rotary = Rotary(cos, sin, interleaved=False)
+    layouts = Layouts(offsets.to(device), columns.to(device), shape["block"])
+    lengths, prompt = indices([shape["sk"]] * shape["b"], device), shape["sq"] == shape["sk"]
+    return q, k, v, cache, layouts, lengths, prompt, rotary, shape["d"] ** -0.5
+
+
+def _sparse_sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
+    rows = sampled_rows(q.shape[1], q.device)
+    return (q, *others, rows), lambda result: (result[0][:, rows], *result[1:])
+
+
+def _sparse_flops(s: Shape) -> float:
+    p = torch.arange(s["sk"] - s["sq"], s["sk"])
+    # In the diagonal block, a query sees only the keys up to its own.
+    visible = shapes.pattern_masks(s).sum(2)[:, p // s["block"]] * s["block"] - (s["block"] - 1 - p % s["block"])
+    return 4 * s["b"] * s["h"] * s["d"] * visible.sum().item() / s["layouts"]
+
+
+def _sparse_bytes(s: Shape) -> float:
+    """Count the queries, the outputs, the append, and each cached block that any head of its KV group lists."""
+    past, block = s["sk"] - s["sq"], s["block"]
+    listed = shapes.pattern_masks(s)[:, past // block : cdiv(s["sk"], block), : cdiv(past, block)].any(1)
+    blocks = listed[torch.arange(s["h"]) % s["layouts"]].unflatten(0, (s["hkv"], -1)).any(1).sum().item()
+    return 2 * s["b"] * (s["sq"] * (s["h"] + 2 * s["hkv"]) + blocks * block) * s["d"] * itemsize(s["dtype"])
+
+
+attn_sparse = BuiltinTemplate(
+    name="attn-sparse",
+    version=1,
+    revisions={"xpu": 1, "hip": 1},
+    shape={
+        "b": Key(int, 1),
+        **shapes.HEAD_KEYS,
+        "sq": Key(int, same_as="s"),
+        "sk": Key(int, same_as="s"),
+        "d": Key(int, exact=True),
+        "block": Key(int, 64, exact=True),
+        "density": Key(float, minimum=0),
+        "rotary": Key(int, 0, choices=(0, 1)),
+        **shapes.DTYPE_KEY,
+        **{name: Key(int, sample=True) for name in ("blocks", "layouts", "local", "stride")},
+    },
+    derive=shapes.derive_pattern,
+    example={"h": 2, "hkv": 1, "s": 96, "d": 32, "block": 32, "local": 1, "stride": 2, "rotary": 1},
+    check_shape=_check_sparse,
+    **configs.SPARSE.template_fields(),
+    host_knobs=("SPLITS",),
+    inputs=_sparse_inputs,
+    launch=launch.sparse,
+    reference=reference.sparse,
+    sample=_sparse_sample,
+    flops=_sparse_flops,
+    bytes=_sparse_bytes,
+    peers=baselines.sparse,
+)
+
+TEMPLATES = (attn, attn_varlen, attn_decode, attn_sparse)

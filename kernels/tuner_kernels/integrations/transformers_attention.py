@@ -1,0 +1,107 @@
+"""The attention function that each layer of a transformers model calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner_kernels.attention.decode import flash_attn_with_kvcache
+from tuner_kernels.attention.dense import flash_attn_func
+from tuner_kernels.attention.varlen import flash_attn_varlen_func
+from tuner_kernels.integrations.transformers_mask import USE_EAGER, Mask, uses_decode_op
+
+# Models forward their caller's keyword arguments to each layer, so only those that change the result are refused.
+_UNSUPPORTED = {
+    "block_indices": "selecting keys by index",
+    "head_mask": "a head mask",
+    "indices": "selecting keys by index",
+    "position_bias": "a bias on the scores",
+    "s_aux": "an attention sink",
+    "sinks": "an attention sink",
+}
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask | Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Run one layer's attention, for AttentionInterface. Takes [b, heads, s, d]; returns [b, sq, h, dv] and None."""
+    _check_supported(dropout, others)
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    if torch.is_autocast_enabled(q.device.type):
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    if q.shape[0] == 1:  # learned queries are shared by the batch
+        q = q.expand(k.shape[0], -1, -1, -1)
+    (b, sq, _, _), sk = q.shape, k.shape[1]
+    mask = _mask_for(module, attention_mask, (b, sq, sk), others)
+    options: dict[str, Any] = {"softmax_scale": scaling, "window_size": mask.window, "softcap": softcap or 0.0}
+
+    def to_device(x: Any) -> Any:
+        # A model's layers may be spread over several devices.
+        return x.to(q.device) if isinstance(x, Tensor) else x
+
+    if mask.cu_q is not None:
+        out = flash_attn_varlen_func(
+            q.flatten(0, 1),
+            k.flatten(0, 1),
+            v.flatten(0, 1),
+            to_device(mask.cu_q),
+            to_device(mask.cu_k),
+            mask.max_seqlen or sq,
+            mask.max_seqlen or sk,
+            seqused_q=to_device(mask.used_q),
+            seqused_k=to_device(mask.used_k),
+            **options,
+        ).unflatten(0, (b, sq))
+        if mask.unused is not None:
+            out = out.masked_fill(to_device(mask.unused)[:, :, None, None], 0)
+    elif uses_decode_op(sq, sk):
+        out = flash_attn_with_kvcache(
+            q, k, v, cache_seqlens=to_device(mask.end), cache_leftpad=to_device(mask.first), **options
+        )
+    else:
+        out = flash_attn_func(q, k[:, : mask.end], v[:, : mask.end], **options)
+    return out, None
+
+
+def _check_supported(dropout: float, others: dict[str, Any]) -> None:
+    if dropout:
+        raise NotImplementedError(f"attention dropout is not supported: call model.eval(), or {USE_EAGER}")
+    if others.get("output_attentions"):
+        raise NotImplementedError(f"output_attentions is not supported, as the weights are never stored: {USE_EAGER}")
+    for name, what in _UNSUPPORTED.items():
+        if others.get(name) is not None:
+            raise NotImplementedError(f"{what} ({name}) is not supported: {USE_EAGER}")
+
+
+def _mask_for(
+    module: torch.nn.Module, mask: Mask | Tensor | None, sizes: tuple[int, int, int], others: dict[str, Any]
+) -> Mask:
+    """Return the mask for this layer's (b, sq, sk): the model's own, or a plain one if the model made none."""
+    b, sq, sk = sizes
+    offsets = others.get("cu_seq_lens_q")
+    if mask is None:
+        if offsets is not None or others.get("sliding_window") is not None:
+            raise NotImplementedError(f"this model packs or windows its attention without a mask: {USE_EAGER}")
+        causal = getattr(module, "is_causal", True) if others.get("is_causal") is None else others["is_causal"]
+        # As in transformers' sdpa, a single query sees every key, and a causal mask over several aligns top-left.
+        if not causal or sq == 1:
+            return Mask(sizes, (-1, -1), sk)
+        mask = Mask((b, sq, max(sq, sk)), (-1, 0), sq)
+    if not isinstance(mask, Mask):
+        raise NotImplementedError(f"a custom attention mask is not supported: pass [batch, tokens], or {USE_EAGER}")
+    if offsets is not None and len(offsets) > b + 1 and not mask.max_seqlen:
+        raise NotImplementedError("packed sequences need position_ids, no attention_mask and use_cache=False")
+    if mask.sizes == sizes:
+        return mask
+    # Models reuse a mask that hides nothing for attention of other sizes.
+    if mask.window == (-1, -1) and mask.cu_q is None and isinstance(mask.end, int) and mask.end == mask.sizes[2]:
+        return Mask(sizes, mask.window, sk)
+    raise NotImplementedError(f"the mask has batch, queries and keys {mask.sizes}, and this layer {sizes}: {USE_EAGER}")
