@@ -54,7 +54,9 @@ def main(folder: Path) -> None:
     config, calls = GEMM.default_for(shape, HARDWARE), []
     with intercepted(lambda _, kwargs, run: calls.append((run.args[1:], kwargs))):
         GEMM.launch(config, *GEMM.inputs(shape, torch.device("cpu")))
-    args, full = calls[0][0], calls[0][1] | {"grid": (1,), "warmup": False}
+    full = calls[0][1] | {"grid": (1,), "warmup": False}
+    # A user's launch passes its tensors and sizes by position.
+    args = tuple(full.pop(name) for name in gemm_kernel.arg_names[: gemm_kernel.arg_names.index("K") + 1])
     kwargs = {name: value for name, value in full.items() if name not in TUNED}
     configs = [triton.Config(dict.fromkeys(TUNED[:3], size)) for size in (32, 64)]
 

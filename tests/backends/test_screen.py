@@ -10,7 +10,7 @@ import pytest
 import torch
 import triton
 
-from tests.support import DOUBLE, tuner, tuner_json
+from tests.support import DOUBLE, TILED_KERNELS, tuner, tuner_json
 from tests.xpu.support import needs_intel
 from tuner.backends import choose_target, triton_hooks
 from tuner.backends.intel import target as intel
@@ -39,7 +39,7 @@ class Screeners:
 
 
 # Every template's example, and the shapes that reach its other kernels.
-SHAPES = [(name, template.example) for name, template in TEMPLATES.items()]
+SHAPES = [(name, TEMPLATES[name].example) for name in TILED_KERNELS]
 SHAPES += [("attn-varlen", TEMPLATES["attn-varlen"].example | {"mask": "tags-upper"})]
 SHAPES += [("attn-decode", TEMPLATES["attn-decode"].example | {"page": 16})]
 SHAPES += [("gemm", {"m": 64, "n": 64, "k": 64, "act": "swiglu", "residual": 1, "dtype": "int8", "scales": "row"})]

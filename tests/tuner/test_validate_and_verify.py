@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import search_on, store_winner, tuner, tuner_json
+from tests.support import TILED_KERNELS, search_on, store_winner, tuner, tuner_json
 from tests.tuner import fake_xpu
 from tuner.backends import typical_card
 from tuner.backends.base import DeviceInfo
@@ -111,7 +111,7 @@ def test_a_users_config_is_checked_with_all_its_sizes_grown_together(tmp_path):
     assert "wrong on m=31,n=31" in tuner("export", "--out", "t.json", "--device", "none").stderr
 
 
-@pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
+@pytest.mark.parametrize("template", [TEMPLATES[name] for name in TILED_KERNELS], ids=TILED_KERNELS)
 def test_built_in_rows_are_checked_on_ragged_shapes_where_they_are_legal(template, monkeypatch):
     hardware, started = typical_card("cuda:90"), []
     info = DeviceInfo(hardware, "", "", "", 2**36, True, None)

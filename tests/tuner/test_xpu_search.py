@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 
-from tests.support import SETUP, search_on, store_winner, tuner
+from tests.support import SETUP, TILED_KERNELS, search_on, store_winner, tuner
 from tests.tuner import fake_xpu
 from tests.tuner.test_loop import HARDWARE as NVIDIA
 from tests.tuner.test_loop import ScriptedBenchmarker, configs, search  # noqa: F401
@@ -45,7 +45,7 @@ own = Template(
 )
 
 
-@pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
+@pytest.mark.parametrize("template", [TEMPLATES[name] for name in TILED_KERNELS], ids=TILED_KERNELS)
 def test_large_registers_never_meet_64_warps(template):
     legal = space.build(template, shapes.complete(template, template.example), PVC, {}).legal
     pairs = {(config["grf_mode"], config["num_warps"]) for config in legal}
