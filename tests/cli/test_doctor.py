@@ -1,13 +1,16 @@
 """`tuner doctor`."""
 
+import contextlib
 import json
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from tests.support import tuner
-from tests.tuner import fake_xpu
+from tests.tuner import fake_xpu, scripted
+from tuner.benchmark.process import RestartingWorker
 from tuner.doctor import report, stages
 from tuner.doctor.worker import DeviceChecks
 from tuner.errors import TunerError
@@ -27,7 +30,9 @@ def with_status(statuses, status):
     return {name for name, each in statuses.items() if each == status}
 
 
-def test_a_missing_device_fails_the_first_stage_and_a_mistyped_one_is_bad_input():
+@pytest.mark.service
+def test_a_missing_device_fails_the_first_stage_and_a_mistyped_one_is_bad_input(monkeypatch):
+    monkeypatch.setattr("torch.xpu.is_available", lambda: pytest.fail("the doctor's own process started the driver"))
     found, statuses = doctor("--device", "xpu:99")
     assert (with_status(statuses, "failed"), with_status(statuses, "ok")) == ({"driver"}, set())
     assert "docs/xpu.md" in found["stages"][0]["fix"]
@@ -66,6 +71,7 @@ def test_the_report_has_no_secret_and_no_user_name(monkeypatch):
     monkeypatch.setenv("TUNER_TOKEN", "hunter2")
     monkeypatch.setenv("TUNER_DB", "postgresql://me:hunter2@localhost/db")
     monkeypatch.setenv("ZE_AFFINITY_MASK", "1")
+    monkeypatch.setattr(stages.Doctor, "driver", mock.Mock(side_effect=TunerError("no device")))
     text = tuner("doctor", "--device", "xpu:99").output
     assert "ZE_AFFINITY_MASK=1" in text
     assert "hunter2" not in text
@@ -106,6 +112,14 @@ def test_a_config_that_is_compiled_twice_is_noticed(monkeypatch):
     assert with_status(doctor()[1], "failed") == {"cache hit"}
 
 
+def test_the_lookup_stage_does_not_inherit_native_builds_from_the_timer_stages(monkeypatch, tmp_path):
+    monkeypatch.delenv("TRITON_XPU_GEN_NATIVE_CODE", raising=False)
+    doctor = stages.Doctor("xpu", tmp_path, None)
+    doctor._device, doctor._size = fake_xpu.HostXpu(0), 16
+    with contextlib.closing(RestartingWorker(scripted.NativeBuildChecks)) as doctor._worker:
+        assert (doctor.timer("events"), doctor.lookup()) == ("1", None)
+
+
 def test_intels_stages_name_what_is_wrong(monkeypatch):
     (card := fake_xpu.Card()).install(monkeypatch)
     monkeypatch.setenv("TRITON_XPU_GEN_NATIVE_CODE", "0")
@@ -135,5 +149,5 @@ def test_a_grf_mode_that_is_ignored_is_noticed(monkeypatch, tmp_path):
     assert doctor.grf_modes() == "128 is correct and spills 0 B, 256 is correct and spills 0 B"
     # Intel's compiler.py before 3.6 adds no build flag for a name that it does not know.
     doctor._trial = lambda config: trial(config, regs=128)
-    with pytest.raises(TunerError, match="asked for 256 registers was built with 128"):
+    with pytest.raises(TunerError, match="asked for 256 registers got the flags for 128"):
         doctor.grf_modes()

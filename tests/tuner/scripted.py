@@ -49,3 +49,13 @@ class DyingJobWorker:
 
     def run(self, site, specs):
         signal.raise_signal(self.signal)
+
+
+class NativeBuildChecks:
+    """Stands in for the doctor's `DeviceChecks`, whose `timer` opens the XPU and so turns on native builds."""
+
+    def timer(self, method):
+        return os.environ.setdefault("TRITON_XPU_GEN_NATIVE_CODE", "1")
+
+    def lookup(self, table, size):
+        return os.environ.get("TRITON_XPU_GEN_NATIVE_CODE")

@@ -62,7 +62,10 @@ def bench_suite(name: str, device: str, timer: str | None, as_json: bool, **sear
 @options.kernel
 @click.option("--shape", required=True, help="name=value pairs, or sizes as 64x64x64.")
 @click.option(
-    "--target", required=True, metavar="xpu:pvc|xpu:b60|xpu:b70|cuda:90|hip:gfx942", help="The GPU to compile for."
+    "--target",
+    required=True,
+    metavar="xpu:pvc|xpu:bmg|xpu:b60|xpu:b70|cuda:90|hip:gfx942",
+    help="The GPU to compile for.",
 )
 @click.option("--trials", type=click.IntRange(min=1), help="Compile only a sample of this many configs.")
 @options.timeout(300, "Limit on one config's compile.")

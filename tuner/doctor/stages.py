@@ -13,7 +13,7 @@ from tuner.backends.intel import device as xpu
 from tuner.benchmark.local import LocalSession, open_session
 from tuner.benchmark.process import RestartingWorker
 from tuner.doctor.report import StageResult
-from tuner.doctor.worker import DeviceChecks, SearchChecks
+from tuner.doctor.worker import DeviceChecks, HostChecks
 from tuner.errors import BadInput, NoDevice, TunerError, describe_error
 from tuner.search import space
 from tuner.workloads import shapes
@@ -86,7 +86,9 @@ class Doctor:
 
     def driver(self) -> str:
         """Checks that torch sees the device and computes on it, and starts the worker that later stages use."""
-        self._device: Device = backends.choose_device(self._wanted)
+        self._host = RestartingWorker(HostChecks, self._environment)
+        self._stack.callback(self._host.close)
+        self._device: Device = self._host.call(lambda worker: worker.choose_device(self._wanted), _TIMEOUT_S)
         self._size = _SIZES[self._device.timing]
         self._shape_text = f"m={self._size},n={self._size},k={self._size},dtype=fp16"
         environment = self._device.environment() | self._environment
@@ -144,7 +146,7 @@ class Doctor:
         return "the benchmark worker loaded the pool's binary"
 
     def grf_modes(self) -> str:
-        """Checks that a GEMM is correct in each GRF mode, and is built with that many registers."""
+        """Checks that a GEMM is correct in each GRF mode, and that Triton passed that mode's build flag."""
         if not isinstance(self._device, xpu.XpuDevice):
             raise _Skipped("only Intel GPUs have them")
         found, modes = [], self._session.info.hardware.grf_modes
@@ -153,7 +155,7 @@ class Doctor:
         for mode in modes:
             metadata = self._trial(config | {launch_options.GRF_MODE: mode}).kernel_metadata
             if str(metadata["regs"]) != mode:
-                raise TunerError(f"a kernel that asked for {mode} registers was built with {metadata['regs']}")
+                raise TunerError(f"a kernel that asked for {mode} registers got the flags for {metadata['regs']}")
             found.append(f"{mode} is correct and spills {metadata['spills']} B")
         return ", ".join(found)
 
@@ -162,13 +164,14 @@ class Doctor:
         # The search takes the device's lock, which the session holds.
         self._session.__exit__()
         device, timer = self._device.label, self._session.setup.timer if self._working_timers else None
-        with contextlib.closing(RestartingWorker(SearchChecks, self._environment)) as child:
-            child.call(lambda worker: worker.search(_KERNEL, self._shape_text, device, timer), _TIMEOUT_S)
-            child.call(lambda worker: worker.export(self._table, device), _TIMEOUT_S)
+        self._host.call(lambda worker: worker.search(_KERNEL, self._shape_text, device, timer), _TIMEOUT_S)
+        self._host.call(lambda worker: worker.export(self._table, device), _TIMEOUT_S)
         return "a search of two configs gave a table, whose row was checked on other shapes"
 
     def lookup(self) -> str:
         """Checks that an op runs the exported row."""
+        # Use a new process, as a user's program would. Opening an XPU in the old one turned on native builds.
+        self._worker.interrupt()
         return self._worker.call(lambda worker: worker.lookup(str(self._table), self._size), _TIMEOUT_S)
 
     @functools.cached_property

@@ -77,8 +77,12 @@ class DeviceChecks:
         return device
 
 
-class SearchChecks:
-    """Runs a search and an export through the API. The child's environment names the database and Triton's cache."""
+class HostChecks:
+    """Does what a command's main process does. The child's environment names the database and Triton's cache."""
+
+    def choose_device(self, text: str) -> Device:
+        """Returns the device that --device names. Counting devices starts their driver."""
+        return backends.choose_device(text)
 
     def search(self, kernel: str, shape: str, device: str, timer: str | None) -> None:
         """Searches two configs, and raises unless one is correct."""
