@@ -1,4 +1,4 @@
-"""The latency of a server's lookup route, idle and while a search is writing, over 100,000 made-up trials.
+"""Measures the latency of a server's lookup route, idle and while a search is writing, over 100,000 made-up trials.
 
 python benchmarks/serve.py
 """
@@ -32,7 +32,8 @@ TEXTS = [f"{16 * (number + 1)}x4096x4096" for number in range(SHAPES)]
 COLUMNS = "study_id, key, config, status, phase, message, us, compile_s, check_s, time_s, facts, finished_at"
 
 
-def make_up(db: Path) -> None:
+def create_database(db: Path) -> None:
+    """Stores SHAPES finished studies of TRIALS synthetic trials each."""
     configs = [{"BLOCK_M": number, "BLOCK_N": 128, "BLOCK_K": 64, "num_warps": 4} for number in range(TRIALS)]
     rows = []
     with Store(str(db), create=True) as store:
@@ -40,21 +41,23 @@ def make_up(db: Path) -> None:
             study = scheduler.begin_study(store, SETUP, GEMM, "gemm", shapes.parse(GEMM, text))
             rows += [(study, canonical(c), json.dumps(c), "ok", "run", "", 9.0, 2, 0, 0, "{}", 0) for c in configs]
             store.record_rebenchmark(study, Rebenchmark([Finalist(configs[0], 9.0, 8.9, 9.1)], configs[0], 0))
-    # The store commits each trial, which would take minutes.
+    # Insert directly: the store commits each trial separately, which would take minutes.
     with closing(sqlite3.connect(db)) as connection, connection:
         connection.executemany(f"INSERT INTO trials ({COLUMNS}) VALUES ({', '.join('?' * 12)})", rows)
 
 
 def call(server: http.client.HTTPConnection, path: str, body: object = None) -> dict:
+    """Sends a GET, or a POST if there is a body, and returns the JSON response."""
     method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
     server.request(method, path, data, {"Content-Type": "application/json"})
     response = server.getresponse()
-    answer = json.load(response)
-    assert response.status < 300, answer
-    return answer
+    reply = json.load(response)
+    assert response.status < 300, reply
+    return reply
 
 
 def latencies(server: http.client.HTTPConnection) -> str:
+    """Looks up shapes for SECONDS, and returns a summary of the latencies."""
     times_ms, end = [], time.monotonic() + SECONDS
     for text in itertools.cycle(random.Random(0).sample(TEXTS, SHAPES)):
         if (start := time.monotonic()) > end:
@@ -76,6 +79,7 @@ def flood(db: Path, written: Synchronized) -> None:
 
 
 def measure(server: http.client.HTTPConnection, db: Path) -> None:
+    """Prints the latencies while the server is idle, while it runs a search, and while `flood` writes."""
     print("idle:   ", latencies(server))
     wanted = [{"kernel": "double", "shape": {"n": n + 1}} for n in range(1000)]
     path = f"/v1/jobs/{call(server, '/v1/jobs', {'shapes': wanted})['id']}"
@@ -100,7 +104,8 @@ def measure(server: http.client.HTTPConnection, db: Path) -> None:
 
 
 def main(db: Path) -> None:
-    make_up(db)
+    """Starts a server on a new database, and measures it."""
+    create_database(db)
     os.environ.pop("TUNER_TOKEN", None)
     command = [sys.executable, "-m", "tuner", "serve", "--device=cpu", "--port=0", "--db", db, "--kernel", DOUBLE]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

@@ -16,7 +16,7 @@ from tuner.benchmark import timing
 from tuner.workloads import shapes
 from tuner_kernels.registry import TEMPLATES
 
-# Each is run with its default config, but for the knobs given.
+# Each is run with its default config, except for the knobs given.
 CASES = [
     ("attn", "b=4,h=32,hkv=8,s=4096,d=128,causal=1", {}),
     ("attn", "b=2,h=16,s=2048,d=64", {}),
@@ -33,6 +33,7 @@ CASES = [
 
 
 def calls(device: Device, info: DeviceInfo) -> Iterator[tuple[str, Call]]:
+    """Yields each call to time with its label: the built-in kernels, then mixes of Triton kernels and torch ops."""
     for kernel, text, knobs in CASES:
         template = TEMPLATES[kernel]
         shape = shapes.parse(template, text)
@@ -54,7 +55,7 @@ def main() -> None:
     print(f"{info.hardware.name}\n{'profiler':>10} {'events':>10} {'differ':>7} {'records':>8} {'overlap':>8}  call")
     for label, call in calls(device, info):
         call()
-        # The schedule is the re-benchmark's, with the two timers as its rivals.
+        # Interleave the two timers as the re-benchmark interleaves two configs.
         timers = {functools.partial(call): each for each in (device, by_events)}
         rounds = timing.time_interleaved(
             lambda call, count, timers=timers: timers[call].time(call, count, lambda: None),

@@ -1,16 +1,18 @@
-"""Errors that reach the user as one line: the cause, then the mend."""
+"""The errors that a user sees. Each message is one line that gives the cause, and then the fix."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class TunerError(Exception):
-    """The job failed."""
+    """The work could not be done. The command exits with `exit_status`."""
 
     exit_status = 1
 
 
 class BadInput(TunerError):
+    """An option, a shape, a file or a template is wrong, and the user can fix it."""
+
     exit_status = 2
 
 
@@ -23,6 +25,7 @@ class TimerError(TunerError):
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> BadInput:
+    """Returns the error for a name that is not among `known`. It suggests the closest one, and lists them all."""
     names = {option.lower(): option for option in known}
     close = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     guess = f"did you mean {names[close[0]]}? " if close else ""
@@ -30,11 +33,12 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> BadInput:
 
 
 def describe_error(error: BaseException) -> str:
+    """Returns "Type: message" for an exception."""
     return f"{type(error).__name__}: {error}".strip().removesuffix(":")
 
 
 def describe_with_causes(error: BaseException, limit: int = 2000) -> str:
-    """For a trial's record. Triton wraps the error of a nested function in one for each caller."""
+    """Describes an error and its chain of causes, since Triton wraps a nested function's error once per caller."""
     message, cause = describe_error(error), error.__cause__
     while cause and describe_error(cause) not in message:
         message, cause = f"{message}\n{describe_error(cause)}", cause.__cause__

@@ -151,10 +151,10 @@ def test_intels_errors_are_sorted(card):
     [("", 0, "128"), *((f" -cl-intel-{n}-GRF-per-thread", n % 512, str(n)) for n in (128, 256, 512))],
 )
 def test_spills_are_bytes_and_the_loaded_grf_size_is_pinned(flags, n_regs, mode):
-    facts = Xpu(0).kernel_metadata(
+    metadata = Xpu(0).kernel_metadata(
         SimpleNamespace(n_regs=n_regs, n_spills=1472, metadata=SimpleNamespace(build_flags=flags))
     )
-    assert facts == {"regs": int(mode), "spills": 1472, "options": {"grf_mode": mode}}
+    assert metadata == {"regs": int(mode), "spills": 1472, "options": {"grf_mode": mode}}
 
 
 @pytest.mark.parametrize(

@@ -69,14 +69,14 @@ def compile_default():
 @pytest.mark.parametrize(("name", "example"), SHAPES)
 def test_every_template_builds_natively_in_both_grf_modes_and_uses_dpas(compile_default, name, example, target):
     found = compile_default(name, example, target, "grf_mode", ["128", "256"])
-    assert [(facts["regs"], facts["matrix_unit"]) for facts in found] == [(128, True), (256, True)]
+    assert [(metadata["regs"], metadata["matrix_unit"]) for metadata in found] == [(128, True), (256, True)]
 
 
 @pytest.mark.parametrize(("target", "more"), [("cuda:90", ["tma"]), ("hip:gfx942", [])])
 @pytest.mark.parametrize(("name", "example"), SHAPES[:-1])
 def test_every_template_builds_for_other_vendors_in_every_load_style(compile_default, name, example, target, more):
     found = compile_default(name, example, target, "LOADS", ["pointers", "descriptors", *more])
-    assert all(facts["matrix_unit"] and facts["regs"] and facts["block_loads"] is None for facts in found)
+    assert all(metadata["matrix_unit"] and metadata["regs"] and metadata["block_loads"] is None for metadata in found)
 
 
 @needs_intel
@@ -113,10 +113,10 @@ def test_stored_rows_are_served_unless_they_lack_a_figure():
     again = functools.partial(screen, DOUBLE, "n=1024", "xpu:pvc", BLOCK=64, num_warps=2)
     (row,) = again()
     released = {"shared": 1, "regs": 2, "spills": 3, "matrix_unit": False}
-    for facts, expected in ((released | {"block_loads": True},) * 2, (released, {})):
+    for metadata, expected in ((released | {"block_loads": True},) * 2, (released, {})):
         with Store("tuner.db") as store:
             ((screening, _),) = store.screenings()
-            store.record_screened(screening, Screened(row["config"], facts, ""))
+            store.record_screened(screening, Screened(row["config"], metadata, ""))
         assert again() == [row | expected]
 
 
@@ -141,8 +141,8 @@ def test_the_offline_compiler_is_kept_after_an_error_and_replaced_after_a_crash(
 
 
 def test_the_dashboard_counts_block_loads_only_where_they_were_checked():
-    facts = [{}, {"block_loads": None}, {"block_loads": True}, {"block_loads": False}]
-    rows = [Screened({"B": 1}, {"shared": 0, "spills": 0} | each, "") for each in facts]
+    metadata = [{}, {"block_loads": None}, {"block_loads": True}, {"block_loads": False}]
+    rows = [Screened({"B": 1}, {"shared": 0, "spills": 0} | each, "") for each in metadata]
     assert of_screening(Screening("gemm", "abc", "xpu:pvc", "ocloc", {}), rows)["block_loads"] == [True, False]
 
 

@@ -191,10 +191,10 @@ def test_a_job_outlives_its_server_and_is_run_by_one_at_a_time(tmp_path):
         client = subprocess.Popen([sys.executable, "-m", "tuner", *search], stdout=subprocess.PIPE)
         stack.callback(client.kill)
         wait_until(lambda: len(first.launched()) == 4)
-        with Server(tmp_path) as rival:
+        with Server(tmp_path) as other:
             time.sleep(LEASE_S + 1)
-            assert len(processes_with(rival.marker)) == IDLE_PROCESSES
-        assert rival.process.returncode == 0
+            assert len(processes_with(other.marker)) == IDLE_PROCESSES
+        assert other.process.returncode == 0
         with Store(str(first.db)) as store:
             before = store.studies()[0].trials
         assert len(before) == 3
