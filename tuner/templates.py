@@ -20,6 +20,7 @@ from typing import Any, TypeAlias
 
 import cloudpickle
 import triton
+import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import ConstexprFunction
 
@@ -151,22 +152,33 @@ class _TemplatePickler(cloudpickle.Pickler):
         if _importable(module := function.__module__) and vars(sys.modules[module]).get(function.__name__) is jit:
             return _import_name, (module, function.__name__)
         self._add_source(function)
-        # Triton compiles from the source, whose annotations and decorators may name globals that the bytecode does not.
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-        names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} & function.__globals__.keys()
-        modules = {name: each for name in names if isinstance(each := function.__globals__[name], types.ModuleType)}
-        modules = {name: each for name, each in modules.items() if _importable(each.__name__)}
+        extra = _globals_in_source(function)
         if isinstance(jit, ConstexprFunction):
-            return _decorate, (triton.constexpr_function, function, modules, {})
+            return _decorate, (triton.constexpr_function, function, extra, {})
         if isinstance(jit, InterpretedFunction):
-            return _decorate, (triton.jit, function, modules, jit.kwargs)
+            return _decorate, (triton.jit, function, extra, jit.kwargs)
         options = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
         kwargs = {name: getattr(jit, name) for name in (*options, "launch_metadata")} | {"repr": jit._repr}
-        return _decorate, (triton.jit, function, modules, kwargs)
+        return _decorate, (triton.jit, function, extra, kwargs)
 
     def _add_source(self, function: types.FunctionType) -> None:
         if lines := linecache.getlines(function.__code__.co_filename, function.__globals__):
             self.sources[function.__code__.co_filename] = lines
+
+
+def _globals_in_source(function: types.FunctionType) -> dict[str, Any]:
+    """Return the modules and types that a function's source names.
+
+    Triton compiles from the source, whose annotations may name globals that the bytecode, and so cloudpickle, does not.
+    """
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    return {
+        name: value
+        for name, value in function.__globals__.items()
+        if name in names
+        and (_importable(value.__name__) if isinstance(value, types.ModuleType) else isinstance(value, type | tl.dtype))
+    }
 
 
 def _importable(module: str | None) -> bool:
@@ -179,6 +191,6 @@ def _import_name(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def _decorate(decorator: Any, function: types.FunctionType, modules: dict[str, Any], kwargs: dict[str, Any]) -> Any:
-    function.__globals__.update(modules)
+def _decorate(decorator: Any, function: types.FunctionType, extra: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    function.__globals__.update(extra)
     return decorator(function, **kwargs)

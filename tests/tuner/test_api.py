@@ -23,7 +23,7 @@ from tuner_kernels.version import template_version
 KERNEL = """
 import dataclasses, torch, triton
 import triton.language as tl
-from triton.language import core as annotations
+from triton.language import constexpr
 from tuner_kernels import Template
 
 FACTOR = tl.constexpr(3)
@@ -36,11 +36,11 @@ class Size:
 
 @triton.jit
 def scaled(x):
-    return FACTOR * x
+    return x * FACTOR
 
 @triton.heuristics({"EVEN": lambda args: args["n"] % args["BLOCK"] == 0})
 @triton.jit(do_not_specialize=["n"])
-def kernel(x, out, n, BLOCK: annotations.constexpr, EVEN: tl.constexpr):
+def kernel(x, out, n, BLOCK: constexpr, EVEN: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + i, scaled(tl.load(x + i, i < n)), i < n)
 
