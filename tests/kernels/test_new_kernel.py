@@ -34,8 +34,8 @@ def tuner(run, command):
 
 
 def test_it_is_searched_on_the_interpreter(run):
-    (result,) = tuner(run, "search --kernel silu --shape n=3000 --device cpu")
-    assert result["counts"]["ok"] > 1
+    (result,) = tuner(run, "search --kernel silu --shape n=3000 --device cpu")["results"]
+    assert result["trials"] == {"ok": 6, "wrong": 0, "invalid": 0, "crash": 0, "timeout": 0}
     assert result["best"]["config"].keys() == {"BLOCK", "num_warps"}
 
 
