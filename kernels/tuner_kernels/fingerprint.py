@@ -70,9 +70,9 @@ class _SourceWalker:
             return
         written = {name: member for name, member in sorted(vars(kind).items()) if _is_handwritten(name, member)}
         methods = {name for name, member in written.items() if _is_method(member) and name not in _CONSTRUCTORS}
-        # Operators are called without being named, and getattr can name anything.
+        # Operators and a torch module's `forward` are called without being named, and getattr can name anything.
         used = {name for name in written if name in self._attributes or "getattr" in self._attributes}
-        used |= {name for name in methods if name.startswith("__") and name.endswith("__")}
+        used |= {name for name in methods if name == "forward" or (name.startswith("__") and name.endswith("__"))}
         if used & methods:
             for name in sorted(used - _CONSTRUCTORS):
                 if (kind, name) not in self._members:
@@ -181,7 +181,8 @@ def _is_method(member: Any) -> bool:
 def _is_handwritten(name: str, member: Any) -> bool:
     """Return whether a class's author wrote this member. Those that Python or a decorator adds vary by version."""
     if isinstance(function := inspect.unwrap(member), types.FunctionType):
-        generated = function.__code__.co_filename.startswith("<")
+        # A notebook's cell has a name in angle brackets too, but it has source.
+        generated = function.__code__.co_filename.startswith("<") and _definition(function.__code__) is None
         return not generated and function.__globals__.get("__name__") not in _LIBRARIES
     return not name.startswith("__") and name not in ("_abc_impl", "_is_protocol", "_is_runtime_protocol")
 

@@ -28,6 +28,12 @@ class BuiltinTemplate(Template):
     revisions: Mapping[str, int] = field(default_factory=dict)
     # Raise it when `inputs` or `reference` compute something else. Stored configs are then measured again.
     check_version: int = 1
+    # The name that it was first given, which a renamed copy keeps.
+    original_name: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "original_name", self.original_name or self.name)
 
 
 def template_version(template: Template, backend: str) -> str:
@@ -36,8 +42,8 @@ def template_version(template: Template, backend: str) -> str:
         return fingerprint(template)
     if revision := template.revisions.get(backend):
         return f"{template.version}.{revision}"
-    if template.version == 1 and template.name in _VERSION_1:
-        on_gpu, interpreted, _ = _VERSION_1[template.name]
+    if template.version == 1 and template.original_name in _VERSION_1:
+        on_gpu, interpreted, _ = _VERSION_1[template.original_name]
         return interpreted if backend == "cpu" else on_gpu
     return str(template.version)
 
@@ -47,8 +53,8 @@ def check_version(template: Template) -> str:
     unchanged = _is_builtin(template.inputs) and _is_builtin(template.reference) and template.tolerance is None
     if not (isinstance(template, BuiltinTemplate) and unchanged):
         return digest((template.inputs, template.reference, template.tolerance))
-    if template.check_version == 1 and template.name in _VERSION_1:
-        return _VERSION_1[template.name][2]
+    if template.check_version == 1 and template.original_name in _VERSION_1:
+        return _VERSION_1[template.original_name][2]
     return str(template.check_version)
 
 

@@ -14,8 +14,8 @@ from unittest import mock
 
 RECORD = Path(__file__).with_suffix(".json")
 
-# Shapes and knobs that together reach every branch of the kernels. A kernel that is not listed is recorded with its
-# example shape and its default config.
+# Shapes and knobs that reach the branches that a search measures. Options that only the ops pass, such as left padding,
+# are in no stored result. A kernel that is not listed is recorded with its example shape and its default config.
 ATTENTION = {"BLOCK_M": 64, "BLOCK_N": 32, "num_warps": 4, "num_stages": 2, "PEEL": 1}
 GEMM = {"BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": 2, "GROUP_M": 8}
 GEMM |= {"PERSISTENT": 0, "SUBTILE": 1, "SPLIT_K": 1}
@@ -40,6 +40,7 @@ CASES = {
         ("256x256x512,act=swiglu,dtype=int8,scales=tensor,layout=nn", GEMM | {"SPLIT_K": 2}),
         ("256x256x512,act=relu,dtype=fp8,scales=row", GEMM),
         ("256x256x512,b=2,act=gelu,pre=exp,dtype=tf32,layout=tn", GEMM),
+        ("2147483647x16x16", GEMM),
     ],
 }
 STYLES = {"cuda": ["pointers", "tma"], "hip": ["pointers", "descriptors"], "xpu": ["pointers", "descriptors"]}

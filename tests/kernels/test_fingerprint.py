@@ -1,3 +1,4 @@
+import linecache
 import sys
 
 import pytest
@@ -164,11 +165,16 @@ class Maker:
     def make(self):
         return torch.ones(26)
 
+class Layer(torch.nn.Module):
+    def forward(self):
+        return 27
+
 def template(inputs, launch):
     return Template(name="t", shape={}, space={}, default={}, inputs=inputs, launch=launch, reference=print)
 
 methods = template(lambda shape, device: (Cache(),), lambda config, cache: cache.capacity * cache.stride())
 by_name = template(lambda shape, device: (Cache(),), lambda config, cache: getattr(cache, config["NAME"]))
+module = template(lambda shape, device: (Layer(),), lambda config, layer: layer())
 none = template(lambda shape, device: (Plain(Maker().make()),), lambda config, plain: plain.x)
 """
 
@@ -185,12 +191,19 @@ def given(path, name, old="", new=""):
         *(("methods", old, True) for old in ("21", "22", "23", "* len")),
         *(("methods", old, False) for old in ("24", "25", "26")),
         ("by_name", "25", True),
+        ("module", "27", True),
     ],
 )
 def test_follows_the_methods_that_launch_uses_of_its_arguments(tmp_path, name, old, changes):
     before = fingerprint(given(tmp_path / "a.py", name))
     after = fingerprint(given(tmp_path / "b.py", name, old, "+ len" if "len" in old else "99"))
     assert (after != before) == changes
+
+
+def test_a_notebook_cell_has_the_version_of_a_file_with_its_text(tmp_path, monkeypatch):
+    monkeypatch.setitem(linecache.cache, "<cell>", (len(GIVEN), None, GIVEN.splitlines(True), "<cell>"))
+    exec(compile(GIVEN, "<cell>", "exec"), cell := {"__name__": "__main__"})
+    assert fingerprint(cell["methods"]) == fingerprint(given(tmp_path / "a.py", "methods"))
 
 
 def test_arguments_without_methods_add_nothing(tmp_path):

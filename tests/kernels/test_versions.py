@@ -69,6 +69,14 @@ def test_a_revision_changes_one_backends_version():
     assert [template_version(revised, backend) for backend in ("xpu", "cuda", "cpu")] == ["7.2", "7", "7"]
 
 
+def test_a_renamed_copy_of_a_built_in_keeps_its_versions():
+    copy = dataclasses.replace(GEMM, name="mine", space={"BLOCK_M": [64]})
+    assert (template_version(copy, "cuda"), check_version(copy)) == (
+        template_version(GEMM, "cuda"),
+        check_version(GEMM),
+    )
+
+
 def test_a_copy_of_a_built_in_with_a_users_function_is_hashed():
     own = dataclasses.replace(GEMM, name="own", launch=lambda config, a, b, fusion: a @ b)
     assert template_version(own, "cuda") == fingerprint(own)
