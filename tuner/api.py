@@ -92,6 +92,9 @@ def search(
     Returns:
         One result for each shape and model of device. Its `best` is None if no config was correct.
     """
+    if not isinstance(set, Mapping | None):
+        raise BadInput(f'set is {set!r}: give a dict, such as {{"BLOCK_M": [64, 128]}}')
+    _check_progress(progress)
     options = SearchOptions(
         trials=trials,
         time_s=None if time is None else parse_duration(time),
@@ -110,7 +113,7 @@ def search(
     from tuner.search import scheduler
     from tuner.workloads import sources
 
-    executor = scheduler.choose_executor(device, ray, timer)
+    executor = scheduler.choose_executor(str(device), ray, timer)
     entries = sources.gather(sources.Sources.of(kernel, _as_list(shapes), model, tp, counts, context))
     with _database(db) as location:
         return scheduler.run_search(entries, options, executor, location, progress)
@@ -144,6 +147,7 @@ def export(
     if (out := Path(out)).suffix.lower() not in SUFFIXES:
         raise BadInput(f"{out} must end in {' or '.join(SUFFIXES)}")
     check_count("max_configs", max_configs)
+    _check_progress(progress)
     with _database(db) as location:
         name, own = results.stored_name(location, _name_of(kernel)), {}
         if name and kernel and (not isinstance(kernel, str) or ":" in kernel):
@@ -153,8 +157,8 @@ def export(
             location,
             kernel=name,
             templates=own,
-            device=device,
-            must_check=device.lower() != "auto",
+            device=str(device),
+            must_check=str(device).lower() != "auto",
             max_configs=max_configs,
             allow_interpreter=allow_interpreter,
             progress=progress,
@@ -186,7 +190,8 @@ def verify(
     if not (isinstance(slack, int | float) and slack >= 0):
         raise BadInput(f"slack is {slack!r}: give a percentage, 0 or more")
     check_choice("timer", timer, TIMERS)
-    chosen, specs = backends.choose_device(device, timer), [templates.spec_of(each) for each in _as_list(kernel)]
+    _check_progress(progress)
+    chosen, specs = backends.choose_device(str(device), timer), [templates.spec_of(each) for each in _as_list(kernel)]
     with _database(db) as location:
         return verify_table(Path(table), VerifyOptions(location, specs, slack / 100, retune), chosen, progress)
 
@@ -227,6 +232,11 @@ def _database(db: PathLike | None) -> Iterator[str]:
         yield os.environ.get("TUNER_DB") or "tuner.db" if db is None else os.fspath(db)
     except StoreError as error:
         raise BadInput(str(error)) from error
+
+
+def _check_progress(progress: object) -> None:
+    if not callable(progress):
+        raise BadInput(f"progress is {progress!r}: give a function of a label, or leave it out")
 
 
 def _name_of(kernel: "Kernel | None") -> str | None:

@@ -151,7 +151,7 @@ def stored_name(db: str, kernel: str | None) -> str | None:
     name = kernel.rpartition(":")[2].lower()
     if found := kernel if kernel in known else next((each for each in known if each.lower() == name), None):
         return found
-    raise unknown_name(f"kernel in {redact_url(db)}", kernel, known)
+    raise BadInput(f"{redact_url(db)}: {unknown_name('kernel', kernel, known)}")
 
 
 def read_studies(db: str, kernel: str | None) -> list[Study]:

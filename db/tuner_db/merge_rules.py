@@ -66,7 +66,7 @@ def _run_metadata(row: Row) -> Row:
 
 
 def _neighbor_checks(a: Row, b: Row) -> Row:
-    """Combines two checks of a config on neighboring shapes. The stricter one holds, whichever trial is kept."""
+    """Combines two checks of a config on nearby shapes. The stricter one holds, whichever trial is kept."""
     merged: Row = {}
     if nears := [metadata["near"] for metadata in (a, b) if metadata.get("near") is not None]:
         merged["near"] = nears[0] if nears[0] == nears[-1] else sorted(set(nears[0]) & set(nears[-1]))

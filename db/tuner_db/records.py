@@ -63,7 +63,7 @@ class KernelMetadata(TypedDict, total=False):
 
     # From export, which checks a winning config on the shapes around its own.
     near: list[str] | None  # the size keys along which nearest-shape fallback may use this config
-    near_fault: str  # how it failed on a neighboring shape, or "" if it passed
+    near_fault: str  # how it failed on a nearby shape, or "" if it passed
 
 
 @dataclass(frozen=True)

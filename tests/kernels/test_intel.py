@@ -118,9 +118,18 @@ def test_a_paged_cache_is_read_through_descriptors(device, name, text, page):
             )
         pages[cdiv(length, page) :] = 2**30
     config = template.default_for(shape, hardware_of(device)) | {"LOADS": "descriptors", "BLOCK_N": 16}
+    config["num_stages"] = 1
     assert launches(template, config, inputs)[0]["LOADS"] == "descriptors"
     with nan_filled_allocations():
         assert_matches(template.launch(config, *inputs), template.reference(*wide(*inputs)))
+
+
+@pytest.mark.parametrize(("capability", "loads"), [(0, "descriptors"), (90, "pointers")])
+def test_a_pipelined_loop_over_pages_uses_pointers_on_nvidia(monkeypatch, capability, loads):
+    monkeypatch.setattr("tuner_kernels.backends.nvidia.target_capability", lambda: capability)
+    template, shape = parsed("attn-decode", "h=2,sk=192,d=64,page=48")
+    config = template.default_for(shape, PVC) | {"num_stages": 2}
+    assert launches(template, config, meta_inputs(template.inputs, shape))[0]["LOADS"] == loads
 
 
 def test_key_tiles_that_could_span_two_pages_use_pointers():

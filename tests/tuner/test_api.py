@@ -12,6 +12,7 @@ from pathlib import Path
 
 import optuna
 import pytest
+import torch
 
 from tests.support import DOUBLE, ROOT, python, store_winner, tuner_json
 from tests.tuner.test_loop import LARGE, SMALL, ScriptedBenchmarker, bowl, configs, search  # noqa: F401
@@ -197,6 +198,10 @@ def test_export_and_report_return_what_they_wrote(tmp_path):
         (api.search, {"kernel": "gemm", "shapes": "8x8x8", "set": {"BLOCK_M": []}}, "BLOCK_M"),
         (api.search, {"model": "config.json", "tp": 0}, "tp is 0"),
         (api.search, {"model": "config.json", "tokens": [0]}, "tokens is 0"),
+        (api.search, {"kernel": "gemm", "shapes": "missing.csv", "device": torch.device("cpu")}, "missing.csv.*[Nn]o "),
+        (api.search, {"device": 0}, "unknown device"),
+        (api.search, {"set": "BLOCK_M=64"}, "give a dict"),
+        (api.search, {"progress": True}, "give a function"),
         (api.best, {}, "tuner.db"),
         (api.export, {"out": "t.txt"}, "must end in .py or .json"),
         (api.export, {"out": "t.py", "max_configs": 0}, "max_configs is 0"),

@@ -115,7 +115,7 @@ class RaySession:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Free the device, so that Ray can restart there an actor that lost its node."""
+        """Close and kill the actor. That frees its device for an actor that Ray restarts after losing a node."""
         with self._closing:
             if not self._closed:
                 self._closed = True

@@ -74,7 +74,7 @@ def db_group() -> None:
 @click.option("--device", metavar="MODEL", help="Only this device model, as `tuner best` names it.")
 @options.db
 def dump(out: Path, kernel: str | None, device: str | None, db: str) -> None:
-    """Write one kernel's current trials on one device as a recording for `tuner replay`."""
+    """Write one kernel's current trials on one device as a landscape file for `tuner replay`."""
     studies = results.studies_of_one_setup(results.read_studies(db, kernel), device)
     write_atomically(out, landscape.render(studies))
     click.echo(f"Wrote {sum(len(study.trials) for study in studies)} trial(s) of {len(studies)} shape(s) to {out}")

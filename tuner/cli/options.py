@@ -91,7 +91,11 @@ def sources(command: Any) -> Any:
     """Adds the options that say where shapes come from. They are the fields of `workloads.sources.Sources`."""
     size, path = click.IntRange(min=1), click.Path(path_type=Path, readable=False)
     each = (
-        click.option("--kernel", metavar="NAME|FILE.py:NAME", help="A template [default: all that the shapes name]."),
+        click.option(
+            "--kernel",
+            metavar="NAME|FILE.py:NAME",
+            help="A built-in or your own template [default: those named by --shapes or --model].",
+        ),
         click.option("--shape", "texts", multiple=True, help="name=value pairs, or sizes as 64x64x64. Repeatable."),
         click.option("--shapes", "files", multiple=True, type=path, metavar="FILE", help="CSV or JSON. Repeatable."),
         click.option("--model", metavar="config.json|FOLDER|HUB_ID", help="A Hugging Face model's shapes."),

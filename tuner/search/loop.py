@@ -21,8 +21,8 @@ from tuner_kernels.template import Config
 # One precompiled config is timed while the next waits. More would be chosen before their results are known.
 _MAX_PRECOMPILED_IN_FLIGHT = 2
 _INITIAL_PROPOSALS = 12
-# An XPU timer that saw no Triton kernel stored this against correct configs, and such databases still exist.
-_OLD_XPU_TIMER_ERROR = "RuntimeError: the device keeps giving times that are missing or not positive"
+# Earlier releases could store this timer error as a config's failure, so such trials are measured again.
+_OLD_TIMER_ERROR = "RuntimeError: the device keeps giving times that are missing or not positive"
 
 
 def search_shape(
@@ -176,7 +176,7 @@ def _seed_configs(space: SearchSpace, winners: Sequence[Config]) -> list[Config]
 
 
 def _needs_retry(outcome: Outcome, budget: Budget) -> bool:
-    if outcome.message == _OLD_XPU_TIMER_ERROR:
+    if outcome.message == _OLD_TIMER_ERROR:
         return True
     if outcome.status == "timeout" and (outcome.timeout_s or 0) < budget.timeout_s:
         return True

@@ -1,7 +1,7 @@
 """Spreads a search's shapes over its devices.
 
-Kernels are searched one after another. Each device takes a shape from its model's queue, tunes it, and re-benchmarks
-the top configs. Devices of one model share a queue, and every model searches every shape.
+Kernels are searched one after another. Each device takes a shape from a queue, tunes it, and re-benchmarks
+the top configs. GPUs of the same model share a queue, so each shape is searched once for each GPU model.
 """
 
 import dataclasses
@@ -226,7 +226,7 @@ def _warn_of_stale_results(earlier: list[Study], setup: Setup) -> None:
     if outdated := [s for s in earlier if not s.stale and s.setup.device == setup.device and s.setup != setup]:
         log.warning(
             "Changed since the last search: %s. The results for %d stored shape(s) are now stale, and will not be "
-            "exported: search each again to verify it.",
+            "exported: search each again to update it.",
             _describe_changes(outdated[0].setup, setup),
             len(outdated),
         )

@@ -57,7 +57,7 @@ def warn_of_missing_rows(studies: list[Study], selected: list[Selection], allow_
             continue
         mentioned.add((study.setup.device, study.title))
         if study.stale:
-            why = "it is stale; search it again to verify it"
+            why = "it is stale; search it again to update it"
         elif study.setup.interpreted and not allow_interpreter:
             why = "it was timed in the interpreter"
         else:

@@ -50,7 +50,7 @@ class Sources:
         """Build the sources from the arguments of `api.search`, whose `shapes` may mix shapes and files."""
         texts, files = [], []
         for each in given:
-            if isinstance(each, os.PathLike) or (isinstance(each, str) and "=" not in each and os.path.isfile(each)):
+            if isinstance(each, os.PathLike) or (isinstance(each, str) and _is_path(each)):
                 files.append(Path(each))
             elif isinstance(each, str | Mapping | Entry):
                 texts.append(each)
@@ -90,6 +90,11 @@ def gather(sources: Sources) -> list[Entry]:
     for note in notes:
         log.warning("%s", note)
     return list(entries.values())
+
+
+def _is_path(text: str) -> bool:
+    """Return whether a text names a file and not a shape. Sizes such as 64x64x64 hold no dot or slash."""
+    return "=" not in text and ("." in text or os.sep in text or os.path.isfile(text))
 
 
 def _check_options(sources: Sources) -> None:

@@ -299,9 +299,14 @@ def _make_scale_positive(q: Tensor, options: ScoreOptions) -> tuple[Tensor, Scor
 
 
 def _cache_load_style(config: Config, cache: KVCache, leftpad: Tensor | None = None) -> str:
-    """Return the config's load style, or pointers for a paged cache where a key tile could span two pages."""
-    within_pages = config["LOADS"] == "descriptors" and cache.page_size % config["BLOCK_N"] == 0 and leftpad is None
-    return config["LOADS"] if within_pages or not cache.page_size else "pointers"
+    """Return the config's load style, or pointers for a paged cache that descriptors cannot read."""
+    if not cache.page_size:
+        return config["LOADS"]
+    # Each key tile gets its own descriptor, so it must lie within one page.
+    if config["LOADS"] != "descriptors" or cache.page_size % config["BLOCK_N"] or leftpad is not None:
+        return "pointers"
+    # For NVIDIA, Triton 3.6 fails to pipeline a loop that makes descriptors.
+    return "pointers" if config["num_stages"] > 1 and nvidia.target_capability() else "descriptors"
 
 
 def _query_row_axis(q: Tensor, packed_heads: int, loads: str) -> int:

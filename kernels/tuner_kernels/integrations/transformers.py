@@ -1,4 +1,4 @@
-"""`register_with_transformers`. Only the two modules that it loads import transformers, which is optional."""
+"""Registers the attention ops with Hugging Face transformers, which is optional and imported only on that call."""
 
 import re
 
