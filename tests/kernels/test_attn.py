@@ -19,6 +19,7 @@ from tuner_kernels.attention import reference
 from tuner_kernels.attention.inputs import ScoreOptions
 from tuner_kernels.attention.shapes import visible_pairs
 from tuner_kernels.attention.templates import attn
+from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.dtypes import DTYPES
 
 
@@ -60,6 +61,19 @@ def test_window_that_misses_whole_key_tiles(device, peel):
     config = {"BLOCK_M": 128, "BLOCK_N": 32, "PEEL": peel}
     out = flash_attn_func(q, k, v, causal=True, window_size=(15, 0), config=config)
     assert_matches(out, reference.dense(*wide(q, k, v), ScoreOptions(0.25, 15, 0))[0])
+
+
+@pytest.mark.parametrize("extra", [4, 8])
+@pytest.mark.parametrize("axis", range(3))
+def test_descriptors_with_one_padded_stride(device, axis, extra):
+    if not hardware_of(device).descriptors:
+        pytest.skip("needs descriptors")
+    # With descriptors, the kernel rounds each stride to 8 elements. A stride that this would change must get pointers.
+    strides = [8192, 256, 80, 1]
+    strides[axis] += extra
+    q, k, v = (torch.randn(2**14, device=device).half().as_strided((2, 20, 2, 72), strides) for _ in range(3))
+    out = flash_attn_func(q, k, v, config={"LOADS": "descriptors", "BLOCK_M": 32, "BLOCK_N": 32})
+    assert_matches(out, reference.dense(*wide(q, k, v), ScoreOptions(72**-0.5))[0])
 
 
 def test_causal_mask_aligns_bottom_right(device):

@@ -18,16 +18,15 @@ enum Operation { READ, READ_TRANSPOSE, READ_TRANSFORM, WRITE, PREFETCH };
 
 // The first restriction of [block] that an access breaks, as an index into RULES in cpu_runtime.py, or -1.
 // `skipped` is how many bytes the compiler has added to the width, to make up for an unaligned base.
-static int broken_rule(ulong base, int skipped, int width, int height, int pitch, int x, int size) {
-    if (base % 64) return 0;
+static int broken_rule(int skipped, int width, int height, int pitch, int x, int size) {
     // Intel's own run-time assertions judge the width before that correction. [triton, main: create2DBlockAsserts]
-    if (width - skipped < 64 || width > LARGEST) return 1;
-    if (width % max(4, size) || skipped % max(4, size)) return 2;
-    if (height < 1 || height > LARGEST) return 3;
+    if (width - skipped < 64 || width > LARGEST) return 0;
+    if (width % max(4, size) || skipped % max(4, size)) return 1;
+    if (height < 1 || height > LARGEST) return 2;
     // The upper limit is in those assertions, and not in [block].
-    if (pitch < width - skipped || pitch > LARGEST) return 4;
-    if (pitch % 16) return 5;
-    if (x * size % 4) return 6;
+    if (pitch < width - skipped || pitch > LARGEST) return 3;
+    if (pitch % 16) return 4;
+    if (x * size % 4) return 5;
     return -1;
 }
 
@@ -36,12 +35,14 @@ NOINLINE void block_io(
     int operation, int size, int rows, int cols, int blocks, int pack,
     ulong base, int width, int height, int pitch, int left, int top, private uchar *data
 ) {
-    // For reads only, 3.3 adds the base's low six bits to the width and to x, and leaves them in the base.
-    // [triton, v3.3.0b1] Later versions clear them too. [triton, main: computeAlignedBasePtrWidthAndOffset]
-    int skipped = operation < WRITE ? base % 64 : 0;
-    int rule = broken_rule(base - skipped, skipped, width, height, pitch, left, size);
+    // The base must be aligned to 64 bytes. [block] For every access, 3.6 clears its low six bits, and adds them to the
+    // width and to x. [triton, v3.6.0: computeAlignedBasePtrWidthAndOffset] 3.3 only adds them, and only for reads,
+    // so the rest is done here. [triton, v3.3.0b1]
+    int skipped = base % 64;
+    if (operation >= WRITE) width += skipped, left += skipped / size;
+    int rule = broken_rule(skipped, width, height, pitch, left, size);
     if (rule >= 0) {
-        vstore8((long8)(1, operation, base % 64, width - skipped, height, pitch, left, size), rule, REPORT);
+        vstore8((long8)(1, operation, skipped, width - skipped, height, pitch, left, size), rule, REPORT);
         return;
     }
     if (operation == PREFETCH) return;

@@ -27,9 +27,8 @@ ENVIRONMENT = {
 
 # In the order of `broken_rule` in builtins.cl.
 RULES = (
-    "the base must be aligned to 64 bytes",
     "the width must be 64 to 2^24 bytes",
-    "the width, and the base of a read, must be multiples of 4 bytes",
+    "the width and the base must be multiples of 4 bytes",
     "the height must be 1 to 2^24 rows",
     "the pitch must be from the width to 2^24 bytes",
     "the pitch must be a multiple of 16 bytes",

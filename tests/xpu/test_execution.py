@@ -65,6 +65,9 @@ CASES = [
     case("gemm", "100x160x40,dtype=fp32", set()),
     case("attn", "h=4,hkv=2,sq=150,sk=210,d=64,causal=1", QKV),
     case("attn", "b=2,h=1,sq=270,sk=77,d=128,dtype=fp16", QKV, default_of="1x32x4096x128,dtype=fp16"),
+    # With d=72, most heads start at an address that is not a multiple of 64 bytes.
+    case("attn", "b=2,h=3,sq=45,sk=77,d=72", QKV | {"write", "prefetch"}),
+    case("attn-decode", "b=2,h=6,hkv=3,sk=80,d=72,fill=0.9,page=16", QKV | {"prefetch"}, SPLITS=1),
     case("attn-varlen", "lengths=150/0/70,h=2,hkv=1,d=64,mask=causal", QKV),
     case("attn-varlen", "lengths=290/70,h=1,d=64,mask=tags-upper,groups=2", QKV),
     case("attn-varlen", "lengths=150/70,h=2,hkv=1,d=64,mask=causal,page=64", QKV),
@@ -108,30 +111,28 @@ def test_a_wrong_kernel_fails_the_check(run, changes, words):
     assert words in run(matmul_fault, changes)[0]
 
 
-def access(a_offset, c_offset, changes):
-    a, c = (torch.zeros(64 * 64, dtype=torch.bfloat16)[at:][:2048].view(32, 64) for at in (a_offset, c_offset))
+def access(c_offset, changes):
+    a, c = (torch.zeros(64 * 64, dtype=torch.bfloat16)[at:][:2048].view(32, 64) for at in (0, c_offset))
     # With one stage nothing is prefetched, and it is the reads that are judged.
     matmul(a, a, c, **{"num_stages": 1} | changes)
 
 
 @pytest.mark.parametrize(
-    ("a_offset", "c_offset", "changes", "message"),
+    ("c_offset", "changes", "message"),
     [
-        (0, 8, {}, "aligned to 64 bytes.* write has base % 64 = 16"),
-        (8, 0, {"num_stages": 2}, "aligned to 64 bytes.* prefetch has base % 64 = 16"),
-        (1, 0, {}, "multiples of 4 bytes.* read.* base % 64 = 2"),
-        (0, 0, {"k": 30}, "width must be 64 to.* width = 60"),
-        (0, 0, {"k": 2**23 + 2, "first": 2**23}, "width must be 64 to.* width = 16777220"),
-        (0, 0, {"n": 33}, "multiples of 4 bytes.* write.* width = 66"),
-        (0, 0, {"m": 0}, "height must be.* height = 0"),
-        (0, 0, {"m": 2**24 + 1}, "height must be.* height = 16777217"),
-        (0, 0, {"lda": 56}, "pitch must be from.* pitch = 112"),
-        (0, 0, {"lda": 2**23 + 8}, "pitch must be from.* pitch = 16777232"),
-        (0, 0, {"ldc": 36}, "pitch must be a multiple of 16.* pitch = 72"),
-        (0, 0, {"first": 1}, "x must be a multiple of 4 bytes.* read has"),
+        (1, {}, "multiples of 4 bytes.* write has base % 64 = 2"),
+        (0, {"k": 30}, "width must be 64 to.* width = 60"),
+        (0, {"k": 2**23 + 2, "first": 2**23}, "width must be 64 to.* width = 16777220"),
+        (0, {"n": 33}, "multiples of 4 bytes.* write.* width = 66"),
+        (0, {"m": 0}, "height must be.* height = 0"),
+        (0, {"m": 2**24 + 1}, "height must be.* height = 16777217"),
+        (0, {"lda": 56}, "pitch must be from.* pitch = 112"),
+        (0, {"lda": 2**23 + 8}, "pitch must be from.* pitch = 16777232"),
+        (0, {"ldc": 36}, "pitch must be a multiple of 16.* pitch = 72"),
+        (0, {"first": 1}, "x must be a multiple of 4 bytes.* read has"),
     ],
 )
-def test_each_rule_of_block_io_is_enforced(run, a_offset, c_offset, changes, message):
-    run(access, 0, 0, {})
+def test_each_rule_of_block_io_is_enforced(run, c_offset, changes, message):
+    run(access, 0, {})
     with pytest.raises(TunerError, match=message):
-        run(access, a_offset, c_offset, changes)
+        run(access, c_offset, changes)

@@ -235,7 +235,11 @@ def _intel_prefill_picks(shape: Shape, hardware: Hardware) -> list[Config]:
 def _intel_decode_picks(shape: Shape, hardware: Hardware) -> list[Config]:
     """Return configs of one or two warps, as Inductor uses for decoding."""
     m = 8 if shape["sq"] * shape["h"] <= 8 * shape["hkv"] else 16
-    picks = [_config(m=m, n=n, stages=stages, warps=m // 8) for stages in (2, 1) for n in (64, 32, 16)]
+    widths = (64, 32, 16)
+    if shape["sq"] > 1 and shape["h"] > shape["hkv"]:
+        # Several tokens of grouped heads are gathered with pointers. That takes registers, so wide key tiles spill.
+        widths = (16, 32, 64) if shape["d"] > 64 else (32, 16, 64)
+    picks = [_config(m=m, n=n, stages=stages, warps=m // 8) for stages in (2, 1) for n in widths]
     picks += [_config(m=m, n=16, stages=2, warps=m // 4)]
     picks += [
         _config(m=m, n=n, stages=stages, warps=warps)

@@ -20,14 +20,24 @@ import triton.language as tl
 
 
 @triton.jit
-def _make_descriptor(base, rows, cols, pitch, R: tl.constexpr, C: tl.constexpr):
-    """Make a 2D descriptor. The host has checked that `cols` and `pitch` are multiples of 16 bytes."""
+def _mark_aligned(count, X):
+    """Return a count of X's elements, which `load_style` has checked is a multiple of 16 bytes."""
     # The rounding changes no value. It proves the alignment to Intel's compiler, which otherwise uses no block loads,
     # and Triton itself marks only multiples of 16 elements.
-    UNIT: tl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
-    return tl.make_tensor_descriptor(
-        base, [tl.maximum(rows, 1), cols // UNIT * UNIT], [pitch // UNIT * UNIT, 1], [R, C]
-    )
+    UNIT: tl.constexpr = 128 // X.dtype.element_ty.primitive_bitwidth
+    return count // UNIT * UNIT
+
+
+@triton.jit
+def _mark_strides_aligned(strides, X):
+    """Mark all three strides, since a descriptor's base must be provably aligned as well as its pitch."""
+    return _mark_aligned(strides[0], X), _mark_aligned(strides[1], X), _mark_aligned(strides[2], X)
+
+
+@triton.jit
+def _make_descriptor(base, rows, cols, pitch, R: tl.constexpr, C: tl.constexpr):
+    """Make a 2D descriptor. `base` and `pitch` must come from strides that are marked as aligned."""
+    return tl.make_tensor_descriptor(base, [tl.maximum(rows, 1), _mark_aligned(cols, base)], [pitch, 1], [R, C])
 
 
 @triton.jit
@@ -36,6 +46,8 @@ def matrix_view(X, strides, b, h, first, rows, cols, R: tl.constexpr, C: tl.cons
     if LOADS == "tma":
         view = (X, b, h, first)
     else:
+        if LOADS == "descriptors":
+            strides = _mark_strides_aligned(strides, X)
         base = X + tl.cast(b, tl.int64) * strides[0] + tl.cast(h, tl.int64) * strides[1]
         base += tl.cast(first, tl.int64) * strides[2]
         if LOADS == "descriptors":
@@ -51,6 +63,8 @@ def cache_view(X, strides, Pages, b, h, first, rows, cols, R: tl.constexpr, C: t
 
     A paged X is [page, head, slot, column], and Pages points at this sequence's page numbers.
     """
+    if LOADS == "paged_descriptors":
+        strides = _mark_strides_aligned(strides, X)
     if LOADS == "paged" or LOADS == "paged_descriptors":
         view = (X + tl.cast(h, tl.int64) * strides[1], strides[2], rows, cols, Pages, strides[0], first, PAGE)
     else:

@@ -21,9 +21,10 @@ _MAKE = re.compile(
 _ADVANCE = re.compile(r"(%\w+) = tt\.advance (%\w+), \[(.*?)\] : <tensor<\w+>>")
 _LOAD = re.compile(r"(%\w+) = tt\.load (%\w+) (\{boundaryCheck = array<i32: 0, 1>.*?\}) :")
 _TRANSPOSE = re.compile(r"tt\.trans (%\w+) \{order = array<i32: 1, 0>\} : tensor<\w+> -> (tensor<\w+>)")
-_ARGUMENT = re.compile(r"(%\w+): i\d+ \{tt\.divisibility = (\d+)")
+_ARGUMENT = re.compile(r"(%\w+): (?:i\d+|!tt\.ptr<\w+>) \{tt\.divisibility = (\d+)")
 _CONSTANT = re.compile(r"= arith\.constant (-?\d+) : i\d+")
 _ARITHMETIC = re.compile(r"= arith\.(muli|addi|extsi) (%\w+)(?:, (%\w+))?")
+_ADD_POINTER = re.compile(r"= tt\.addptr (%\w+), (%\w+) : !tt\.ptr<[a-z]+(\d+)")
 _PER_AXIS = "shape", "strides", "offsets", "order"
 _ONE = re.compile(r"%c1_i64\w*")
 _ZERO = re.compile(r"(%c0_i32\w*(, )?)+")
@@ -135,7 +136,7 @@ def _mark_block_loads(ttir: str) -> str:
     """Decides which loads are aligned for 2D block loads by the rule of Intel's Triton 3.6, the oldest that we support.
 
     Unlike 3.3, it follows products and sums to prove the pitch a multiple of 16 bytes, and it also wants proof that
-    the width is a multiple of 4. See `isDivisible` and MaterializeBlockPointer.cpp there.
+    the base and the width are multiples of 4 bytes. See `isDivisible` and MaterializeBlockPointer.cpp there.
     """
     lines, layouts = ttir.splitlines(), dict[str, str]()
     divisors = {name: int(divisor) for name, divisor in _ARGUMENT.findall(ttir)}
@@ -151,7 +152,7 @@ def _mark_block_loads(ttir: str) -> str:
             continue
         pitch, width = strides[1 - axis], made["shape"].split(", ")[axis]
         bits = int(re.findall(r"\d+", made["dtype"])[0])
-        if divisors.get(width, 1) * bits % 32:
+        if divisors.get(made["base"], 1) % 4 or divisors.get(width, 1) * bits % 32:
             # 3.3 looks only at the pitch, so that is hidden behind an operation that it does not follow.
             strides[1 - axis] = hidden = f"%pitch{index}"
             pointer = _make_pointer(made.groupdict() | {"strides": ", ".join(strides)})
@@ -163,9 +164,11 @@ def _mark_block_loads(ttir: str) -> str:
 
 
 def _divisor(line: str, divisors: dict[str, int]) -> int:
-    """A number that the line's result is known to be a multiple of."""
+    """A number that the line's result is known to be a multiple of. For a pointer it counts bytes."""
     if constant := _CONSTANT.search(line):
         return int(constant[1])
+    if added := _ADD_POINTER.search(line):
+        return math.gcd(divisors.get(added[1], 1), divisors.get(added[2], 1) * max(int(added[3]) // 8, 1))
     if not (operation := _ARITHMETIC.search(line)):
         return 1
     known = [divisors.get(operand, 1) for operand in operation.groups()[1:] if operand]
