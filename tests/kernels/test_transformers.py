@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tuner_kernels.integrations.transformers import register_with_transformers
 from tuner_kernels.runtime import dispatch
 
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", minversion="5.27")
 
 SIZES = {
     "vocab_size": 32,
