@@ -5,6 +5,7 @@ import sys
 
 
 def main() -> None:
+    """Run the `tuner` command."""
     # The sampler's matrices are small, and threads for them would wait on the cores that are compiling.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:

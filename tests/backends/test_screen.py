@@ -72,6 +72,7 @@ def test_every_template_builds_natively_in_both_grf_modes_and_uses_dpas(compile_
     assert [(metadata["regs"], metadata["matrix_unit"]) for metadata in found] == [(128, True), (256, True)]
 
 
+@pytest.mark.service
 @pytest.mark.parametrize(("target", "more"), [("cuda:90", ["tma"]), ("hip:gfx942", [])])
 @pytest.mark.parametrize(("name", "example"), SHAPES[:-1])
 def test_every_template_builds_for_other_vendors_in_every_load_style(compile_default, name, example, target, more):
@@ -79,6 +80,7 @@ def test_every_template_builds_for_other_vendors_in_every_load_style(compile_def
     assert all(metadata["matrix_unit"] and metadata["regs"] and metadata["block_loads"] is None for metadata in found)
 
 
+@pytest.mark.service
 @needs_intel
 def test_a_large_tile_spills_at_128_and_less_at_256():
     knobs = {"BLOCK_M": 256, "BLOCK_N": 128, "BLOCK_K": 32, "num_stages": 2, "num_warps": 16, "GROUP_M": 4}

@@ -117,6 +117,7 @@ def test_bad_requests(db, options, words):
     assert (result.exit_code, words in result.stderr) == (2, True), result.stderr
 
 
+@pytest.mark.service
 def test_a_failures_command_reproduces_it(tmp_path):
     options = "--kernel", f"{FAULTY}:sound", "--shape", SMALL, "--device", "cpu", "--db", tmp_path / "t.db"
     tuner_json("search", *options, "--set", "FAULT=skips the last block", "--seed", 7, "--peers")

@@ -27,6 +27,7 @@ def test_the_cost_model_finds_the_optimum_in_few_trials_cold_and_warm(kernel):
     assert recorded(kernel, "--kernel", kernel, "--trials", 16, "--seeds", 1, "--warm")["regret"] <= 1.01
 
 
+@pytest.mark.service
 def test_with_no_cost_model_it_still_beats_tpe():
     guided, tpe = (recorded("attn", "--trials", 16, "--seeds", 3, "--sampler", name) for name in ("guided", "tpe"))
     assert guided["regret"] < tpe["regret"]

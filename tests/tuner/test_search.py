@@ -155,7 +155,9 @@ def test_the_pool_compiles_without_a_device_and_survives_its_compilers(tmp_path,
     wait_until(lambda: not processes_with(marker))
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("stop", "status"), [pytest.param(signal.SIGKILL, -9, marks=pytest.mark.service), (signal.SIGINT, 130)]
+)
 def test_a_stopped_search_leaves_no_process_and_repeats_no_trial(tmp_path, monkeypatch, stop, status):
     log, marker = tmp_path / "launches", uuid.uuid4().hex
     log.touch()

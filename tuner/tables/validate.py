@@ -3,6 +3,7 @@
 At run time a row also serves nearby shapes that have none, so its config must be correct there too.
 """
 
+import heapq
 import logging
 import math
 from collections import Counter
@@ -156,7 +157,7 @@ def _cross_time(
     for done, row in enumerate(selected, 1):
         study, benchmarker, pending = row.study, session.benchmarker(row.study.shape, seed=0), {}
         tried = {canonical(trial.device_knobs) for trial in study.trials}
-        for key, _ in votes.most_common(_MAX_CROSS_TIMED):
+        for key in heapq.nlargest(_MAX_CROSS_TIMED, votes, key=votes.__getitem__):
             # Host-side knobs depend on the shape, so those of its own winner are preferred.
             variants = (row.trial.config | finalists[key].device_knobs, finalists[key].config)
             legal = [config for config in variants if template.allows(config, study.shape, session.info.hardware)]

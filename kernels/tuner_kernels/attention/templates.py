@@ -51,7 +51,7 @@ def _dense_sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
 attn = BuiltinTemplate(
     name="attn",
     version=1,
-    revisions={"xpu": 1, "hip": 2},
+    revisions={"xpu": 1, "hip": 1},
     shape={
         "b": Key(int, 1),
         **shapes.HEAD_KEYS,
@@ -114,7 +114,7 @@ def _varlen_sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
 attn_varlen = BuiltinTemplate(
     name="attn-varlen",
     version=1,
-    revisions={"xpu": 1, "hip": 2},
+    revisions={"xpu": 1, "hip": 1},
     shape={
         "tokens": int,
         "seqs": int,
@@ -176,7 +176,7 @@ def _decode_bytes(s: Shape) -> int:
 attn_decode = BuiltinTemplate(
     name="attn-decode",
     version=1,
-    revisions={"xpu": 1, "hip": 2},
+    revisions={"xpu": 1, "hip": 1},
     shape={
         "b": Key(int, 1),
         **shapes.HEAD_KEYS,
@@ -251,7 +251,7 @@ def _sparse_bytes(s: Shape) -> float:
 attn_sparse = BuiltinTemplate(
     name="attn-sparse",
     version=1,
-    revisions={"xpu": 1, "hip": 2},
+    revisions={"xpu": 1, "hip": 1},
     shape={
         "b": Key(int, 1),
         **shapes.HEAD_KEYS,

@@ -84,7 +84,7 @@ def _sample(a: Tensor, b: Tensor, fusion: Fusion) -> tuple[tuple[Any, ...], Any]
 gemm = BuiltinTemplate(
     name="gemm",
     version=1,
-    revisions={"xpu": 1, "hip": 2},
+    revisions={"xpu": 1, "hip": 1},
     shape={
         "m": int,
         "n": int,
