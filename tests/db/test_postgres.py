@@ -1,7 +1,6 @@
 """Failures that only PostgreSQL has: bad URLs, leaked passwords and dropped connections."""
 
 import socket
-import subprocess
 import sys
 import threading
 import traceback
@@ -131,11 +130,12 @@ def test_the_queue_and_the_lookup_recover_too(postgres, monkeypatch, committed):
 
 
 @pytest.mark.service
-def test_commands_never_show_the_password(postgres, tmp_path, monkeypatch):
+def test_commands_never_show_the_password(postgres, tmp_path):
     store_winner(db := postgres.new_database(), {"m": 1}, {"B": 1})
     (page := tmp_path / "report.html").touch()
     for command in (
         ["best", "--kernel", "absent"],
+        ["export", "--out", tmp_path / "table.json", "--kernel", "absent"],
         ["report", "--format", "md", "--compare", "Card A"],
         ["db", "merge", db],
         ["report", "--out", page, "--compare", db],
@@ -143,14 +143,3 @@ def test_commands_never_show_the_password(postgres, tmp_path, monkeypatch):
     ):
         said = tuner(*command, "--db", db).output + page.read_text()
         assert "tuner@127.0.0.1" in said and PASSWORD not in said
-
-    children = []
-
-    def run(command, env, **_):
-        children.append((" ".join(command), env["TUNER_DB"]))
-        return subprocess.CompletedProcess(command, 0)
-
-    monkeypatch.setattr(subprocess, "run", run)
-    tuner("export", "--out", tmp_path / "table.json", "--device", "cuda", "--db", db)
-    ((line, location),) = children
-    assert PASSWORD not in line and location == db
