@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tuner import results
 from tuner.errors import BadInput, TunerError
-from tuner.files import write_atomically
+from tuner.files import check_replaceable, write_atomically
 from tuner.results import ExportResult, SearchResult, TimedConfig, VerifyResult
 from tuner.search.options import (
     ProgressFactory,
@@ -216,6 +216,8 @@ def report(
     suffix = path.suffix.lower().removeprefix(".") if path else None
     if path and suffix not in ((format,) if format else _REPORT_FORMATS):
         raise BadInput(f"{path} must end in .{format or ' or .'.join(_REPORT_FORMATS)}")
+    if path:
+        check_replaceable(path, "report")
     if len(sides := [str(side) for side in _as_list(compare or ())]) > 2:
         raise BadInput(f"compare has {len(sides)} items: give one, or two for before and after")
     with _database(db) as location:

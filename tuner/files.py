@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from pathlib import Path
+from typing import Literal
 
 from tuner.errors import BadInput
 
@@ -15,6 +17,14 @@ UNDECODABLE = "\ufffd"
 _BINARY_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")
 # BOMs left by concatenating files, zero-width characters from copy and paste, and DOS's end-of-file mark.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
+
+# What the start of each kind of output file holds, also after a formatter or a spreadsheet has saved it.
+_OUTPUT_PATTERNS = {
+    "table": r'(?ms)^FORMAT = \d+$.*^SETUPS = |\A\s*\{\s*"format": ?\d+,\s*"(setups|rows)"',
+    "report": r"<title>Tuning report</title>|\A\W*kernel\W+shape\W+device\W+marks\W",
+    "landscape": r"\A\W*shape\W+status\W+us\W",
+}
+_OUTPUT_HEAD_BYTES = 4096
 
 
 def read_text(path: Path, formats: str, max_bytes: int, size_advice: str) -> str:
@@ -34,6 +44,19 @@ def read_text(path: Path, formats: str, max_bytes: int, size_advice: str) -> str
     if content.startswith(_BINARY_SIGNATURES) or "\0" in text:
         raise BadInput(f"{path} is not a text file: unpack it, or save it as {formats}")
     return text.translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_replaceable(path: Path, kind: Literal["table", "report", "landscape"]) -> None:
+    """Raises BadInput if writing this kind of output to `path` would destroy a file of another kind."""
+    try:
+        if not path.is_file():
+            return
+        with path.open("rb") as file:
+            head = file.read(_OUTPUT_HEAD_BYTES).decode("utf-8-sig", errors="replace").replace("\r", "")
+    except OSError as error:
+        raise BadInput(f"cannot read {path} ({error.strerror}): choose another --out") from error
+    if head and not re.search(_OUTPUT_PATTERNS[kind], head):
+        raise BadInput(f"{path} exists, and is not a {kind} that tuner wrote: choose another --out, or delete it")
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -49,6 +49,31 @@ def test_bad_input_is_one_line_and_status_2(tmp_path, monkeypatch, args, words):
     assert os.listdir() == ["broken.py"]
 
 
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        *((["export", "--device", "none"], name) for name in ("t.py", "t.json")),
+        *((["report"], name) for name in ("r.html", "r.csv", "r.md")),
+        (["db", "dump"], "d.csv"),
+    ],
+)
+def test_out_replaces_only_the_commands_own_kind_of_file(tmp_path, command, name):
+    store_winner(db := tmp_path / "t.db", {"m": 1}, {"B": 64})
+    out, mine = tmp_path / name, 'FORMAT = 1\n{"format": 1}\nshape,kernel\n'
+    out.write_text(mine)
+    refused = tuner(*command, "--out", out, "--db", db)
+    assert (refused.exit_code, "that tuner wrote" in refused.stderr, out.read_text()) == (2, True, mine)
+    out.write_text("")
+    assert [tuner(*command, "--out", out, "--db", db).exit_code for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["table.py", "table.json"])
+def test_a_released_table_can_be_replaced(tmp_path, name):
+    store_winner(db := tmp_path / "t.db", {"m": 1}, {"B": 64})
+    (out := tmp_path / name).write_bytes((ROOT / "tests/release/files" / name).read_bytes().replace(b"\n", b"\r\n"))
+    assert tuner("export", "--device", "none", "--out", out, "--db", db).exit_code == 0
+
+
 def test_debug_shows_the_traceback():
     assert "Traceback" in tuner(*OWN, "gem", "--debug").stderr
 

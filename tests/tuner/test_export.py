@@ -89,10 +89,12 @@ def test_a_failed_write_keeps_the_old_table(tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     store_winner("tuner.db", {"m": 1}, {"B": 1})
-    (tmp_path / "table.py").write_text("old")
+    tuner("export", "--out", "table.py")
+    old = (tmp_path / "table.py").read_text()
+    store_winner("tuner.db", {"m": 2}, {"B": 2})
     monkeypatch.setattr(os, "fsync", disk_full)
     assert "No space left" in tuner("export", "--out", "table.py").stderr
-    assert (tmp_path / "table.py").read_text() == "old"
+    assert (tmp_path / "table.py").read_text() == old
     assert sorted(os.listdir()) == ["table.py", "tuner.db"]
 
 

@@ -9,7 +9,7 @@ import tuner_db
 from tuner import results
 from tuner.cli import display, options
 from tuner.errors import TunerError
-from tuner.files import write_atomically
+from tuner.files import check_replaceable, write_atomically
 from tuner.search import landscape
 
 
@@ -75,6 +75,7 @@ def db_group() -> None:
 @options.db
 def dump(out: Path, kernel: str | None, device: str | None, db: str) -> None:
     """Write one kernel's current trials on one device as a landscape file for `tuner replay`."""
+    check_replaceable(out, "landscape")
     studies = results.studies_of_one_setup(results.read_studies(db, kernel), device)
     write_atomically(out, landscape.render(studies))
     click.echo(f"Wrote {sum(len(study.trials) for study in studies)} trial(s) of {len(studies)} shape(s) to {out}")

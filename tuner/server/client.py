@@ -15,7 +15,7 @@ from typing import Any
 import httpx2
 
 from tuner.errors import BadInput, TunerError, describe_error
-from tuner.files import write_atomically
+from tuner.files import check_replaceable, write_atomically
 from tuner.results import ExportResult
 from tuner.search.options import Progress, ProgressFactory
 from tuner.server import protocol
@@ -66,6 +66,7 @@ def search(
 
 def export(url: str, out: Path, **options: Any) -> ExportResult:
     """Has the server export a table, and writes it to `out`. `options` has the fields of `schemas.Export`."""
+    check_replaceable(out, "table")
     request = options | {"format": out.suffix.lower().removeprefix(".")}
     response = Client(url).call("POST", "/v1/table", request, _EXPORT_TIMEOUT_S)
     for note in response["notes"]:

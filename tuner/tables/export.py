@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tuner import results
 from tuner.errors import TunerError, describe_error
-from tuner.files import write_atomically
+from tuner.files import check_replaceable, write_atomically
 from tuner.results import ExportResult
 from tuner.search.options import ProgressFactory, no_progress
 from tuner.tables import python_format, select
@@ -45,6 +45,7 @@ def export_table(
     `templates` gives users' own by name, to check their rows with. With `must_check` it is an error if `device` fails
     to check a kernel's rows, and otherwise a warning.
     """
+    check_replaceable(out, "table")
     studies = results.read_studies(db, kernel)
     selected = select.winners(studies, allow_interpreter)
     select.warn_of_missing_rows(studies, selected, allow_interpreter)
