@@ -12,7 +12,7 @@ report: $(VENV)/.installed
 	$(VENV)/bin/tuner report --db reports/example.db --out report.html
 
 test: $(VENV)/.test
-	$(VENV)/bin/pytest -q -n 2
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal
 
 test-service: $(VENV)/.service test-xpu
 	$(VENV)/bin/pytest -q -m service --ignore tests/xpu
