@@ -5,6 +5,7 @@ import torch
 
 from tuner.benchmark import accuracy
 from tuner.benchmark.accuracy import AccuracyCheck, ExpectedOutput, nan_filled_allocations
+from tuner.errors import BadInput
 from tuner.workloads import shapes
 from tuner_kernels.attention import reference
 from tuner_kernels.registry import TEMPLATES
@@ -24,6 +25,11 @@ def test_long_sums_pass_in_any_order_and_a_dropped_part_fails():
         parts = [x.float() @ y.float() for x, y in zip(a.chunk(splits, 2), b.chunk(splits, 1), strict=True)]
         assert check.mismatch(sum(parts).half()) is None
     assert "off by more" in check.mismatch(sum(parts[:-1]).half())
+
+
+def test_a_reference_that_is_all_nan_is_refused():
+    with pytest.raises(BadInput, match="all NaN"):
+        problem_of("gemm", "8x8x8", reference=lambda a, b, fusion: a @ b * torch.nan)
 
 
 def test_a_small_late_row_is_held_as_tightly_as_a_large_early_one():

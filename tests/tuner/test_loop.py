@@ -4,6 +4,7 @@ import dataclasses
 import math
 import random
 import statistics
+import sys
 import time
 from concurrent.futures import Future
 
@@ -305,6 +306,13 @@ def test_an_enormous_space_is_sampled(monkeypatch):
     assert len(built.legal) == 500 < math.prod(map(len, built.knobs.values()))
 
 
+def test_a_huge_space_with_few_legal_configs_is_searched_from_its_default(monkeypatch):
+    monkeypatch.setattr(space, "MAX_CONFIGS", 60_000)
+    knobs = {f"K{index}": list(range(10)) for index in range(12)}
+    legal = configs(knobs, legal=lambda config, *_: sum(config.values()) <= 3).legal
+    assert len(legal) == len(set(map(canonical, legal))) == math.comb(12 + 3, 3)
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -314,6 +322,9 @@ def test_an_enormous_space_is_sampled(monkeypatch):
         ({"legal": lambda *_: False}, "no config"),
         ({"legal": lambda c, *_: c["A"] > 1}, "default"),
         ({"legal": lambda c, *_: c["Z"]}, "KeyError"),
+        ({"legal": lambda *_: sys.exit(0)}, "SystemExit"),
+        ({"space": lambda *_: sys.exit(0)}, "SystemExit"),
+        ({"space": {"A": [1, 1.0, True], "B": [1]}}, "equal values of different types"),
         ({"space": {"A": [(1, 2)], "B": [1]}}, "list of numbers"),
     ],
 )

@@ -45,6 +45,8 @@ class AccuracyCheck:
             exact = as_tuple(template.reference(*_copies(inputs, precise)))
             if not exact or not all(isinstance(x, Tensor) for x in exact):
                 raise TypeError("it must return a tensor or a tuple of tensors")
+            if any(x.numel() and x.isnan().all() for x in exact):
+                raise ValueError("an output is all NaN on these inputs, so an unwritten output would match it")
             native = _reference_in_own_dtype(template.reference, inputs) or [None] * len(exact)
             # An output narrower than every input and the reference would be faster, and get a looser limit.
             floats = [x for x in tensors_in((inputs, native)) if x.is_floating_point()]
@@ -228,7 +230,7 @@ def _wrap_template_error(template: Template, field: str) -> Iterator[None]:
         yield
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise BadInput(f"the shape's {field} cannot fit the device: use a smaller shape, or free its memory") from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise BadInput(f"`{field}` of template {template.name} failed ({describe_error(error)}): fix it") from error
 
 

@@ -1,5 +1,6 @@
 """A shape's search space: the knobs' values on a device, and which of their combinations are legal."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -18,6 +19,8 @@ from tuner_kernels.template import Config, Shape, Value
 
 # A larger space is searched through a random sample of this size.
 MAX_CONFIGS = 200_000
+# If a smaller share of the sample is legal, the legal configs around the default are added.
+_MIN_LEGAL_SHARE = 0.005
 
 _WORDS: dict[str, Value] = {"true": True, "false": False, "none": None}
 
@@ -118,7 +121,7 @@ def cost_of(template: Template, hardware: Hardware, config: Config, shape: Shape
     """Return the cost model's estimate for a config, or 1 if the template has no cost model."""
     try:
         estimate = float(template.cost(config, shape, hardware)) if template.cost else 1.0
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise BadInput(f"`cost` of template {template.name} failed ({describe_error(error)}): fix it") from error
     if not estimate > 0:
         raise BadInput(f"`cost` of template {template.name} gives {estimate} for {config}: make it positive")
@@ -131,7 +134,7 @@ def _wrap_template_error(template: Template) -> Iterator[None]:
         yield
     except BadInput:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise BadInput(
             f"the space of template {template.name} cannot be built ({describe_error(error)}): fix it"
         ) from error
@@ -178,6 +181,11 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
         values = [normalize({name: value}, hardware)[name] for value in values]
         if not values or not all(isinstance(value, Value) for value in (*values, default[name])):
             raise BadInput(f"knob {name} of template {template.name} needs a list of numbers, strings, bools or None")
+        if len({(type(value), value) for value in values}) > len(set(values)):
+            raise BadInput(
+                f"knob {name} of template {template.name} has equal values of different types, such as 1, 1.0 and "
+                "True: keep one, or name them with strings"
+            )
         knobs[name] = ordered(values)
 
     def allowed(config: Config) -> bool:
@@ -191,8 +199,9 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
     cost = functools.partial(cost_of, template, hardware)
 
     def legal() -> Iterator[Config]:
-        rows = _sample(list(knobs.values())) if sampled else itertools.product(*knobs.values())
-        return filter(allowed, (dict(zip(knobs, row, strict=True)) for row in rows))
+        if sampled:
+            return _sample_legal(knobs, default, allowed)
+        return filter(allowed, (dict(zip(knobs, row, strict=True)) for row in itertools.product(*knobs.values())))
 
     def list_candidates() -> Candidates:
         with _wrap_template_error(template):
@@ -230,6 +239,27 @@ def ordered(values: list[Value]) -> list[Value]:
     return [*sorted(numbers), *(value for value in unique if not isinstance(value, int | float))]
 
 
-def _sample(values: list[list[Value]]) -> Iterable[tuple[Value, ...]]:
-    rng = random.Random(0)
-    return dict.fromkeys(zip(*(rng.choices(options, k=MAX_CONFIGS) for options in values), strict=True))
+def _sample_legal(
+    knobs: dict[str, list[Value]], default: Config, allowed: Callable[[Config], bool]
+) -> Iterator[Config]:
+    """Yield the legal configs in a random sample of the space, and more from around the default if those are few."""
+    rng, found = random.Random(0), 0
+    sample = dict.fromkeys(zip(*(rng.choices(values, k=MAX_CONFIGS) for values in knobs.values()), strict=True))
+    for config in filter(allowed, (dict(zip(knobs, row, strict=True)) for row in sample)):
+        found += 1
+        yield config
+    if found >= _MIN_LEGAL_SHARE * MAX_CONFIGS:
+        return
+    # A breadth-first search through legal configs, changing one knob at a time.
+    start = tuple(default[name] if default[name] in values else values[0] for name, values in knobs.items())
+    queue, seen = collections.deque([start]), {start}
+    while queue:
+        row = queue.popleft()
+        if not allowed(config := dict(zip(knobs, row, strict=True))):
+            continue
+        if row not in sample:
+            yield config
+        for index, values in enumerate(knobs.values() if len(seen) < MAX_CONFIGS else ()):
+            new = [each for value in values if (each := (*row[:index], value, *row[index + 1 :])) not in seen]
+            seen.update(new)
+            queue.extend(new)
