@@ -52,7 +52,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Kernel: TypeAlias = "str | Template"
 ShapeLike: TypeAlias = "PathLike | Mapping[str, Any] | Entry"
 
-_REPORT_FORMATS = ("html", "csv", "md")
+TABLE_SUFFIXES = (".py", ".json")
+REPORT_FORMATS = ("html", "csv", "md")
 
 
 def search(
@@ -142,10 +143,10 @@ def export(
         max_configs: Keep this many configs of each template, those that lose least over all its shapes.
         device: Where rows are checked: "auto" (a GPU, if there is one), a device, or "none".
     """
-    from tuner.tables.export import SUFFIXES, export_table
+    from tuner.tables.export import export_table
 
-    if (out := Path(out)).suffix.lower() not in SUFFIXES:
-        raise BadInput(f"{out} must end in {' or '.join(SUFFIXES)}")
+    if (out := Path(out)).suffix.lower() not in TABLE_SUFFIXES:
+        raise BadInput(f"{out} must end in {' or '.join(TABLE_SUFFIXES)}")
     check_count("max_configs", max_configs)
     _check_progress(progress)
     with _database(db) as location:
@@ -211,17 +212,16 @@ def report(
     """
     from tuner import dashboard
 
-    check_choice("format", format, _REPORT_FORMATS)
-    path = None if out is None else Path(out)
-    suffix = path.suffix.lower().removeprefix(".") if path else None
-    if path and suffix not in ((format,) if format else _REPORT_FORMATS):
-        raise BadInput(f"{path} must end in .{format or ' or .'.join(_REPORT_FORMATS)}")
-    if path:
+    check_choice("format", format, REPORT_FORMATS)
+    if path := None if out is None else Path(out):
+        allowed = (format,) if format else REPORT_FORMATS
+        if (format := path.suffix.lower().removeprefix(".")) not in allowed:
+            raise BadInput(f"{path} must end in .{' or .'.join(allowed)}")
         check_replaceable(path, "report")
     if len(sides := [str(side) for side in _as_list(compare or ())]) > 2:
         raise BadInput(f"compare has {len(sides)} items: give one, or two for before and after")
     with _database(db) as location:
-        text = dashboard.render_report(location, format or suffix or "html", *sides)
+        text = dashboard.render_report(location, format or "html", *sides)
     if path:
         write_atomically(path, text)
     return text

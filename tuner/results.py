@@ -147,7 +147,10 @@ def stored_name(db: str, kernel: str | None) -> str | None:
     if kernel is None:
         return None
     with Store(db) as store:
-        known = store.kernels()
+        return _match_kernel(store.kernels(), kernel, db)
+
+
+def _match_kernel(known: Sequence[str], kernel: str, db: str) -> str:
     name = kernel.rpartition(":")[2].lower()
     if found := kernel if kernel in known else next((each for each in known if each.lower() == name), None):
         return found
@@ -156,9 +159,8 @@ def stored_name(db: str, kernel: str | None) -> str | None:
 
 def read_studies(db: str, kernel: str | None) -> list[Study]:
     """Return the stored studies of one kernel, or of all."""
-    name = stored_name(db, kernel)
     with Store(db) as store:
-        return store.studies(name)
+        return store.studies(None if kernel is None else _match_kernel(store.kernels(), kernel, db))
 
 
 def studies_of_one_setup(studies: list[Study], device: str | None) -> list[Study]:

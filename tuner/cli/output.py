@@ -9,11 +9,9 @@ from tuner import api, results
 from tuner.cli import display, options
 from tuner.errors import BadInput, TunerError
 
-_REPORT_FORMATS = ("html", "csv", "md")
-
 
 @click.command()
-@options.out(".py", ".json")
+@options.out(*api.TABLE_SUFFIXES)
 @click.option("--kernel", metavar="NAME|FILE.py:NAME", help="Only this kernel. Give your own as a file.")
 @click.option("--max-configs", type=click.IntRange(min=1), metavar="N", help="Keep only N configs per kernel.")
 @click.option(
@@ -66,7 +64,7 @@ def verify(kernels: tuple[str, ...], as_json: bool, **given: Any) -> None:
 @click.option(
     "--format",
     "form",
-    type=click.Choice(_REPORT_FORMATS),
+    type=click.Choice(api.REPORT_FORMATS),
     help="csv and md give the summary table, on stdout without --out.",
 )
 @click.option("--compare", "before", metavar="BEFORE [AFTER]", help="Two devices, Triton versions or databases.")

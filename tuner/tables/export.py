@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-SUFFIXES = (".py", ".json")
 
 # NVIDIA's, Intel's and AMD's, and that of Windows' Linux subsystem.
 _GPU_DEVICE_FILES = ("nvidia*", "dri/renderD*", "dxg")
