@@ -138,7 +138,7 @@ class VerifyResult:
         return self.status in ("wrong", "regressed")
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the result as `--json` lists it. `timing` stands once there, beside the list."""
+        """Return the row as `verify --json` prints it. That output gives `timing` once, and not in each row."""
         return {name: value for name, value in dataclasses.asdict(self).items() if name != "timing"}
 
 

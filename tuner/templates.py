@@ -147,7 +147,10 @@ class _TemplatePickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
     def _reduce_jit_function(self, jit: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """A worker decorates the function anew, since it may interpret what this process would compile."""
+        """Pickle a jit function as its plain function, which the worker passes to `triton.jit` again.
+
+        The worker may run with TRITON_INTERPRET=1 while this process does not, and the decorator reads that setting.
+        """
         function = jit.fn
         if _importable(module := function.__module__) and vars(sys.modules[module]).get(function.__name__) is jit:
             return _import_name, (module, function.__name__)

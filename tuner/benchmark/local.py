@@ -43,7 +43,10 @@ class LocalExecutor:
     def sessions(
         self, kernel: TemplateSpec, timeout_s: float, max_shapes: int, max_trials: float = math.inf
     ) -> Iterator[list[list["LocalSession"]]]:
-        """Start the compile pool and a session on each device. Models are not known yet, so each is its own group."""
+        """Start the compile pool, and yield one session for each device.
+
+        Each session is in a group of its own, because a GPU's model is not known until its worker has started.
+        """
         # Each benchmark worker keeps a core to itself. The interpreter compiles nothing.
         room = math.ceil(self.cpu_share * max_workers(reserved_cores=len(self.devices)))
         size = int(min(room, max_shapes * max_trials)) if self.timing == "device" else 0
@@ -130,7 +133,7 @@ class LocalSession:
 
     @property
     def max_in_flight(self) -> int:
-        """This device's share of the compile workers, and one more trial for the device to time meanwhile."""
+        """How many trials may run at once: one for each compile worker in this device's share, and one being timed."""
         return math.ceil(self._shared.pool.size / max(len(self._shared.searching), 1)) + 1
 
     def lock_device(self) -> float:
@@ -189,7 +192,7 @@ class LocalBenchmarker:
         self._cancelled = True
 
     def recheck(self, config: Config) -> Outcome:
-        """Check a config on the inputs of the next seed."""
+        """Check a config again, on different random inputs from those of its trial."""
         with self._session.worker_lock:
             return self._session.run(self._shape, self._seed + 1, lambda worker: worker.run_trial(config, 0.0))
 

@@ -66,7 +66,10 @@ def run_search(
 
 
 class ShapeScheduler:
-    """Searches one kernel, the first of `plans`, with a thread for each device. The later plans are only checked."""
+    """Searches the shapes of `plans[0]`, with a thread for each device.
+
+    It also builds the other plans' search spaces, so that a mistake in one is reported before any tuning starts.
+    """
 
     def __init__(
         self,
@@ -210,7 +213,10 @@ class ShapeQueue:
 
 
 def begin_study(store: Store, setup: Setup, template: Template, spec: TemplateSpec, shape: Shape) -> int:
-    """Find or add a shape's study, with what readers of the database need to know of the template. Return its id."""
+    """Return the id of a shape's study, creating it if needed.
+
+    It also stores the template's shape-key defaults, FLOPs and bytes, so that export and reports need not load it.
+    """
     study_id = store.begin_study(setup, shapes.key_rules(template) | {"source": str(spec)}, shape)
     if template.flops and template.bytes:
         store.record_work(study_id, {"flops": float(template.flops(shape)), "bytes": float(template.bytes(shape))})
