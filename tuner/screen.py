@@ -19,8 +19,9 @@ from tuner.backends.base import USAGE_FIELDS, Target, Usage
 from tuner.backends.triton_hooks import intercepted, main_launch
 from tuner.benchmark.compile_pool import CompilePool, max_workers
 from tuner.benchmark.compile_worker import meta_inputs, shared_memory_error
-from tuner.errors import BadInput, describe_error, describe_with_causes
+from tuner.errors import BadInput, describe_with_causes
 from tuner.search import space
+from tuner.template_checks import checked
 from tuner.workloads import shapes
 from tuner_db import Outcome, Screened, Screening, Store, canonical
 from tuner_kernels.runtime import launch_options
@@ -95,11 +96,9 @@ class ScreenWorker:
         self._template, self._target = templates.load(kernel), target
         self._version = template_version(self._template, target.hardware.backend)
         try:
-            self._inputs = meta_inputs(self._template.inputs, shape)
-        except Exception as error:
-            raise BadInput(
-                f"`inputs` fails on meta tensors ({describe_error(error)}): screening needs it to work"
-            ) from error
+            self._inputs = meta_inputs(checked(self._template, "inputs"), shape)
+        except BadInput as error:
+            raise BadInput(f"screening needs `inputs` to work on meta tensors: {error}") from error
         target.open()
         # Hashing Triton is slow the first time, and must not count against the first config.
         triton_key()

@@ -25,6 +25,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import ConstexprFunction
 
 from tuner.errors import BadInput, describe_error, unknown_name
+from tuner.template_checks import guard
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
 
@@ -78,9 +79,9 @@ def spec_of(kernel: str | Template | PickledTemplate) -> TemplateSpec:
 
 
 def load(spec: TemplateSpec) -> Template:
-    """Return the template that a spec names. A file is run again on each call."""
+    """Return the template that a spec names. A file is run again on each call, and a user's template is guarded."""
     if isinstance(spec, PickledTemplate):
-        return spec.load()
+        return guard(spec.load())
     file, colon, name = spec.rpartition(":")
     if not colon and not spec.endswith(".py"):
         if spec.lower() not in TEMPLATES:
@@ -95,7 +96,7 @@ def load(spec: TemplateSpec) -> Template:
     if name not in found:
         raise unknown_name(f"template in {path}", name, found)
     _check_name(found[name])
-    return found[name]
+    return guard(found[name])
 
 
 def _check_name(template: Template) -> None:

@@ -16,6 +16,7 @@ from tuner.search import loop, space
 from tuner.search.options import Budget
 from tuner.search.rebenchmark import rebenchmark
 from tuner.search.warm_start import WarmStart
+from tuner.template_checks import guard
 from tuner_db import Outcome, Store, Trial, canonical
 from tuner_kernels import Hardware, Template
 
@@ -28,7 +29,7 @@ def configs(knobs, settings=None, **fields):
     default = {name: values[0] for name, values in knobs.items()}
     functions = dict.fromkeys(("inputs", "launch", "reference"), print)
     template = Template(**{"name": "t", "shape": {}, "space": knobs, "default": default} | functions | fields)
-    return space.build(template, {}, HARDWARE, settings or {})
+    return space.build(guard(template), {}, HARDWARE, settings or {})
 
 
 def bowl(config):

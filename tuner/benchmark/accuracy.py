@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from tuner.benchmark.compile_worker import as_tuple
-from tuner.errors import BadInput, describe_error
+from tuner.template_checks import checked, template_errors
 from tuner_kernels.template import Shape, Template
 
 _TORCH_ERROR_FACTOR = 4.0
@@ -31,8 +31,7 @@ class AccuracyCheck:
 
     def __init__(self, template: Template, shape: Shape, device: torch.device, seed: int, float64: bool) -> None:
         torch.manual_seed(seed)
-        with _wrap_template_error(template, "inputs"):
-            self.inputs = as_tuple(template.inputs(dict(shape), device))
+        self.inputs = as_tuple(checked(template, "inputs")(dict(shape), device))
         storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors_in(self.inputs)}
         self._saved = [(storage, storage.clone()) for storage in storages.values()]
 
@@ -41,7 +40,7 @@ class AccuracyCheck:
             sampled, self._select_rows = template.sample(*self.inputs)
             inputs = tuple(sampled)
         precise = torch.float64 if float64 else torch.float32
-        with _wrap_template_error(template, "reference"), torch.no_grad(), _true_fp32():
+        with template_errors(template, "reference"), torch.no_grad(), _true_fp32():
             exact = as_tuple(template.reference(*_copies(inputs, precise)))
             if not exact or not all(isinstance(x, Tensor) for x in exact):
                 raise TypeError("it must return a tensor or a tuple of tensors")
@@ -221,17 +220,6 @@ def _true_fp32() -> Iterator[None]:
         yield
     finally:
         torch.set_float32_matmul_precision(before)
-
-
-@contextlib.contextmanager
-def _wrap_template_error(template: Template, field: str) -> Iterator[None]:
-    """Report an exception in one of the template's functions as bad input."""
-    try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise BadInput(f"the shape's {field} cannot fit the device: use a smaller shape, or free its memory") from error
-    except (Exception, SystemExit) as error:
-        raise BadInput(f"`{field}` of template {template.name} failed ({describe_error(error)}): fix it") from error
 
 
 def _rms(x: Tensor, dim: int | None = None) -> Tensor:

@@ -15,7 +15,7 @@ from tuner.benchmark import timing
 from tuner.benchmark.accuracy import AccuracyCheck, nan_filled_allocations
 from tuner.benchmark.interface import PeakRates, PeerRounds, RoundTimes
 from tuner.benchmark.process import report_phase
-from tuner.errors import TimerError, describe_with_causes
+from tuner.errors import BadInput, TimerError, describe_with_causes
 from tuner.templates import TemplateSpec
 from tuner_db import KernelMetadata, Outcome, Setup
 from tuner_kernels.runtime import launch_options
@@ -124,6 +124,8 @@ class BenchmarkWorker:
             self._reset_inputs = self._check.changed_inputs_restorer()
             own, *theirs = timing.time_interleaved(self._time, [ours, *working.values()], timing.PEERS)
             return PeerRounds(own, dict(zip(working, theirs, strict=True)), errors)
+        except BadInput:
+            raise
         except Exception as error:
             return self._failure(error)
 

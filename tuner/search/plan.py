@@ -10,6 +10,7 @@ from tuner.benchmark.compile_worker import meta_inputs
 from tuner.errors import BadInput
 from tuner.search import space
 from tuner.search.options import SearchOptions
+from tuner.template_checks import checked
 from tuner.templates import TemplateSpec
 from tuner.workloads.sources import Entry
 from tuner_db import canonical, format_kv
@@ -106,8 +107,11 @@ def _label(template: Template, shape: Mapping[str, object]) -> str:
 def _input_size(template: Template, shape: Shape) -> tuple[int, int]:
     """Return the inputs' elements and bytes, or zeros for a template that cannot make them without a device."""
     try:
-        inputs = tensors_in(meta_inputs(template.inputs, shape))
-    except Exception as error:
+        inputs = tensors_in(meta_inputs(checked(template, "inputs"), shape))
+    except BadInput as error:
+        # An exit would also end the compile workers.
+        if isinstance(error.__cause__, SystemExit):
+            raise
         if "overflow" in str(error).lower():
             raise BadInput(f"{_label(template, shape)} cannot fit any device: use a smaller shape") from error
         return 0, 0

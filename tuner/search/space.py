@@ -1,7 +1,6 @@
 """A shape's search space: the knobs' values on a device, and which of their combinations are legal."""
 
 import collections
-import contextlib
 import functools
 import itertools
 import math
@@ -12,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from tuner.errors import BadInput, describe_error, unknown_name
+from tuner.errors import BadInput, unknown_name
 from tuner_kernels import Hardware, Template
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config, Shape, Value
@@ -104,12 +103,6 @@ class SearchSpace:
         return list(map(self.candidates.config, self.candidates.points.tolist()))
 
 
-def build(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> SearchSpace:
-    """Build a template's space for a shape and a device. `settings` replaces some knobs' values, as `--set` does."""
-    with _wrap_template_error(template):
-        return _build(template, shape, hardware, settings)
-
-
 def list_candidates(
     template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]
 ) -> Candidates:
@@ -119,25 +112,7 @@ def list_candidates(
 
 def cost_of(template: Template, hardware: Hardware, config: Config, shape: Shape) -> float:
     """Return the cost model's estimate for a config, or 1 if the template has no cost model."""
-    try:
-        estimate = float(template.cost(config, shape, hardware)) if template.cost else 1.0
-    except (Exception, SystemExit) as error:
-        raise BadInput(f"`cost` of template {template.name} failed ({describe_error(error)}): fix it") from error
-    if not estimate > 0:
-        raise BadInput(f"`cost` of template {template.name} gives {estimate} for {config}: make it positive")
-    return estimate
-
-
-@contextlib.contextmanager
-def _wrap_template_error(template: Template) -> Iterator[None]:
-    try:
-        yield
-    except BadInput:
-        raise
-    except (Exception, SystemExit) as error:
-        raise BadInput(
-            f"the space of template {template.name} cannot be built ({describe_error(error)}): fix it"
-        ) from error
+    return float(template.cost(config, shape, hardware)) if template.cost else 1.0
 
 
 def parse_value(knob: str, text: str, like: Iterable[Value]) -> Value:
@@ -160,7 +135,8 @@ def parse_value(knob: str, text: str, like: Iterable[Value]) -> Value:
     raise BadInput(f"{knob} cannot be {text!r}: give values like {', '.join(map(str, like))}")
 
 
-def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> SearchSpace:
+def build(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> SearchSpace:
+    """Build a template's space for a shape and a device. `settings` replaces some knobs' values, as `--set` does."""
     knobs = {name: list(values) for name, values in template.space_for(shape, hardware).items()}
     default = normalize(template.default_for(shape, hardware), hardware)
     if not hardware.grf_modes:
@@ -204,8 +180,7 @@ def _build(template: Template, shape: Shape, hardware: Hardware, settings: Mappi
         return filter(allowed, (dict(zip(knobs, row, strict=True)) for row in itertools.product(*knobs.values())))
 
     def list_candidates() -> Candidates:
-        with _wrap_template_error(template):
-            configs = list(legal())
+        configs = list(legal())
         return Candidates.of(knobs, configs, [cost(config, shape) for config in configs])
 
     if next(legal(), None) is None:
