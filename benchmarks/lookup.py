@@ -1,12 +1,20 @@
-"""A cached lookup against @triton.autotune's dispatch, on the GEMM kernel's arguments. It needs no GPU.
+"""Times table lookups and loading, each beside a peer. It needs no GPU.
 
 TRITON_INTERPRET=1 python benchmarks/lookup.py
 """
 
 import dataclasses
 import json
+import math
+import multiprocessing
+import random
+import re
+import statistics
 import tempfile
+import time
 import timeit
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +23,17 @@ import triton
 
 import tuner_kernels
 from tuner.backends.triton_hooks import intercepted
+from tuner.tables import python_format
 from tuner.workloads import shapes
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.gemm.kernel import gemm_kernel
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import lookup
+from tuner_kernels.template import Shape, Template
 from tuner_kernels.version import template_version
 
 CALLS, ROUNDS = 20_000, 15
+NEW_SHAPES, SCANNED_SHAPES = 1000, 20
 GEMM, HARDWARE = TEMPLATES["gemm"], hardware_of(torch.device("cpu"))
 TUNED = "BLOCK_M", "BLOCK_N", "BLOCK_K", "num_stages", "num_warps"
 
@@ -38,18 +49,97 @@ class Unlaunched(triton.KernelInterface):
         pass
 
 
-def use_rows(count: int, shape: dict[str, Any], config: dict[str, Any], path: Path) -> None:
-    key = {"kernel": "gemm", "device": HARDWARE.name}
-    versions = {"template": template_version(GEMM, HARDWARE.backend), "triton": triton.__version__, "driver": ""}
-    setup = key | versions | shapes.key_rules(GEMM)
-    rows = [key | {"shape": shape | {"m": shape["m"] + n}, "config": config, "host": {}, "us": 1} for n in range(count)]
-    path.write_text(json.dumps({"format": 1, "setups": [setup], "rows": rows}))
+def table_of(template: Template, keys: list[Shape]) -> dict[str, Any]:
+    """Return a table as export builds it, with a row for each shape. The rows have 64 configs between them."""
+    key = {"kernel": template.name, "device": HARDWARE.name, "timing": "interpreter"}
+    versions = {"template": template_version(template, HARDWARE.backend), "triton": triton.__version__, "driver": ""}
+    config = template.default_for(keys[0], HARDWARE)
+    host = {name: config.pop(name) for name in template.host_knobs}
+    rest = {"host": host, "us": 12.34, "gain": 1.234, "near": template.sizes, "sample": {}}
+    rows = [
+        key | {"shape": shape, "config": config | {"num_stages": 1 + n % 64}} | rest for n, shape in enumerate(keys)
+    ]
+    return {"format": 1, "setups": [key | versions | shapes.key_rules(template)], "rows": rows}
+
+
+def use_rows(template: Template, keys: list[Shape], path: Path) -> None:
+    lookup.forget()
+    path.write_text(json.dumps(table_of(template, keys)))
     tuner_kernels.use_table(path)
-    for row in rows:
-        lookup.config_for(GEMM, row["shape"], HARDWARE)
 
 
-def main(folder: Path) -> None:
+def dense_shapes(template: Template, sizes: str, count: int, seed: int) -> list[Shape]:
+    """Return random shapes whose named sizes are all from 512 to 8,192, so that most are in range of each other."""
+    rng, base = random.Random(seed), shapes.complete(template, template.example or {})
+    return [base | {name: round(2 ** rng.uniform(9, 13)) for name in sizes.split(",")} for _ in range(count)]
+
+
+def load_json(path: Path) -> Any:
+    with path.open() as file:
+        return json.load(file)
+
+
+def load_and_index(path: Path) -> None:
+    tuner_kernels.use_table(path)
+    lookup.config_for(GEMM, shapes.parse(GEMM, "1000x1000x1000"), HARDWARE)
+
+
+def seconds_and_megabytes(load: Callable[[Path], Any], path: Path) -> tuple[float, float]:
+    """Return how long a load takes, and how far it raises the peak resident memory. Call it in a new process."""
+
+    def megabytes(field: str) -> float:
+        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+    before, start = megabytes("VmRSS"), time.process_time()
+    load(path)
+    return time.process_time() - start, megabytes("VmHWM") - before
+
+
+def loading(count: int, folder: Path) -> None:
+    """Compare loading a table, and also indexing it, with `json.load` of the same rows."""
+    table, as_json, as_python = (
+        table_of(GEMM, dense_shapes(GEMM, "m,n,k", count, 0)),
+        folder / "t.json",
+        folder / "t.py",
+    )
+    as_json.write_text(json.dumps(table, indent=1))
+    as_python.write_text(python_format.render(table))
+    loads = [(load, path) for load in (tuner_kernels.use_table, load_and_index) for path in (as_json, as_python)]
+    found = []
+    for load, path in [(load_json, as_json), *loads]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            found.append(pool.submit(seconds_and_megabytes, load, path).result())
+        (seconds, megabytes), peer = found[-1], found[0]
+        print(
+            f"{count} rows, {load.__name__} of {path.name} ({path.stat().st_size / 1e6:.0f} MB): {seconds:.2f} s and "
+            f"{megabytes:.0f} MB, {seconds / peer[0]:.1f} and {megabytes / peer[1]:.2f} times json.load's"
+        )
+
+
+def new_lookups(template: Template, sizes: str, count: int, folder: Path) -> None:
+    """Compare an op's whole first lookup of a shape that has no row with a bare linear scan for the nearest point."""
+    keys, (first, *wanted) = dense_shapes(template, sizes, count, 0), dense_shapes(template, sizes, NEW_SHAPES + 1, 1)
+    use_rows(template, keys, folder / "table.json")
+    lookup.config_for(template, first, HARDWARE)
+    points = [[math.log2(shape[name]) for name in template.sizes] for shape in keys]
+
+    def scan(shape: Shape) -> float:
+        target = [math.log2(shape[name]) for name in template.sizes]
+        return min(math.dist(target, point) for point in points)
+
+    def milliseconds(call: Callable[[Shape], Any], shape: Shape) -> float:
+        return 1e3 * timeit.timeit(lambda: call(shape), number=1, timer=time.process_time)
+
+    ours = sorted(milliseconds(lambda shape: lookup.config_for(template, shape, HARDWARE), each) for each in wanted)
+    theirs = statistics.median(milliseconds(scan, each) for each in wanted[:SCANNED_SHAPES])
+    print(
+        f"{count} rows of {template.name} over {sizes}, a new lookup: median {statistics.median(ours):.2f} ms, 99th "
+        f"percentile {ours[len(ours) * 99 // 100]:.2f} ms; a linear scan {theirs:.2f} ms; {tuner_kernels.stats()}"
+    )
+
+
+def cached_lookups(folder: Path) -> None:
+    """Compare cached lookups with @triton.autotune's dispatch, on the GEMM kernel's arguments."""
     shape = shapes.parse(GEMM, "64x64x64")
     config, calls = GEMM.default_for(shape, HARDWARE), []
     with intercepted(lambda _, kwargs, run: calls.append((run.args[1:], kwargs))):
@@ -71,7 +161,9 @@ def main(folder: Path) -> None:
         "@pinned's lookup": lambda: own.config_for(args, kwargs),
     }
     for count in (10, 10_000):
-        use_rows(count, shape, config, folder / "table.json")
+        use_rows(GEMM, keys := [shape | {"m": shape["m"] + n} for n in range(count)], folder / "table.json")
+        for each in keys:
+            lookup.config_for(GEMM, each, HARDWARE)
         rounds = [{name: timeit.timeit(call, number=CALLS) for name, call in rivals.items()} for _ in range(ROUNDS)]
         us = {name: 1e6 * min(each[name] for each in rounds) / CALLS for name in rivals}
         # What the two decorators add to a launch.
@@ -82,4 +174,8 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        cached_lookups(Path(scratch))
+        for rows in (10_000, 100_000):
+            loading(rows, Path(scratch))
+            new_lookups(GEMM, "m,n,k", rows, Path(scratch))
+            new_lookups(TEMPLATES["attn"], "b,h,sq,sk", rows, Path(scratch))

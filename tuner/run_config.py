@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tuner import templates
@@ -18,6 +18,7 @@ from tuner.search import plan, space
 from tuner.workloads import shapes
 from tuner_db import Outcome, summarize_error
 from tuner_kernels.template import Config, Shape
+from tuner_kernels.version import knob_rules_of
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ def run(options: RunOptions, device: Device) -> tuple[Config, Outcome]:
                 raise unknown_name("knob", name, configs.knobs)
             config[knob] = space.parse_value(knob, text, configs.knobs[knob])
         config = space.normalize(config, hardware)
+        if problem := replace(knob_rules_of(template), complete=False).problem(config):
+            raise BadInput(f"--config's {problem}")
         if not configs.allows(config):
             log.warning("The template does not allow this config here, so a search would not try it.")
         outcome = session.benchmarker(shape, options.seed).submit(config).result()
@@ -64,8 +67,10 @@ def _parse_config(text: str) -> dict[str, str]:
         if text.lstrip().startswith("{"):
             return {name: str(value) for name, value in json.loads(text).items()}
         return dict(re.split(r"\s*=\s*", part.strip(), maxsplit=1) for part in text.split(",") if part.strip())
-    except ValueError as error:
-        raise BadInput(f"cannot read config {text!r}: write KNOB=value pairs with commas between, or JSON") from error
+    except (ValueError, RecursionError) as error:
+        raise BadInput(
+            f"cannot read config {text!r:.200}: write KNOB=value pairs with commas between, or JSON"
+        ) from error
 
 
 def _dump_environment(folder: Path | None) -> dict[str, str]:

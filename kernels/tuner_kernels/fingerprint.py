@@ -86,6 +86,9 @@ class _SourceWalker:
         elif isinstance(x, PurePath) or x is hardware_of:
             # Paths differ between machines, and the device is already part of a result's key.
             return
+        elif isinstance(x, types.FunctionType) and x.__module__ == "tuner_kernels.runtime.pinned":
+            # A kernel's source names its decorators. The table lookup behind @pinned is no part of the kernel.
+            return
         elif isinstance(x, tuple):
             for item in x:
                 yield from self.value(item)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tuner_kernels.fingerprint import digest, fingerprint
+from tuner_kernels.runtime.knob_rules import BY_KERNEL, LAUNCH_OPTION_RULES, KnobRules
 from tuner_kernels.template import Template
 
 # Databases and tables store version 1 of these templates as a source hash. Each has three: for a GPU, for the
@@ -28,12 +29,22 @@ class BuiltinTemplate(Template):
     revisions: Mapping[str, int] = field(default_factory=dict)
     # Raise it when `inputs` or `reference` compute something else. Stored configs are then measured again.
     check_version: int = 1
+    # The values that its knobs can ever take.
+    knob_rules: KnobRules = LAUNCH_OPTION_RULES
     # The name that it was first given, which a renamed copy keeps.
     original_name: str = ""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "original_name", self.original_name or self.name)
+        BY_KERNEL.setdefault(self.original_name, self.knob_rules)
+
+
+def knob_rules_of(template: Template) -> KnobRules:
+    """Return a built-in's rules for its knobs. Of a user's kernel, only Triton's launch options can be checked."""
+    if isinstance(template, BuiltinTemplate) and _is_builtin(template.launch):
+        return template.knob_rules
+    return LAUNCH_OPTION_RULES
 
 
 def template_version(template: Template, backend: str) -> str:

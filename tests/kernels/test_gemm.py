@@ -326,12 +326,6 @@ def test_descriptors_get_the_width_and_pitch_that_block_loads_need():
     assert (load_style("descriptors", thin), load_style("tma", thin)) == ("pointers", "tma")
 
 
-@pytest.mark.parametrize("config", [{"GROUP_M": 0}, {"PERSISTENT": -1}, {"SUBTILE": 3}, {"SPLIT_K": 0}])
-def test_knobs_that_would_miss_tiles_raise(device, config):
-    with pytest.raises(ValueError, match=f"config's {next(iter(config))} is"):
-        fused_gemm(*[torch.ones(16, 16, device=device)] * 2, config=config)
-
-
 def int8(*sizes):
     return torch.ones(sizes, dtype=torch.int8)
 

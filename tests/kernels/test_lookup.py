@@ -18,7 +18,7 @@ from tuner_kernels import flash_attn_func, flash_attn_varlen_func, fused_gemm, p
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.fingerprint import digest
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.runtime import lookup
+from tuner_kernels.runtime import lookup, miss_log
 from tuner_kernels.runtime import table as tables
 from tuner_kernels.version import template_version
 
@@ -90,7 +90,8 @@ def test_a_row_is_never_lent_across_dtype_head_size_or_mask(table, change):
 
 def test_a_row_that_is_illegal_here_gives_way_to_the_next(table):
     rows = {"64x4096x4096": {"LOADS": "tma", "GROUP_M": 1}, "128x4096x4096": {"LOADS": "pointers", "GROUP_M": 2}}
-    use_table(table(rows | {"64x4096x4095": {"BLOCK_M": "huge"}}))
+    with pytest.warns(UserWarning, match="BLOCK_M is 'huge'"):
+        use_table(table(rows | {"64x4096x4095": {"BLOCK_M": "huge"}}))
     assert [served(f"64x4096x{k}") for k in (4096, 4095)] == [1, 2]
 
 
@@ -178,7 +179,7 @@ from tuner.workloads import shapes
 from triton.backends.compiler import GPUTarget
 from tuner.benchmark.compile_worker import CompileWorker
 from tuner.backends import typical_card
-from tuner_kernels.runtime import lookup
+from tuner_kernels.runtime import lookup, miss_log
 from tuner_kernels.registry import TEMPLATES
 
 card = typical_card("cuda:86")
@@ -216,7 +217,7 @@ def test_a_forked_child_does_not_log_its_parents_calls_again(tmp_path, monkeypat
 @pytest.mark.parametrize("name", ["missing/log.jsonl", "full.jsonl"])
 def test_a_log_that_cannot_be_written_warns_once_and_stops_nothing(tmp_path, monkeypatch, name):
     (tmp_path / "full.jsonl").write_text("x" * 11)
-    monkeypatch.setattr(lookup, "_MAX_LOG_BYTES", 10)
+    monkeypatch.setattr(miss_log, "_MAX_BYTES", 10)
     monkeypatch.setenv("TUNER_MISSES", str(tmp_path / name))
     with pytest.warns(UserWarning, match="not logged") as said:
         assert [served(f"{m}x8x8") for m in (1, 2)] == [8, 8]
@@ -301,7 +302,7 @@ def test_the_miss_log_is_a_shape_file(device, tmp_path, monkeypatch):
 def test_a_long_log_gives_its_commonest_shapes_that_can_be_tuned(tmp_path, monkeypatch):
     monkeypatch.setattr("tuner.workloads.sources.MAX_SHAPES", 2)
     for m, count in ((0, 9), (1, 2), (2, 3), (3, 1), (1, 2)):
-        lookup.log_miss(str(tmp_path / "log"), "gemm", {"m": m, "n": 8, "k": 8}, count, "no row")
+        miss_log.append(str(tmp_path / "log"), "gemm", {"m": m, "n": 8, "k": 8}, count, "no row")
     read = tuner_json("shapes", "--shapes", tmp_path / "log")
     assert [(row["shape"]["m"], row["count"]) for row in read] == [(1, 4), (2, 3)]
 

@@ -11,6 +11,7 @@ from tuner_kernels import stats
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import lookup
 from tuner_kernels.runtime import table as tables
+from tuner_kernels.runtime.table_file import read
 
 H100 = dataclasses.replace(typical_card("cuda:90"), name="NVIDIA H100 80GB HBM3")
 
@@ -27,7 +28,7 @@ def served(calls):
 
 
 def test_every_row_has_been_checked_on_the_nearby_shapes_that_it_serves():
-    rows = [row for path in tables.SHIPPED.glob("*.json") for row in tables.read(path).rows]
+    rows = [row for path in tables.SHIPPED.glob("*.json") for row in read(path).rows]
     assert {row.kernel for row in rows} == set(TILED_KERNELS)
     assert all(row.near is not None for row in rows)
 

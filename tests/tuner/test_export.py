@@ -9,7 +9,7 @@ import torch
 from tests.support import store_winner, tuner
 from tuner import templates
 from tuner.workloads import shapes
-from tuner_kernels.runtime.table import read
+from tuner_kernels.runtime.table_file import read
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ from tuner.workloads import shapes
 from tuner_db import Outcome, Store
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.runtime.table import read
+from tuner_kernels.runtime.table_file import read
 
 SPEC = f"{__file__}:tiled"
 

@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from tuner.errors import BadInput, unknown_name
 from tuner_kernels import Hardware, Template
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config, Shape, Value
+from tuner_kernels.version import knob_rules_of
 
 # A larger space is searched through a random sample of this size.
 MAX_CONFIGS = 200_000
@@ -146,6 +147,8 @@ def build(template: Template, shape: Shape, hardware: Hardware, settings: Mappin
     # A knob that only the default names is held at that value.
     knobs |= {name: [value] for name, value in default.items() if name not in knobs}
     names = {name.lower(): name for name in knobs}
+    # A copy of a built-in may add knobs of its own.
+    rules = replace(knob_rules_of(template), complete=False)
     for given, texts in settings.items():
         if given.lower() not in names:
             raise unknown_name("knob", given, knobs)
@@ -162,6 +165,9 @@ def build(template: Template, shape: Shape, hardware: Hardware, settings: Mappin
                 f"knob {name} of template {template.name} has equal values of different types, such as 1, 1.0 and "
                 "True: keep one, or name them with strings"
             )
+        if name in rules.knobs or name.lower() in map(str.lower, settings):
+            for problem in filter(None, (rules.problem({name: value}) for value in values)):
+                raise BadInput(problem)
         knobs[name] = ordered(values)
 
     def allowed(config: Config) -> bool:
@@ -170,6 +176,10 @@ def build(template: Template, shape: Shape, hardware: Hardware, settings: Mappin
             and launch_options.allows(config, hardware)
             and template.allows(config, shape, hardware)
         )
+
+    def allows(config: Config) -> bool:
+        # A config from a table or a database may have values that were not checked above.
+        return (within(knobs, config) or not rules.problem(config)) and allowed(config)
 
     sampled = math.prod(map(len, knobs.values())) > MAX_CONFIGS
     cost = functools.partial(cost_of, template, hardware)
@@ -191,7 +201,7 @@ def build(template: Template, shape: Shape, hardware: Hardware, settings: Mappin
         default | normalize(pick, hardware) for pick in (template.picks(shape, hardware) if template.picks else ())
     ]
     picks = [pick for pick in picks if within(knobs, pick) and allowed(pick)]
-    return SearchSpace(knobs, {name: default[name] for name in knobs}, picks, sampled, allowed, cost, list_candidates)
+    return SearchSpace(knobs, {name: default[name] for name in knobs}, picks, sampled, allows, cost, list_candidates)
 
 
 def within(knobs: Mapping[str, Sequence[Value]], config: Config) -> bool:

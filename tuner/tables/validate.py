@@ -23,7 +23,7 @@ from tuner.templates import TemplateSpec
 from tuner.workloads import shapes
 from tuner_db import Outcome, Store, canonical, format_kv, summarize_error
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.runtime.lookup import MAX_FACTOR
+from tuner_kernels.runtime.row_index import MAX_FACTOR
 from tuner_kernels.template import Config, Shape, Template
 
 log = logging.getLogger(__name__)

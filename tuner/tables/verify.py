@@ -21,7 +21,8 @@ from tuner.workloads.sources import Entry
 from tuner_db import Outcome, Rebenchmark, Store, redact_url, summarize_error
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import launch_options
-from tuner_kernels.runtime.table import Row, Table, alias_of, read
+from tuner_kernels.runtime.table import alias_of
+from tuner_kernels.runtime.table_file import Row, Table, read
 from tuner_kernels.template import Config, Shape, Template
 
 log = logging.getLogger(__name__)

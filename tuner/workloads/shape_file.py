@@ -6,14 +6,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tuner.errors import BadInput, unknown_name
-from tuner.workloads import cells, csv_format, json_format, shapes, tunableop
+from tuner.workloads import cells, csv_format, json_format, miss_log, shapes, tunableop
 from tuner.workloads.input_file import InputFile, Pairs, Row
 from tuner_kernels import Key, Template
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.template import Shape
 
 _ROWS_SAMPLED = 1000
-_MISS_LOG_LINE = re.compile(r'\{"kernel": .*"served": "[a-z ]+"\}')
 _SHAPE_TEXT = re.compile(rf"\s*(\d+\s*{shapes.TIMES}\s*\d|(?!sep=)\w+\s*=)")
 
 _TRANSPOSE_COLUMNS = ("transa", "transb", "transposea", "transposeb")
@@ -47,7 +46,7 @@ def read(file: InputFile, chosen: Template | None) -> Iterator[tuple[Template, S
         try:
             found = _shape_and_count(file, template, row, cache)
         except BadInput as error:
-            if not is_miss_log(file):
+            if not miss_log.matches(file):
                 raise file.error(row.line, error) from error
             file.note(row.line, f"left out a logged shape that cannot be tuned ({error})")
             continue
@@ -60,17 +59,15 @@ def read(file: InputFile, chosen: Template | None) -> Iterator[tuple[Template, S
         file.note(line, f"left out the rows of {listed}, as {reason}")
 
 
-def is_miss_log(file: InputFile) -> bool:
-    """Returns whether the runtime wrote this file, as $TUNER_MISSES. If so, bad rows are skipped, not errors."""
-    return bool(_MISS_LOG_LINE.match(file.text))
-
-
 def _parse_rows(file: InputFile, templates: list[Template]) -> Iterable[Row]:
     """Splits the file into rows, as JSON, TunableOp records, a table with a header, or one `--shape` a line."""
 
     def is_key(name: str) -> bool:
         return cells.normalize_name(name) == "shape" or any(cells.key_for(template, name) for template in templates)
 
+    if miss_log.matches(file):
+        miss_log.drop_unfinished_records(file)
+        return json_format.rows(file)
     if json_format.matches(file):
         return json_format.rows(file)
     if tunableop.matches(file):

@@ -11,7 +11,7 @@ from typing import Any, Self
 from tuner import templates
 from tuner.errors import BadInput
 from tuner.templates import TemplateSpec
-from tuner.workloads import hf_model, shape_file, shapes
+from tuner.workloads import hf_model, miss_log, shape_file, shapes
 from tuner.workloads.input_file import InputFile
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
@@ -131,7 +131,7 @@ def _read_all(
     for path in sources.files:
         file, empty = InputFile(path), True
         rows = shape_file.read(file, chosen)
-        for found in _keep_frequent(rows, path, notes) if shape_file.is_miss_log(file) else rows:
+        for found in _keep_frequent(rows, path, notes) if miss_log.matches(file) else rows:
             empty = False
             yield str(path), *found
         notes += file.notes + [f"{path} holds no shapes"] * empty

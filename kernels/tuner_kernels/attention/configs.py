@@ -14,9 +14,19 @@ from tuner_kernels.common.configs import ConfigSet, KernelConfigs
 from tuner_kernels.common.dtypes import itemsize
 from tuner_kernels.common.operands import cdiv
 from tuner_kernels.hardware import Hardware
+from tuner_kernels.runtime.knob_rules import (
+    LOAD_STYLE,
+    SWITCH,
+    TILE_SIZE,
+    KnobRules,
+    Values,
+    oversized_tile,
+    whole_numbers,
+)
 from tuner_kernels.template import Config, Shape, Space
 
 _MIN_KEYS_PER_SPLIT = 64
+_SPLITS = whole_numbers(1, MAX_SPLITS)
 
 
 def _config(
@@ -28,6 +38,11 @@ def _config(
 
 
 # The rules for every backend.
+
+
+def _knob_rules(**host_knobs: Values) -> KnobRules:
+    knobs = {"BLOCK_M": TILE_SIZE, "BLOCK_N": TILE_SIZE, "LOADS": LOAD_STYLE, "PEEL": SWITCH}
+    return KnobRules(knobs | host_knobs, lambda config: oversized_tile(config, ("BLOCK_M", "BLOCK_N")))
 
 
 def _supports_load_style(config: Config, shape: Shape, hardware: Hardware) -> bool:
@@ -170,6 +185,9 @@ def _add_address_stages(picks: list[Config], shape: Shape) -> list[Config]:
 
 
 def _nvidia_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    # Key tiles are the inner dimension of the second dot, for which Triton has a minimum.
+    if config["BLOCK_N"] * itemsize(shape["dtype"]) < 32:
+        return False
     tiles = cost.footprint(config, shape)
     return nvidia.fits(cost.with_effective_stages(config, shape), tiles, shape["dtype"], hardware)
 
@@ -286,14 +304,22 @@ _INTEL_DECODE = dataclasses.replace(_INTEL_PREFILL, picks=_intel_decode_picks)
 DENSE = KernelConfigs(
     generic=_GENERIC_PREFILL,
     overrides={"cuda": _NVIDIA_PREFILL, "xpu": _INTEL_PREFILL, "cpu": _INTERPRETER},
+    knob_rules=_knob_rules(),
     supports=_supports_load_style,
     cost=cost.dense,
 )
 VARLEN = dataclasses.replace(DENSE, supports=_varlen_supports, cost=cost.varlen)
-SPARSE = dataclasses.replace(DENSE, supports=_sparse_supports, cost=cost.sparse, shared_knobs=_sparse_knobs)
+SPARSE = dataclasses.replace(
+    DENSE,
+    knob_rules=_knob_rules(SPLITS=_SPLITS),
+    supports=_sparse_supports,
+    cost=cost.sparse,
+    shared_knobs=_sparse_knobs,
+)
 DECODE = KernelConfigs(
     generic=_GENERIC_DECODE,
     overrides={"cuda": _NVIDIA_DECODE, "xpu": _INTEL_DECODE, "cpu": _INTERPRETER},
+    knob_rules=_knob_rules(PACK=SWITCH, SPLITS=_SPLITS),
     supports=_supports_load_style,
     cost=cost.decode,
     shared_knobs=_decode_knobs,

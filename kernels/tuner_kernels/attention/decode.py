@@ -77,13 +77,13 @@ def flash_attn_with_kvcache(
     positions = offset + max(added, q.shape[1] if masked else 1) if on_host else cache.capacity
     arguments.check_rotary(q, rotary_cos, rotary_sin, positions)
 
+    knobs = dispatch.config_as_dict(config) | ({"SPLITS": num_splits} if num_splits else {})
+    override = dispatch.serialize_config(knobs | ({} if pack_gqa is None else {"PACK": int(pack_gqa)}))
     if k is not None:
         rotary = rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens
-        torch.ops.tuner.cache_append(k_cache, v_cache, k, v, table, offset, cache_batch_idx, pages, *rotary)
+        torch.ops.tuner.cache_append(k_cache, v_cache, k, v, table, offset, cache_batch_idx, pages, *rotary, override)
         if rotary_cos is not None:
             q = torch.ops.tuner.rotate(q, table, offset, int(masked), *rotary)
-    knobs = dispatch.config_as_dict(config) | ({"SPLITS": num_splits} if num_splits else {})
-    knobs |= {} if pack_gqa is None else {"PACK": int(pack_gqa)}
     out, lse, partial_out, partial_lse = torch.ops.tuner.attn_decode(
         q,
         k_cache,
@@ -96,7 +96,7 @@ def flash_attn_with_kvcache(
         *options,
         return_softmax_lse,
         num_splits if return_softmax_lse and num_splits > 1 else 0,
-        dispatch.serialize_config(knobs),
+        override,
     )
     return (out, lse, partial_out.transpose(2, 3), partial_lse) if return_softmax_lse else out
 
@@ -114,8 +114,10 @@ def _append(
     sin: Tensor | None,
     interleaved: bool,
     positions: Tensor | None,
+    config: str | None = None,
 ) -> None:
-    """Implement torch.ops.tuner.cache_append."""
+    """Implement torch.ops.tuner.cache_append. It checks the attention's config, so a bad one leaves the cache as is."""
+    dispatch.check_override(attn_decode, config, k.device)
     cache, start = KVCache(k_cache, v_cache, arguments.int32(pages), arguments.int32(rows)), _positions(lengths, offset)
     if k.numel():
         with dispatch.device_guard(k):

@@ -129,7 +129,7 @@ def decode(
     block_d, block_dv = head_blocks(d, dv)
     loads = load_style(_cache_load_style(config, cache, leftpad), k, v)
     knobs: Config = config | {"LOADS": loads}
-    splits, packed_heads = _pop_splits(knobs), h // hkv if knobs.pop("PACK") else 1
+    splits, packed_heads = knobs.pop("SPLITS"), h // hkv if knobs.pop("PACK") else 1
     partials = partials or (new_partials(q, dv, splits) if splits > 1 else None)
     splits = len(partials.out) if partials else 1
     programs = b * splits * h // packed_heads * cdiv(sq * packed_heads, knobs["BLOCK_M"])
@@ -191,7 +191,7 @@ def sparse(
     q, options = _make_scale_positive(rotate(q, rotary, start, step=1) if rotary else q, ScoreOptions(scale, right=0))
     out, block_d = q.new_empty((b, sq, h, d)), head_blocks(d, d)[0]
     args = _config_and_qkv(config, Operand(q, BSHD), Operand(cache.k, BSHD), Operand(cache.v, BSHD), block_d, block_d)
-    splits, block_m = _pop_splits(args), args["BLOCK_M"]
+    splits, block_m = args.pop("SPLITS"), args["BLOCK_M"]
     partials = new_partials(q, d, splits) if splits > 1 else None
     # Tiles are aligned to positions, so new tokens after a past can touch one tile more.
     tiles = cdiv(sq if prompt else sq + block_m - 1, block_m)
@@ -252,13 +252,6 @@ def _combine(partials: Partials, out: Tensor, lse: Tensor | None) -> None:
         SM=sm,
         **nvidia.pdl_options(sm),
     )
-
-
-def _pop_splits(knobs: Config) -> int:
-    """Remove SPLITS, which is not a kernel argument, and return its value."""
-    if not 1 <= (splits := knobs.pop("SPLITS")) <= MAX_SPLITS:
-        raise ValueError(f"config's SPLITS is {splits}: use 1 to {MAX_SPLITS}")
-    return splits
 
 
 def _config_and_qkv(

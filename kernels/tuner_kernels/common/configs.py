@@ -9,6 +9,7 @@ from typing import Any
 
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime import launch_options
+from tuner_kernels.runtime.knob_rules import LAUNCH_OPTION_RULES, KnobRules
 from tuner_kernels.template import Config, Shape, Space
 
 Rule = Callable[[Config, Shape, Hardware], bool]
@@ -46,6 +47,8 @@ class KernelConfigs:
     generic: ConfigSet
     # By backend name, such as "cuda".
     overrides: Mapping[str, ConfigSet] = field(default_factory=dict)
+    # The values that the knobs can ever take, on any shape and device.
+    knob_rules: KnobRules = LAUNCH_OPTION_RULES
     # Whether the kernel can run this shape with this config.
     supports: Rule = _always
     cost: Callable[[Config, Shape, Hardware], float] | None = None
@@ -53,8 +56,8 @@ class KernelConfigs:
     shared_knobs: Callable[[Shape, Hardware], Space] = _no_knobs
 
     def template_fields(self) -> dict[str, Any]:
-        """Return `space`, `default`, `legal`, `picks` and `cost`, as keyword arguments for a Template."""
-        return {name: getattr(self, name) for name in ("space", "default", "legal", "picks", "cost")}
+        """Return `space`, `default`, `legal`, `picks`, `cost` and `knob_rules`, as arguments for a BuiltinTemplate."""
+        return {name: getattr(self, name) for name in ("space", "default", "legal", "picks", "cost", "knob_rules")}
 
     def config_set(self, hardware: Hardware) -> ConfigSet:
         """Return the backend's own config set, or else the generic one."""

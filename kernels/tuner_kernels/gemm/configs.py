@@ -12,6 +12,15 @@ from tuner_kernels.common.operands import block_loadable, cdiv
 from tuner_kernels.gemm import cost
 from tuner_kernels.gemm.launch import columns_per_output
 from tuner_kernels.hardware import Hardware
+from tuner_kernels.runtime.knob_rules import (
+    LOAD_STYLE,
+    SWITCH,
+    TILE_SIZE,
+    KnobRules,
+    one_of,
+    oversized_tile,
+    whole_numbers,
+)
 from tuner_kernels.template import Config, Shape, Space, Value
 
 _SPLIT_K_VALUES = (2, 3, 4, 8, 16, 32)
@@ -39,6 +48,28 @@ def _config(
 
 
 # The rules for every backend.
+
+
+def _conflict(config: Config) -> str | None:
+    if "BLOCK_N" in config and config.get("SUBTILE", 1) > config["BLOCK_N"]:
+        return f"SUBTILE is {config['SUBTILE']}: use at most BLOCK_N, which is {config['BLOCK_N']}"
+    return oversized_tile(config, ("BLOCK_M", "BLOCK_N"), ("BLOCK_M", "BLOCK_K"), ("BLOCK_K", "BLOCK_N"))
+
+
+_KNOB_RULES = KnobRules(
+    {
+        "BLOCK_M": TILE_SIZE,
+        "BLOCK_N": TILE_SIZE,
+        "BLOCK_K": TILE_SIZE,
+        "LOADS": LOAD_STYLE,
+        "GROUP_M": whole_numbers(1),
+        "PERSISTENT": SWITCH,
+        "SUBTILE": one_of(1, 2, 4),
+        "SPLIT_K": whole_numbers(1),
+        "APPROX": SWITCH,
+    },
+    _conflict,
+)
 
 
 def _supports(config: Config, shape: Shape, hardware: Hardware) -> bool:
@@ -305,6 +336,7 @@ _INTEL = ConfigSet(
 GEMM = KernelConfigs(
     generic=_GENERIC,
     overrides={"cuda": _NVIDIA, "xpu": _INTEL, "cpu": _INTERPRETER},
+    knob_rules=_KNOB_RULES,
     supports=_supports,
     cost=cost.clocks,
     shared_knobs=_split_k_knob,

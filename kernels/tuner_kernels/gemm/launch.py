@@ -54,7 +54,6 @@ def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     (*batch, m, k), width = a.shape, b.shape[-1]
     n, knobs = width // columns_per_output(fusion.act), dict(config)
     out = a.new_empty((*batch, m, n), dtype=fusion.out_dtype)
-    _check_config(config)
     # Use SPLIT_K splits, or fewer if some would be empty.
     steps = cdiv(k, knobs["BLOCK_K"])
     splits = cdiv(steps, cdiv(steps, knobs.pop("SPLIT_K")))
@@ -93,15 +92,6 @@ def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
         **nvidia.pdl_options(sm),
     )
     return out
-
-
-def _check_config(config: Config) -> None:
-    """Reject knob values that would leave tiles unwritten, or write out of bounds."""
-    for name, minimum in (("SPLIT_K", 1), ("GROUP_M", 1), ("PERSISTENT", 0)):
-        if config[name] < minimum:
-            raise ValueError(f"config's {name} is {config[name]}: use {minimum} or more")
-    if config["SUBTILE"] not in (1, 2, 4):
-        raise ValueError(f"config's SUBTILE is {config['SUBTILE']}: use 1, 2 or 4")
 
 
 def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusion, splits: int | None) -> None:

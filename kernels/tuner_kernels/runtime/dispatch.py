@@ -17,12 +17,14 @@ from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.runtime.lookup import config_for
 from tuner_kernels.template import Config, Shape, Template
+from tuner_kernels.version import knob_rules_of
 
 # An op's `config=` argument, which overrides some or all of the knobs.
 ConfigOverride: TypeAlias = Config | triton.Config | None
 
 # The launch options that an override may set although the template's space lacks them.
 _ALWAYS_OVERRIDABLE = {"num_ctas", "maxnreg"}
+_MAX_CACHED_OVERRIDES = 4096
 
 
 def run(template: Template, shape: Shape, override: str | None, *inputs: Any) -> Any:
@@ -31,7 +33,7 @@ def run(template: Template, shape: Shape, override: str | None, *inputs: Any) ->
         hardware = hardware_of(inputs[0].device)
         config = config_for(template, shape, hardware)
         if override is not None:
-            config = _apply_override(config, override, hardware)
+            config = _apply_override(template, config, override, hardware)
         try:
             return template.launch(launch_options.to_triton(config, triton.__version__), *inputs)
         except triton.OutOfResources:
@@ -44,6 +46,12 @@ def run(template: Template, shape: Shape, override: str | None, *inputs: Any) ->
                 with contextlib.suppress(triton.OutOfResources):
                     return template.launch(launch_options.to_triton(pick | overridden, triton.__version__), *inputs)
             raise
+
+
+def check_override(template: Template, override: str | None, device: torch.device) -> None:
+    """Raise ValueError if an override has an impossible value. An op that launches before `run` calls this first."""
+    if override is not None:
+        _override_knobs(template, override, hardware_of(device))
 
 
 def register_op(
@@ -108,14 +116,41 @@ def check_device_and_grad(**tensors: torch.Tensor | None) -> None:
             raise NotImplementedError(f"{name} requires a gradient, and there is no backward pass: use torch.no_grad()")
 
 
-def _apply_override(config: Config, override: str, hardware: Hardware) -> Config:
-    knobs = launch_options.normalize(_parse_config(override), hardware)
+def _apply_override(template: Template, config: Config, override: str, hardware: Hardware) -> Config:
+    """Return the config with an override's knobs. Each pair of them is checked only once."""
+    # The entry holds the objects whose ids are in its key, so that those ids cannot be reused.
+    if entry := _overridden.get(key := (id(config), override, id(hardware))):
+        return entry[0]
+    knobs = _override_knobs(template, override, hardware)
     if unknown := knobs.keys() - config.keys() - _ALWAYS_OVERRIDABLE:
         raise ValueError(f"config has no knob {', '.join(sorted(unknown))} on this device: use {', '.join(config)}")
-    config = config | knobs
-    launch_options.check(config, hardware)
-    return config
+    _check_knobs(template, merged := config | knobs, hardware)
+    if len(_overridden) >= _MAX_CACHED_OVERRIDES:
+        _overridden.clear()
+    _overridden[key] = merged, config, hardware
+    return merged
+
+
+@functools.lru_cache(256)
+def _override_knobs(template: Template, override: str, hardware: Hardware) -> Config:
+    knobs = launch_options.normalize(_parse_config(override), hardware)
+    # Unless the override sets `grf_mode`, assume the one that allows most warps.
+    _check_knobs(template, {launch_options.GRF_MODE: "128"} | knobs, hardware)
+    return knobs
+
+
+def _check_knobs(template: Template, knobs: Config, hardware: Hardware) -> None:
+    if problem := knob_rules_of(template).problem(knobs):
+        raise ValueError(f"config's {problem}")
+    launch_options.check(knobs, hardware)
+
+
+def _parse_config(override: str) -> Config:
+    try:
+        return dict(ast.literal_eval(override))
+    except (SyntaxError, ValueError) as error:
+        raise ValueError(f"config is {override:.200}: give each knob a Python int, str or None") from error
 
 
 _device_count = functools.cache(torch.accelerator.device_count)
-_parse_config: Callable[[str], Config] = functools.lru_cache(256)(ast.literal_eval)
+_overridden: dict[tuple[int, str, int], tuple[Config, Config, Hardware]] = {}

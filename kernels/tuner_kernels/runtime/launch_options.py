@@ -27,15 +27,18 @@ def device_defaults(hardware: Hardware) -> Config:
     return {GRF_MODE: _DEFAULT_GRF_MODE} if hardware.grf_modes else {}
 
 
+def is_grf_mode(value: object) -> bool:
+    """Return whether a value names a `grf_mode` that some device has, in any spelling."""
+    return _grf_size(value) in _MAX_WARPS
+
+
 def normalize(config: Config, hardware: Hardware) -> Config:
     """Return the config with `grf_mode` spelled as it is stored, or without it if the device has no such option."""
     if GRF_MODE not in config:
         return config
     if not hardware.grf_modes:
         return {name: value for name, value in config.items() if name != GRF_MODE}
-    text = str(config[GRF_MODE]).lower()
-    mode = next((size for size, old in _NAMES_BEFORE_TRITON_3_6.items() if old == text), text)
-    if mode not in hardware.grf_modes:
+    if (mode := _grf_size(config[GRF_MODE])) not in hardware.grf_modes:
         # This refuses "auto" and "default" too: they leave the size to the driver, whose choice may change.
         sizes = " or ".join(hardware.grf_modes)
         raise ValueError(f"{GRF_MODE}={config[GRF_MODE]} is not a size that {hardware.name} has: use {sizes}")
@@ -58,11 +61,18 @@ def allows(config: Config, hardware: Hardware) -> bool:
 
 
 def check(config: Config, hardware: Hardware) -> None:
-    """Raise ValueError for a config that `allows` rejects."""
+    """Raise ValueError if the config has more warps than the device, or its `grf_mode`, allows."""
     if not allows(config, hardware):
         raise ValueError("config has too many warps for its grf_mode: use at most 32, or 64 with grf_mode 128")
+    if (warps := config.get("num_warps") or 1) > hardware.max_warps:
+        raise ValueError(f"config's num_warps is {warps}: use at most {hardware.max_warps} on {hardware.name}")
 
 
 def version_of(text: str) -> tuple[int, ...]:
     """Parse a version such as "3.7.1+git" into up to three numbers."""
     return tuple(map(int, re.findall(r"\d+", text)[:3]))
+
+
+def _grf_size(value: object) -> str:
+    text = str(value).lower()
+    return next((size for size, old in _NAMES_BEFORE_TRITON_3_6.items() if old == text), text)

@@ -5,95 +5,31 @@ Choices are cached, and count their calls for `stats()` and for the miss log, $T
 
 import atexit
 import functools
-import json
 import math
+import multiprocessing.util
 import os
 import threading
-import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.runtime import launch_options
+from tuner_kernels.runtime import launch_options, miss_log
 from tuner_kernels.runtime import table as tables
-from tuner_kernels.runtime.table import Row
+from tuner_kernels.runtime.row_index import RowIndex
+from tuner_kernels.runtime.table_file import Row
 from tuner_kernels.template import Config, Shape, Template
-from tuner_kernels.version import template_version
+from tuner_kernels.version import knob_rules_of, template_version
 
-# The nearest-shape fallback uses a row only if each size is within this factor of the row's,
-MAX_FACTOR = 4
-# and the Euclidean distance between the log2 of the sizes is at most this.
-_MAX_LOG2_DISTANCE = 3.0
-# Rows for smaller shapes count as this much further away, since on a larger shape their tiles can need another wave.
-_SMALLER_ROW_PENALTY = 4
 # On an H100, a nearby row whose estimated time was over this multiple of the default's was hardly ever faster.
 _MAX_COST_RATIO = 1.1
 
 _MAX_CACHED_CHOICES = 16384
-_MAX_LOG_BYTES = 8 * 2**20
+# A worker process is often ended without its exit handlers, so it logs this many of its first misses one by one.
+_UNBUFFERED_MISSES_IN_WORKER = 256
 # What a template may raise on a row that was edited, or is from another version or device.
 _BAD_ROW_ERRORS = (ArithmeticError, TypeError, ValueError)
-
-_LogSizes = tuple[float, ...]
-
-
-class RowIndex:
-    """One kernel's table rows for one device, indexed for exact and nearest-shape lookup.
-
-    A row is compatible with a shape if they differ only in the row's size keys, which `size_keys(row)` gives.
-    """
-
-    def __init__(self, rows: Iterable[tuple[Shape, Row]], size_keys: Callable[[Row], Sequence[str]]) -> None:
-        self._exact = {frozenset(shape.items()): row for shape, row in rows}
-        # Grouped by the keys that may differ, and then by the values of all the other keys.
-        self._groups: dict[tuple[str, ...], dict[frozenset[Any], list[tuple[_LogSizes, Row]]]] = {}
-        for items, row in self._exact.items():
-            shape, sizes = dict(items), tuple(size_keys(row))
-            if sizes and (point := _log_sizes(shape, sizes)):
-                self._groups.setdefault(sizes, defaultdict(list))[_other_items(shape, sizes)].append((point, row))
-
-    def exact(self, shape: Shape) -> Row | None:
-        """Return the row for exactly this shape, if there is one."""
-        return self._exact.get(frozenset(shape.items()))
-
-    def has_compatible_row(self, shape: Shape) -> bool:
-        """Return whether any row differs from the shape only in sizes, by however much."""
-        return next(self._compatible_groups(shape), None) is not None
-
-    def nearest(self, shape: Shape) -> Iterator[Row]:
-        """Yield the compatible rows that are in range, nearest first. A tie goes to the larger shape."""
-        found = [
-            (_distance(wanted, point), -sum(point), point, wanted, row)
-            for wanted, rows in self._compatible_groups(shape)
-            for point, row in rows
-            if round(math.dist(wanted, point), 9) <= _MAX_LOG2_DISTANCE
-        ]
-        for *_, point, wanted, row in sorted(found, key=lambda entry: entry[:3]):
-            if all(abs(a - b) <= math.log2(MAX_FACTOR) + 1e-9 for a, b in zip(wanted, point, strict=True)):
-                yield row
-
-    def _compatible_groups(self, shape: Shape) -> Iterator[tuple[_LogSizes, list[tuple[_LogSizes, Row]]]]:
-        for sizes, groups in self._groups.items():
-            if (rows := groups.get(_other_items(shape, sizes))) and (wanted := _log_sizes(shape, sizes)):
-                yield wanted, rows
-
-
-def _distance(wanted: _LogSizes, point: _LogSizes) -> float:
-    gaps = (max(b - a, _SMALLER_ROW_PENALTY * (a - b)) for a, b in zip(wanted, point, strict=True))
-    return round(math.hypot(*gaps), 9)
-
-
-def _other_items(shape: Shape, sizes: Sequence[str]) -> frozenset[Any]:
-    return frozenset(item for item in shape.items() if item[0] not in sizes)
-
-
-def _log_sizes(shape: Shape, sizes: Sequence[str]) -> _LogSizes | None:
-    try:
-        return tuple(math.log2(shape[name]) for name in sizes)
-    except (KeyError, TypeError, ValueError):
-        return None
 
 
 @dataclass(slots=True)
@@ -115,8 +51,11 @@ class Choice:
 choices: dict[Hashable, Choice] = {}
 indexes: dict[Hashable, RowIndex] = {}
 _totals: Counter[str] = Counter()
-_failed_logs: set[str] = set()
-_lock = threading.RLock()
+_unbuffered_misses = 0
+# Held to add or drop choices, indexes and tables. A cached lookup never takes it.
+_choices_lock = threading.RLock()
+# Held briefly to flush a choice's calls. Take it second.
+_counts_lock = threading.RLock()
 
 
 def use_table(path: str | os.PathLike[str], *, aliases: Mapping[str, str] | None = None) -> None:
@@ -124,8 +63,9 @@ def use_table(path: str | os.PathLike[str], *, aliases: Mapping[str, str] | None
 
     `aliases` maps the name of a device here to the name of another, whose rows it may then use.
     """
-    with _lock:
-        tables.add(path, aliases or {})
+    table = tables.load(Path(path).expanduser().resolve())
+    with _choices_lock:
+        tables.add(table, aliases or {})
         _clear_choices()
 
 
@@ -160,9 +100,9 @@ def choose(
 
     `legal_config` turns a row into a full config, or None if it cannot run. Only a nearby row needs the cost check.
     """
-    with _lock:
+    with _choices_lock:
         served, config = _find_config(index(), shape, legal_config, passes_cost_check)
-        log_path = None if served == "exact" else os.environ.get("TUNER_MISSES") or None
+        log_path = None if served == "exact" else miss_log.current_path()
         next_flush = 1 if log_path else math.inf
         choice = Choice(kernel, dict(shape), hardware, config or default, served, log_path, next_flush=next_flush)
         if len(choices) >= _MAX_CACHED_CHOICES:
@@ -172,32 +112,15 @@ def choose(
 
 def flush_calls(choice: Choice) -> None:
     """Add a choice's calls since the last flush to the totals and to the miss log."""
-    with _lock:
+    global _unbuffered_misses
+    with _counts_lock:
         calls = choice.calls - choice.flushed_calls
         choice.flushed_calls += calls
         _totals[choice.served if choice.served in ("exact", "near") else "default"] += calls
         if choice.log_path and calls:
-            choice.next_flush = 2 * choice.flushed_calls
-            log_miss(choice.log_path, choice.kernel, choice.shape, calls, choice.served)
-
-
-def log_miss(path: str, kernel: str, shape: Shape, count: int, served: str) -> None:
-    """Append an untuned shape to the miss log, a JSON Lines file that `tuner search --shapes` reads.
-
-    If that fails it warns once and stops logging, because a log must not stop a server.
-    """
-    if path in _failed_logs:
-        return
-    line = json.dumps({"kernel": kernel, "shape": shape, "count": count, "served": served}, default=str)
-    try:
-        # One unbuffered write in append mode, so that many processes can share the file.
-        with open(os.path.expanduser(path), "ab", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size > _MAX_LOG_BYTES:
-                raise OSError(f"it is over {_MAX_LOG_BYTES // 2**20} MiB")
-            file.write(f"{line}\n".encode())
-    except OSError as error:
-        _failed_logs.add(path)
-        warnings.warn(f"Untuned shapes are not logged to {path} ({error}): change TUNER_MISSES.", stacklevel=2)
+            _unbuffered_misses = max(_unbuffered_misses - 1, 0)
+            choice.next_flush = choice.flushed_calls + (1 if _unbuffered_misses else choice.flushed_calls)
+            miss_log.append(choice.log_path, choice.kernel, choice.shape, calls, choice.served)
 
 
 def forget() -> None:
@@ -217,21 +140,24 @@ def _find_config(
     if (row := index.exact(shape)) and (config := legal_config(row)):
         return "exact", config
     reason = "illegal" if row else "out of range" if index.has_compatible_row(shape) else "no row"
+    illegal = set()
     for row in index.nearest(shape):
-        if config := legal_config(row):
+        if row.knobs_id not in illegal and (config := legal_config(row)):
             # Only the nearest legal row is checked. Further ones seldom pass, and there may be thousands.
             return ("near", config) if passes_cost_check(row, config) else ("unsuited", None)
         reason = "illegal"
+        illegal.add(row.knobs_id)
     return reason, None
 
 
 def _choose_for_template(template: Template, key: Hashable, shape: Shape, hardware: Hardware) -> Choice:
-    default = template.default_for(shape, hardware)
+    default, rules = template.default_for(shape, hardware), knob_rules_of(template)
 
     def legal_config(row: Row) -> Config | None:
         try:
             config = default | launch_options.normalize(row.knobs, hardware)
-            return config if config.keys() == default.keys() and template.allows(config, shape, hardware) else None
+            possible = config.keys() == default.keys() and not rules.problem(default | row.knobs)
+            return config if possible and template.allows(config, shape, hardware) else None
         except _BAD_ROW_ERRORS:
             return None
 
@@ -276,9 +202,8 @@ def _index_for(template: Template, hardware: Hardware) -> RowIndex:
 
 
 def _flush_all() -> None:
-    with _lock:
-        for choice in choices.values():
-            flush_calls(choice)
+    for choice in choices.copy().values():
+        flush_calls(choice)
 
 
 def _clear_choices() -> None:
@@ -288,10 +213,34 @@ def _clear_choices() -> None:
 
 
 def _before_fork() -> None:
-    # Without this, both processes would log the calls so far, or the child could inherit a held lock.
-    _lock.acquire()
+    # Without this, the child could inherit a held lock, or lose the calls so far from its totals.
+    _choices_lock.acquire()
+    _counts_lock.acquire()
     _flush_all()
 
 
+def _after_fork() -> None:
+    _counts_lock.release()
+    _choices_lock.release()
+
+
+def _after_fork_in_child() -> None:
+    global _unbuffered_misses
+    _unbuffered_misses = _UNBUFFERED_MISSES_IN_WORKER
+    for choice in choices.values():
+        if choice.log_path:
+            choice.calls, choice.flushed_calls, choice.next_flush = 0, 0, 1
+    _after_fork()
+
+
+def _flush_at_worker_exit(_: object = None) -> None:
+    """Flush when a `multiprocessing` worker ends, which skips `atexit`. A new worker inherits no finalizers."""
+    multiprocessing.util.Finalize(None, _flush_all, exitpriority=0)
+
+
 atexit.register(_flush_all)
-os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
+multiprocessing.util.register_after_fork(_flush_all, _flush_at_worker_exit)
+if multiprocessing.parent_process():
+    _flush_at_worker_exit()
+    _unbuffered_misses = _UNBUFFERED_MISSES_IN_WORKER

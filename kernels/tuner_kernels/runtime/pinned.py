@@ -1,5 +1,9 @@
 """The `@pinned` decorator, which launches a user's own kernel with configs from a table."""
 
+import ast
+import functools
+import inspect
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +14,14 @@ from triton.runtime.jit import KernelInterface
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.dtypes import ALL_NAMES
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.runtime import dispatch, launch_options, lookup
+from tuner_kernels.runtime import dispatch, knob_rules, launch_options, lookup
 from tuner_kernels.runtime import table as tables
 from tuner_kernels.runtime.launch_options import LAUNCH_OPTIONS
-from tuner_kernels.runtime.table import Row
+from tuner_kernels.runtime.row_index import RowIndex
+from tuner_kernels.runtime.table_file import Row, Table
 from tuner_kernels.template import Config, Shape
+
+_BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.For, ast.While)
 
 
 def pinned(
@@ -81,8 +88,7 @@ class _PinnedKernel(KernelInterface):
             return launch_options.to_triton(launch_options.normalize(config, hardware), triton.__version__)
 
         def legal_config(row: Row) -> Config | None:
-            known = row.config.keys() <= {*self.arg_names, *self._knobs, *LAUNCH_OPTIONS}
-            return for_triton(self._default | row.config) if known else None
+            return None if self._problem(row, hardware) else for_triton(self._default | row.config)
 
         return lookup.choose(
             key,
@@ -94,15 +100,34 @@ class _PinnedKernel(KernelInterface):
             legal_config=legal_config,
         )
 
+    @functools.cached_property
+    def _rules(self) -> knob_rules.KnobRules:
+        """Return what the kernel's source shows of its knobs: their names, and which must be powers of two."""
+        anything = knob_rules.Values(lambda value: True, "any value")
+        names = [name for name in (*self._default, *self.arg_names) if name not in LAUNCH_OPTIONS]
+        sizes = _arange_sizes(self.fn)
+        return knob_rules.KnobRules({name: knob_rules.TILE_SIZE if name in sizes else anything for name in names})
+
+    def _problem(self, row: Row, hardware: Hardware) -> str | None:
+        """Say why this kernel cannot run a row's config on the device, or return None."""
+        if problem := self._rules.problem(row.config):
+            return problem
+        try:
+            launch_options.check(launch_options.normalize(self._default | row.config, hardware), hardware)
+        except ValueError as error:
+            return str(error)
+        return None
+
     def _keyword_argument(self, kwargs: dict[str, Any], position: int) -> Any:
         if (name := self.arg_names[position]) not in kwargs:
             raise TypeError(f"{name} is part of the kernel's shape key: pass it")
         return kwargs[name]
 
-    def _index_for(self, hardware: Hardware) -> lookup.RowIndex:
+    def _index_for(self, hardware: Hardware) -> RowIndex:
         if (key := (self, hardware.name)) not in lookup.indexes:
             rows: list[tuple[Shape, Row]] = []
             for table, found in tables.rows_for(self._name, hardware.name, None):
+                self._warn_of_bad_rows(table, hardware)
                 keyed = [(self._shape_of(row, table.setups[row.kernel, row.device]), row) for row in found]
                 rows += [(shape, row) for shape, row in keyed if shape is not None]
                 if found and all(shape is None for shape, _ in keyed):
@@ -112,8 +137,18 @@ class _PinnedKernel(KernelInterface):
                     )
                     tables.warn_once(table, self._name, message)
             # A user's kernel may be wrong on other sizes, so a row serves nearby shapes only where export checked it.
-            lookup.indexes[key] = lookup.RowIndex(rows, lambda row: [n for n in row.near or () if n in self._key])
+            lookup.indexes[key] = RowIndex(rows, lambda row: [n for n in row.near or () if n in self._key])
         return lookup.indexes[key]
+
+    def _warn_of_bad_rows(self, table: Table, hardware: Hardware) -> None:
+        """Name the rows that this kernel cannot run, except those that were named when the table was loaded."""
+        ours = {(self._name, model) for model in (hardware.name, tables.alias_of(hardware.name))}
+
+        def problem(row: Row) -> str | None:
+            unchecked = (row.kernel, row.device) in ours and not knob_rules.LAUNCH_OPTION_RULES.problem(row.knobs)
+            return self._problem(row, hardware) if unchecked else None
+
+        tables.warn_of_bad_rows(table, f"knobs of {self._name}", problem)
 
     def _shape_of(self, row: Row, setup: dict[str, Any]) -> Shape | None:
         """Return the row's shape with only the decorator's keys, or None if another key is not at its default."""
@@ -123,6 +158,29 @@ class _PinnedKernel(KernelInterface):
         if self._key.keys() <= shape.keys() and others <= implied.items():
             return {name: shape[name] for name in self._key}
         return None
+
+
+def _arange_sizes(kernel: Any) -> set[str]:
+    """Return each NAME for which the kernel always runs `arange(0, NAME)`, and so needs a power of two."""
+    while not hasattr(kernel, "src") and hasattr(kernel, "fn"):
+        kernel = kernel.fn
+    try:
+        # Only the interpreter's kernels do not keep their source.
+        function: Any = ast.parse(getattr(kernel, "src", "") or textwrap.dedent(inspect.getsource(kernel))).body[0]
+    except (OSError, SyntaxError):
+        return set()
+    sizes = set()
+    for statement in function.body:
+        nodes = list(ast.walk(statement))
+        # Triton does not compile the code that a constant condition skips.
+        if any(isinstance(node, ast.Return) for node in nodes):
+            break
+        for node in () if any(isinstance(node, _BRANCHES) for node in nodes) else nodes:
+            match node:
+                case ast.Call(func=ast.Attribute(attr="arange"), args=[ast.Constant(0), ast.Name(name)]):
+                    sizes.add(name)
+    assigned = {node.id for node in ast.walk(function) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
+    return sizes - assigned
 
 
 def _key_value(value: Any) -> Any:

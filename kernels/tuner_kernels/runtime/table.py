@@ -1,120 +1,44 @@
-"""Reads the tables that `tuner export` writes, and keeps those that this process uses.
+"""Keeps the tables that this process uses, and warns of those that it cannot use in full.
 
 From lowest to highest precedence, they are the shipped tables, those in $TUNER_TABLES, and those given to `use_table`.
 """
 
-import ast
 import functools
-import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import triton
 
-from tuner_kernels.template import Config, Shape
+from tuner_kernels.runtime import knob_rules
+from tuner_kernels.runtime.table_file import Row, Table, read, shape_key
 
-FORMAT = 1
 SHIPPED = Path(__file__).parents[1] / "shipped"
 
-
-@dataclass(frozen=True)
-class Row:
-    """The tuned config of one kernel, for one shape on one device model."""
-
-    kernel: str
-    device: str
-    shape: Shape
-    sample: Shape  # the keys that only shaped the search's inputs
-    config: Config  # the knobs that reach Triton
-    host: Config  # the knobs that only the launcher reads
-    us: float | None
-    gain: float | None  # the speed-up over the default config
-    # The size keys along which export checked the config on nearby shapes, and it passed. None if it was not checked.
-    near: tuple[str, ...] | None
-
-    @property
-    def knobs(self) -> Config:
-        """Return the whole config, host knobs included."""
-        return self.config | self.host
-
-
-@dataclass(frozen=True, eq=False)
-class Table:
-    """The contents of one table file."""
-
-    path: Path
-    # By (kernel, device): the versions that the rows were measured with, and the rules for omitted shape keys.
-    setups: dict[tuple[str, str], dict[str, Any]]
-    rows: list[Row]
-
-
-def read(path: Path) -> Table:
-    """Read a .json or .py table. A .py table is parsed, and never run."""
-    content = path.read_bytes()
-    try:
-        table = json.loads(content) if path.suffix.lower() == ".json" else _parse_python(content)
-        version = table["format"]
-        if version <= FORMAT:
-            rows = list(map(_parse_row, table["rows"]))
-            setups = {(setup["kernel"], setup["device"]): _parse_setup(setup) for setup in table["setups"]}
-            if missing := {(row.kernel, row.device) for row in rows} - setups.keys():
-                raise ValueError(f"it has no setup for {' on '.join(missing.pop())}")
-            return Table(path, setups, rows)
-    except (KeyError, SyntaxError, TypeError, ValueError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{path} is not a table from `tuner export` ({cause}): export it again") from error
-    raise ValueError(f"{path} has table format {version}, and this release reads up to {FORMAT}: upgrade triton-tuner")
-
-
-def _parse_setup(setup: dict[str, Any]) -> dict[str, Any]:
-    versions = {name: str(setup[name]) for name in ("template", "triton", "driver")}
-    return versions | {"timer": setup.get("timer")} | {name: dict(setup[name]) for name in ("defaults", "same_as")}
-
-
-def _parse_row(row: dict[str, Any]) -> Row:
-    parts = [dict(part) for part in (row["shape"], row.get("sample", {}), row["config"], row["host"])]
-    # Fail when the table is loaded, and not later in the middle of serving.
-    if not all(isinstance(value, int | float | str | None) for part in parts for value in part.values()):
-        raise ValueError(f"the row for {row['shape']} has a value that is no number or name")
-    us, gain = (row.get(name) and float(row[name]) for name in ("us", "gain"))
-    near = None if row.get("near") is None else tuple(row["near"])
-    shape, sample, config, host = parts
-    return Row(row["kernel"], row["device"], shape, sample, config, host, us, gain, near)
-
-
-def _parse_python(source: bytes) -> dict[str, Any]:
-    """Return a .py table's FORMAT, SETUPS and ROWS in the form of a .json table."""
-    constants = {}
-    for statement in ast.parse(source).body:
-        match statement:
-            case ast.Assign(targets=[ast.Name(id="FORMAT" | "SETUPS" | "ROWS" as name)], value=value):
-                constants[name.lower()] = ast.literal_eval(_ConfigsAsDicts().visit(value))
-    return constants
-
-
-class _ConfigsAsDicts(ast.NodeTransformer):
-    """Rewrites each `triton.Config({...}, option=...)` as one dict literal."""
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        """Return the dict for a call, which must be of `triton.Config`."""
-        if ast.unparse(node.func) != "triton.Config" or len(node.args) != 1 or not isinstance(node.args[0], ast.Dict):
-            raise ValueError(f"line {node.lineno} is not a literal triton.Config")
-        names = [ast.Constant(option.arg) for option in node.keywords]
-        return ast.Dict([*node.args[0].keys, *names], [*node.args[0].values, *(o.value for o in node.keywords)])
-
+_MAX_ROWS_NAMED = 10
 
 _added: dict[Path, Table] = {}
 _aliases: dict[str, str] = {}
-_warned: set[tuple[Table, str]] = set()
+# The keys are weak, so that a table that has been replaced is freed.
+_warned: WeakKeyDictionary[Table, set[str]] = WeakKeyDictionary()
 
 
-def add(path: str | os.PathLike[str], aliases: Mapping[str, str]) -> None:
-    """Load a table, give it the highest precedence, and record the device aliases."""
-    table = read(Path(path).expanduser().resolve())
+def load(path: Path) -> Table:
+    """Read a user's table, and warn of rows whose knobs have impossible values."""
+    table = read(path)
+
+    def problem(row: Row) -> str | None:
+        return knob_rules.BY_KERNEL.get(row.kernel, knob_rules.LAUNCH_OPTION_RULES).problem(row.knobs)
+
+    warn_of_bad_rows(table, "knobs", problem)
+    return table
+
+
+def add(table: Table, aliases: Mapping[str, str]) -> None:
+    """Give a table the highest precedence, and record the device aliases."""
     _added.pop(table.path, None)
     _added[table.path] = table
     _aliases.update(aliases)
@@ -132,8 +56,8 @@ def rows_for(kernel: str, device: str, version: str | None) -> Iterator[tuple[Ta
         # Shipped rows get no warning: the defaults that would replace them are just as unchecked on this version.
         if changes and table not in _shipped_tables():
             # Nor does a table whose rows are all overridden, as they are once the user has followed the advice.
-            overridden = {frozenset(row.shape.items()) for *_, later in layers[index + 1 :] for row in later}
-            if any(frozenset(row.shape.items()) not in overridden for row in rows):
+            overridden = {shape_key(row.shape) for *_, later in layers[index + 1 :] for row in later}
+            if any(shape_key(row.shape) not in overridden for row in rows):
                 message = (
                     f"was measured with {' and '.join(changes)}. Its configs are used unchecked: run "
                     f"`tuner verify {table.path} --retune` and `tuner export --out table.json`, and set "
@@ -150,9 +74,24 @@ def alias_of(device: str) -> str:
 
 def warn_once(table: Table, cause: str, message: str) -> None:
     """Warn about a table, at most once for each cause."""
-    if (table, cause) not in _warned:
-        _warned.add((table, cause))
+    if cause not in (causes := _warned.setdefault(table, set())):
+        causes.add(cause)
         warnings.warn(f"The table {table.path} {message}", stacklevel=2)
+
+
+def warn_of_bad_rows(table: Table, cause: str, problem: Callable[[Row], str | None]) -> None:
+    """Give one warning that names the rows with a problem. That is asked once for each kernel, device and config."""
+    distinct = {(row.kernel, row.device, row.knobs_id): row for row in table.rows}
+    if not (problems := {key: found for key, row in distinct.items() if (found := problem(row))}):
+        return
+    numbered = ((n, row, problems.get((row.kernel, row.device, row.knobs_id))) for n, row in enumerate(table.rows, 1))
+    bad = [each for each in numbered if each[-1]]
+    lines = [
+        f"row {number}, {row.kernel} {','.join(f'{name}={value}' for name, value in row.shape.items())}: {found}"
+        for number, row, found in bad[:_MAX_ROWS_NAMED]
+    ]
+    more = [f"and {len(bad) - len(lines):,} more"] * (len(bad) > len(lines))
+    warn_once(table, cause, "\n  ".join(["has rows that cannot run. They are not used:", *lines, *more]))
 
 
 def forget() -> None:
@@ -196,6 +135,6 @@ def _tables_from_environment() -> list[Table]:
     # As in $PATH, the first entry wins, so it comes last here.
     paths = [path for path in os.environ.get("TUNER_TABLES", "").split(os.pathsep) if path]
     try:
-        return [read(Path(path).expanduser()) for path in reversed(paths)]
+        return [load(Path(path).expanduser()) for path in reversed(paths)]
     except (OSError, ValueError) as error:
         raise ValueError(f"TUNER_TABLES names a table that cannot be read: {error}") from error
