@@ -15,9 +15,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tuner import results
 from tuner.errors import BadInput, TunerError
 from tuner.files import check_replaceable, write_atomically
+from tuner.kernel_names import Kernel, stored_kernels
 from tuner.results import ExportResult, SearchResult, TimedConfig, VerifyResult
 from tuner.search.options import (
     ProgressFactory,
@@ -28,11 +28,10 @@ from tuner.search.options import (
     no_progress,
     parse_duration,
 )
-from tuner_db import StoreError
+from tuner_db import Store, StoreError
 
 if TYPE_CHECKING:
     from tuner.workloads.sources import Entry
-    from tuner_kernels import Template
 
 __all__ = [
     "BadInput",
@@ -49,7 +48,7 @@ __all__ = [
 ]
 
 PathLike: TypeAlias = str | os.PathLike[str]
-Kernel: TypeAlias = "str | Template"
+Kernels: TypeAlias = "Kernel | Iterable[Kernel] | None"
 ShapeLike: TypeAlias = "PathLike | Mapping[str, Any] | Entry"
 
 TABLE_SUFFIXES = (".py", ".json")
@@ -120,16 +119,17 @@ def search(
         return scheduler.run_search(entries, options, executor, location, progress)
 
 
-def best(kernel: "Kernel | None" = None, *, db: PathLike | None = None) -> list[SearchResult]:
-    """Return the stored result of every shape, of one kernel or of all. Stale results are included, and marked."""
-    with _database(db) as location:
-        return [SearchResult.of(study) for study in results.read_studies(location, _name_of(kernel))]
+def best(kernel: Kernels = None, *, db: PathLike | None = None) -> list[SearchResult]:
+    """Return the stored result of every shape, of the given kernels or of all. Stale ones are included, and marked."""
+    with _database(db) as location, Store(location) as store:
+        studies = store.summaries(*stored_kernels(store, _kernel_list(kernel)))
+        return [SearchResult.of(study, db=store.database.dialect.location) for study in studies]
 
 
 def export(
     out: PathLike,
     *,
-    kernel: "Kernel | None" = None,
+    kernel: Kernels = None,
     max_configs: int | None = None,
     device: str = "auto",
     allow_interpreter: bool = False,
@@ -139,7 +139,7 @@ def export(
     """Write the stored winners to a .py or .json table, after checking each on nearby shapes if there is a device.
 
     Args:
-        kernel: Export only this kernel. Rows of your own template are checked only if it is given here.
+        kernel: Export only this kernel, or these. Rows of your own template are checked only if it is given here.
         max_configs: Keep this many configs of each template, those that lose least over all its shapes.
         device: Where rows are checked: "auto" (a GPU, if there is one), a device, or "none".
     """
@@ -150,14 +150,10 @@ def export(
     check_count("max_configs", max_configs)
     _check_progress(progress)
     with _database(db) as location:
-        name, own = results.stored_name(location, _name_of(kernel)), {}
-        if name and kernel and (not isinstance(kernel, str) or ":" in kernel):
-            own[name] = kernel
         return export_table(
             out,
             location,
-            kernel=name,
-            templates=own,
+            kernels=_kernel_list(kernel),
             device=str(device),
             must_check=str(device).lower() != "auto",
             max_configs=max_configs,
@@ -241,8 +237,8 @@ def _check_progress(progress: object) -> None:
         raise BadInput(f"progress is {progress!r}: give a function of a label, or leave it out")
 
 
-def _name_of(kernel: "Kernel | None") -> str | None:
-    return kernel if kernel is None or isinstance(kernel, str) else getattr(kernel, "name", repr(kernel))
+def _kernel_list(kernel: Kernels) -> list[Kernel]:
+    return [] if kernel is None else _as_list(kernel)
 
 
 def _as_list(value: Any) -> list[Any]:

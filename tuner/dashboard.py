@@ -1,9 +1,9 @@
 """`tuner report`: reads the results, and those to compare them with, and renders them."""
 
-from pathlib import Path
+import os
 
 from tuner.errors import BadInput, unknown_name
-from tuner_db import Store, Study, redact_url
+from tuner_db import Store, StudySummary, redact_url
 from tuner_reports import Comparison, render, tabulate
 
 
@@ -11,12 +11,14 @@ def render_report(db: str, form: str, before: str | None = None, after: str | No
     """Return the report as html, csv or md. `before` and `after` name a device, a Triton version or a database."""
     # Two databases can be compared with no third.
     with Store(after if after and _is_database(after) and not _is_database(db) else db) as store:
-        studies, screenings = store.studies(), store.screenings()
-    comparison = _comparison(db, studies, before, after) if before else None
-    return render(studies, screenings, comparison) if form == "html" else tabulate(studies, form, comparison)
+        studies = store.summaries(counted=form != "html" and not before)
+        comparison = _comparison(db, studies, before, after) if before else None
+        if form != "html":
+            return tabulate(studies, form, comparison)
+        return render(studies, store.screenings(), comparison, store.study)
 
 
-def _comparison(db: str, studies: list[Study], before: str, after: str | None) -> Comparison:
+def _comparison(db: str, studies: list[StudySummary], before: str, after: str | None) -> Comparison:
     old = _studies_named(studies, before)
     if after:
         return Comparison(redact_url(before), old, redact_url(after), _studies_named(studies, after))
@@ -32,10 +34,10 @@ def _comparison(db: str, studies: list[Study], before: str, after: str | None) -
 
 
 def _is_database(name: str) -> bool:
-    return "://" in name or Path(name).expanduser().is_file()
+    return "://" in name or os.path.isfile(os.path.expanduser(name))
 
 
-def _studies_named(studies: list[Study], name: str) -> list[Study]:
+def _studies_named(studies: list[StudySummary], name: str) -> list[StudySummary]:
     wanted = name.lower()
     if found := [study for study in studies if study.setup.device.lower() == wanted and not study.stale]:
         return found
@@ -45,4 +47,4 @@ def _studies_named(studies: list[Study], name: str) -> list[Study]:
         known = [study.setup.device for study in studies] + [study.setup.triton for study in studies]
         raise unknown_name("device, Triton version or database", redact_url(name), known)
     with Store(name) as store:
-        return [study for study in store.studies() if not study.stale]
+        return [study for study in store.summaries(counted=False) if not study.stale]

@@ -1,20 +1,19 @@
 """The typed results of `tuner.api`. Their fields are those of the commands' JSON output."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tuner.errors import BadInput, TunerError, unknown_name
-from tuner_db import Status, Store, Study, format_kv, redact_url, summarize_error
+from tuner_db import Status, Store, StoreError, Study, StudySummary, format_kv, summarize_error
 
 if TYPE_CHECKING:
     import optuna
 
 INTERPRETER_NOTE = "Interpreter times say nothing about a GPU: they only show that these configs are correct."
-
-_CAUSES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -61,12 +60,22 @@ class SearchResult:
     measured: int | None  # the trials that this call ran; None in the results of `best`
 
     @classmethod
-    def of(cls, study: Study, default: dict[str, Any] | None = None, measured: int | None = None) -> Self:
-        """Build the result of a stored study. `default` is the template's default config, where that is known."""
+    def of(
+        cls,
+        study: StudySummary,
+        default: dict[str, Any] | None = None,
+        measured: int | None = None,
+        db: str | None = None,
+    ) -> Self:
+        """Build the result of a stored study. `default` is the template's default config, where that is known.
+
+        `db` is where to read the trials, if `study` is only a summary and they are asked for.
+        """
+        assert study.totals
         best, setup = study.best, study.setup
         if default is None:
             # A search starts with its default.
-            default = study.rebenchmark.default if study.rebenchmark else next((t.config for t in study.trials), None)
+            default = study.rebenchmark.default if study.rebenchmark else study.totals.first_config
         result = cls(
             kernel=setup.kernel,
             shape=study.key,
@@ -81,13 +90,28 @@ class SearchResult:
             measured=measured,
         )
         # Not a field, so that `repr`, `==` and `dataclasses.asdict` see only the public ones.
-        vars(result)["_study"] = study
+        vars(result).update(_summary=study, _db=db)
         return result
 
     @property
+    def summary(self) -> StudySummary:
+        """The stored study without its trials. It is internal, and may change between releases."""
+        return vars(self)["_summary"]
+
+    @functools.cached_property
     def study(self) -> Study:
-        """The stored study with all its trials. It is internal, and may change between releases."""
-        return vars(self)["_study"]
+        """The stored study with all its trials, which a result of `best` reads on first use. It is internal too."""
+        if isinstance(summary := self.summary, Study):
+            return summary
+        try:
+            with Store(vars(self)["_db"]) as store:
+                # A file that has been replaced since may hold another shape under the same id.
+                for each in store.summaries(self.kernel, counted=False):
+                    if (each.setup, each.shape) == (summary.setup, summary.shape):
+                        return store.study(each.id)
+        except StoreError as error:
+            raise BadInput(str(error)) from error
+        raise BadInput(f"the database no longer holds the trials of {summary.title}: call `best` again")
 
     def with_study(self, study: Study) -> Self:
         """Return the result for a newer reading of the same study. It is internal too."""
@@ -142,30 +166,9 @@ class VerifyResult:
         return {name: value for name, value in dataclasses.asdict(self).items() if name != "timing"}
 
 
-def stored_name(db: str, kernel: str | None) -> str | None:
-    """Return the name under which a kernel's results are stored. It may be given in any case, or as FILE.py:NAME."""
-    if kernel is None:
-        return None
-    with Store(db) as store:
-        return _match_kernel(store.kernels(), kernel, db)
-
-
-def _match_kernel(known: Sequence[str], kernel: str, db: str) -> str:
-    name = kernel.rpartition(":")[2].lower()
-    if found := kernel if kernel in known else next((each for each in known if each.lower() == name), None):
-        return found
-    raise BadInput(f"{redact_url(db)}: {unknown_name('kernel', kernel, known)}")
-
-
-def read_studies(db: str, kernel: str | None) -> list[Study]:
-    """Return the stored studies of one kernel, or of all."""
-    with Store(db) as store:
-        return store.studies(None if kernel is None else _match_kernel(store.kernels(), kernel, db))
-
-
-def studies_of_one_setup(studies: list[Study], device: str | None) -> list[Study]:
+def studies_of_one_setup(studies: list[StudySummary], device: str | None) -> list[StudySummary]:
     """Return the current studies on a device model. Raise BadInput unless they are of one kernel and one model."""
-    current = [study for study in studies if study.trials and not study.stale]
+    current = [study for study in studies if any(study.counts.values()) and not study.stale]
     if not current:
         raise TunerError("there are no results yet: run `tuner search`")
     chosen = [study for study in current if device is None or study.setup.device.lower() == device.lower()]
@@ -180,7 +183,7 @@ def studies_of_one_setup(studies: list[Study], device: str | None) -> list[Study
 def format_results(results: Sequence[SearchResult], heading: Callable[[str], str] = str) -> str:
     """Return the text that `tuner search` and `tuner best` print. `heading` styles each result's first line."""
     lines = []
-    for study in (result.study for result in results):
+    for study in (result.summary for result in results):
         lines.append(heading(f"{study.title} on {study.setup.device}") + "".join(f" [{mark}]" for mark in study.marks))
         lines += [f"  {label:<8} {text}" for label, text in _detail_lines(study)]
     if any(result.timing == "interpreter" for result in results):
@@ -190,22 +193,23 @@ def format_results(results: Sequence[SearchResult], heading: Callable[[str], str
 
 def search_error(results: Sequence[SearchResult]) -> str | None:
     """Return the message with which a search fails if a shape has no correct config, and otherwise None."""
-    if not (failed := [result.study for result in results if result.best is None]):
+    if not (failed := [result.summary for result in results if result.best is None]):
         return None
     causes = "; ".join(_failure_lines(failed[0])[:3])
     return f"no correct config for {', '.join(study.title for study in failed)}: {causes}"
 
 
-def _failure_lines(study: Study) -> list[str]:
-    """Return one line for each cause of failure, commonest first."""
-    firsts = ((len(trials), trials[0].outcome, trials[0].config) for trials in study.failures)
+def _failure_lines(study: StudySummary) -> list[str]:
+    """Return one line for each of the commonest causes of failure, commonest first."""
+    assert study.totals
     return [
-        f"{count} {outcome.status} at {outcome.phase}: {summarize_error(outcome.message)} (such as {format_kv(config)})"
-        for count, outcome, config in firsts
+        f"{each.count} {each.status} at {each.phase}: {summarize_error(each.message)} "
+        f"(such as {format_kv(each.config)})"
+        for each in study.totals.failures
     ]
 
 
-def _detail_lines(study: Study) -> Iterator[tuple[str, str]]:
+def _detail_lines(study: StudySummary) -> Iterator[tuple[str, str]]:
     best, default = study.best, study.default
     if best is None:
         yield "best", "none yet: run the search again to finish it" if study.counts["ok"] else "no correct config"
@@ -216,5 +220,5 @@ def _detail_lines(study: Study) -> Iterator[tuple[str, str]]:
         yield "best", f"{best.us:,.2f} us  {format_kv(best.config)}{gain}"
         yield "default", f"{default.us:,.2f} us  {format_kv(default.config)}" if default else "failed"
     yield "trials", study.tally
-    for cause in _failure_lines(study)[:_CAUSES_SHOWN]:
+    for cause in _failure_lines(study):
         yield "", cause

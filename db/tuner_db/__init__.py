@@ -2,6 +2,7 @@
 
 records     the dataclasses that are written and read: start here
 store       `Store`, which writes and reads them
+reading     how it reads studies without holding up writers, with `totals` for their trial counts
 jobs        the server's job queue
 merging     `tuner db merge`, with `merge_rules` for conflicts
 schema      the tables, with `migrations/` for their history
@@ -26,7 +27,9 @@ from tuner_db.records import (
     Setup,
     Status,
     Study,
+    StudySummary,
     Trial,
+    TrialTime,
 )
 from tuner_db.store import Store
 
@@ -44,7 +47,9 @@ __all__ = [
     "Store",
     "StoreError",
     "Study",
+    "StudySummary",
     "Trial",
+    "TrialTime",
     "canonical",
     "format_kv",
     "merge",

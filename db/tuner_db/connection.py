@@ -1,14 +1,15 @@
 """Opens a database, checks that it is a tuner database, migrates its schema and runs transactions."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
+from sqlalchemy.orm import InstrumentedAttribute
 
 from tuner_db.dialects import Dialect, Postgres, Sqlite
-from tuner_db.errors import ConnectionLost, StoreError, not_a_tuner_database
+from tuner_db.errors import ConnectionLost, StoreError, damaged, not_a_tuner_database
 from tuner_db.location import postgres_url, redact_url, sqlite_path
 
 VERSION_TABLE = "tuner_version"
@@ -16,7 +17,10 @@ MIGRATIONS = Path(__file__).parent / "migrations"
 # Read from the file names, because importing Alembic would slow every command.
 REVISIONS = sorted(path.name.split("_")[0] for path in MIGRATIONS.glob("versions/[0-9]*.py"))
 
+# It lacks only the stored totals, which are a cache, so it can be used without migrating.
+_USABLE_REVISION = "0005"
 _MAX_RETRIES = 4
+_ROWS_PER_TRANSACTION = 5000
 
 T = TypeVar("T")
 
@@ -25,7 +29,7 @@ class Database:
     """An open SQLite or PostgreSQL database.
 
     With `create`, a missing or empty database gets the tuner's tables. Without `migrate`, opening writes nothing, so
-    the schema may be an older one.
+    the schema may be an older one. A reader, which does not `create`, migrates only a schema that it cannot use.
     """
 
     def __init__(self, location: str, *, create: bool, migrate: bool = True) -> None:
@@ -35,8 +39,13 @@ class Database:
             # An empty SQLite file is accepted, since a concurrent search may have just created it.
             if revision is None and not create and not (migrate and isinstance(self.dialect, Sqlite)):
                 raise StoreError(f"{self.dialect.name} holds no results: run `tuner search` first, or name another")
-            if migrate and revision != REVISIONS[-1]:
-                self._upgrade()
+            self.has_totals = revision == REVISIONS[-1]
+            usable = revision == _USABLE_REVISION
+            if migrate and not self.has_totals and (create or not usable):
+                # The file may be read-only, or the tables may be another user's.
+                with contextlib.suppress(StoreError) if usable else contextlib.nullcontext():
+                    self._upgrade()
+                    self.has_totals = True
         except BaseException:
             self.close()
             raise
@@ -55,6 +64,8 @@ class Database:
         except sa.exc.DBAPIError as error:
             kind = ConnectionLost if error.connection_invalidated else StoreError
             cause = str(error.orig).partition("\n")[0]
+            if getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_CORRUPT"):
+                raise damaged(self.dialect.name, cause) from error
             raise kind(f"cannot use {self.dialect.name} ({cause}): fix that, or name another with --db") from error
 
     def run(self, work: Callable[[sa.Connection], T], *, write: bool) -> T:
@@ -67,6 +78,19 @@ class Database:
                 return work(connection)
         with self.transaction(write=write) as connection:
             return work(connection)
+
+    def read_in_batches(
+        self, query: sa.Select[Any], key: sa.Column[int] | InstrumentedAttribute[int]
+    ) -> Iterator[sa.Row[Any]]:
+        """Yields a query's rows in the order of a unique column. Writers can go between the batches."""
+
+        def read(batch: sa.Select[Any]) -> Sequence[sa.Row[Any]]:
+            limited = batch.order_by(key).limit(_ROWS_PER_TRANSACTION)
+            return self.run(lambda connection: connection.execute(limited).all(), write=False)
+
+        yield from (rows := read(query))
+        while len(rows) == _ROWS_PER_TRANSACTION:
+            yield from (rows := read(query.where(key > getattr(rows[-1], key.name))))
 
     def _upgrade(self) -> None:
         from alembic import command, config

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import stat
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
-from tuner_db.errors import StoreError, not_a_tuner_database
+from tuner_db.errors import StoreError, damaged, not_a_tuner_database
 from tuner_db.location import invalid_url
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class Dialect(Protocol):
     """The operations that `Database` needs from a kind of database."""
 
     name: str  # the location for messages, without a password
+    location: str  # opens the same database again, from any working directory
     engine: sa.Engine
 
     def connect(self) -> sa.Connection:
@@ -42,6 +44,9 @@ class Dialect(Protocol):
     def index_key(self, text: str) -> str:
         """Returns the value that represents `text` in a unique index: the text itself, or a hash if it is too long."""
 
+    def loads(self, text: str | bytes) -> Any:
+        """Decodes the text of a JSON column."""
+
 
 _MIN_SQLITE_BYTES = 512
 
@@ -50,11 +55,12 @@ class Sqlite(Dialect):
     """A database in one SQLite file."""
 
     def __init__(self, path: Path, *, create: bool) -> None:
-        self.name = str(path)
+        self.name, self.location = str(path), str(path.absolute())
         _check_sqlite_file(path, create)
-        url = sa.URL.create("sqlite", database=str(path.absolute()))
+        url = sa.URL.create("sqlite", database=self.location)
         # The rollback journal, unlike WAL, keeps the results in one file and works on network filesystems.
-        self.engine = sa.create_engine(url, connect_args={"timeout": _LOCK_WAIT_S, "isolation_level": None})
+        options = {"timeout": _LOCK_WAIT_S, "isolation_level": None}
+        self.engine = sa.create_engine(url, connect_args=options, json_deserializer=self.loads)
 
     def connect(self) -> sa.Connection:
         return self.engine.connect()
@@ -64,7 +70,12 @@ class Sqlite(Dialect):
         connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
 
     def tables(self, connection: sa.Connection) -> list[str]:
-        return list(connection.exec_driver_sql("SELECT name FROM sqlite_master").scalars())
+        tables = list(connection.exec_driver_sql("SELECT name FROM sqlite_master").scalars())
+        # SQLite notices a missing page, but reads the missing end of the last one as zeros.
+        size = connection.exec_driver_sql("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
+        if size.scalar_one() > os.path.getsize(self.location) and tables:
+            raise damaged(self.name, "the file ends in the middle of a page")
+        return tables
 
     def insert(self, table: type) -> sqlite.Insert:
         return sqlite.insert(table)
@@ -72,16 +83,29 @@ class Sqlite(Dialect):
     def index_key(self, text: str) -> str:
         return text
 
+    def loads(self, text: str | bytes) -> Any:
+        try:
+            return json.loads(text)
+        except (TypeError, ValueError) as error:
+            raise damaged(self.name, "a stored value is not JSON") from error
+
 
 def _check_sqlite_file(path: Path, create: bool) -> None:
-    if not path.exists():
+    try:
+        found = path.stat()
+    except FileNotFoundError:
         if not create:
-            raise StoreError(f"there is no database at {path}: run `tuner search` first, or name one with --db")
+            raise StoreError(
+                f"there is no database at {path}: run `tuner search` first, or name one with --db"
+            ) from None
         if not path.absolute().parent.is_dir():
-            raise StoreError(f"cannot create {path}: make the folder {path.parent} first")
-    # SQLite would treat a one-byte file as an empty database, and overwrite it.
-    elif not path.is_file() or 0 < path.stat().st_size < _MIN_SQLITE_BYTES:
-        raise not_a_tuner_database(str(path))
+            raise StoreError(f"cannot create {path}: make the folder {path.parent} first") from None
+    except OSError as error:
+        raise StoreError(f"cannot open {path} ({error.strerror}): fix that, or name another database") from error
+    else:
+        # SQLite would treat a one-byte file as an empty database, and overwrite it.
+        if not stat.S_ISREG(found.st_mode) or 0 < found.st_size < _MIN_SQLITE_BYTES:
+            raise not_a_tuner_database(str(path))
 
 
 _WRITE_LOCK_ID = int.from_bytes(b"tuner_db")
@@ -111,7 +135,7 @@ class Postgres(Dialect):
     """A database on a PostgreSQL server. Writers take turns through one advisory lock."""
 
     def __init__(self, url: str, name: str) -> None:
-        self.name, self._has_connected = name, False
+        self.name, self.location, self._has_connected = name, url, False
         self.engine = sa.create_engine(
             "postgresql+psycopg://",
             connect_args=_connect_args(url),
@@ -119,7 +143,7 @@ class Postgres(Dialect):
             # Threads that wait for the write lock each hold a connection, and must not starve the readers.
             max_overflow=-1,
             json_serializer=_dumps,
-            json_deserializer=_loads,
+            json_deserializer=self.loads,
         )
 
     def connect(self) -> sa.Connection:
@@ -164,6 +188,9 @@ class Postgres(Dialect):
     def index_key(self, text: str) -> str:
         return text if len(text) <= _MAX_KEY_LENGTH else f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
 
+    def loads(self, text: str | bytes) -> Any:
+        return json.loads(text, parse_float=lambda number: math.nan if number == _NON_FINITE["NaN"] else float(number))
+
 
 def _connect_args(url: str) -> dict[str, Any]:
     try:
@@ -182,7 +209,3 @@ def _connect_args(url: str) -> dict[str, Any]:
 
 def _dumps(value: Any) -> str:
     return _STRING_OR_NON_FINITE.sub(lambda found: _NON_FINITE.get(found[0], found[0]), json.dumps(value))
-
-
-def _loads(text: str | bytes) -> Any:
-    return json.loads(text, parse_float=lambda number: math.nan if number == _NON_FINITE["NaN"] else float(number))

@@ -1,5 +1,6 @@
 """Parses the `--db` value, a SQLite path or a database URL, and hides passwords in messages."""
 
+import os
 import re
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def postgres_url(location: str) -> str | None:
 def sqlite_path(location: str) -> Path:
     """Returns the file that a path or a `sqlite:///` URL names."""
     if not _NOT_A_PATH.search(location):
-        return Path(location).expanduser()
+        return Path(os.path.expanduser(location))
     try:
         url = sa.make_url(location)
     except (sa.exc.ArgumentError, ValueError):

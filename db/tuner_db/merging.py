@@ -2,18 +2,19 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import sqlalchemy as sa
 
-from tuner_db import merge_rules
+from tuner_db import merge_rules, reading, totals
 from tuner_db.connection import Database
 from tuner_db.dialects import Dialect
+from tuner_db.errors import damaged
 from tuner_db.formatting import canonical
 from tuner_db.merge_rules import Row
-from tuner_db.records import Setup
+from tuner_db.records import STATUSES, Setup
 from tuner_db.schema import Base
 
 # The tables that are merged, and what the summary calls their rows.
@@ -55,21 +56,63 @@ def merge(location: str, others: Sequence[str]) -> MergeCounts:
     sources = []
     for other in others:
         with contextlib.closing(Database(other, create=False, migrate=False)) as source:
-            sources.append(source.run(_read, write=False))
+            sources.append(_read(source))
     with contextlib.closing(Database(location, create=True)) as target:
-        return target.run(lambda connection: _Merger(connection, target.dialect).run(sources), write=True)
+        counts = target.run(lambda connection: _Merger(connection, target.dialect).run(sources), write=True)
+        totals.save_missing(target)
+        return counts
 
 
-def _read(connection: sa.Connection) -> _Rows:
+def _read(source: Database) -> _Rows:
     """Reads all rows. Tables and columns that an older schema lacks read as empty, as they would after migrating."""
-    schema, found = sa.inspect(connection), {name: list[Row]() for name in _TABLES}
-    for name in filter(schema.has_table, _TABLES):
-        table = Base.metadata.tables[name]
-        present = {column["name"] for column in schema.get_columns(name)}
-        query = sa.select(*(column for column in table.c if column.name in present)).order_by(*table.primary_key)
-        blank = dict.fromkeys(table.c.keys())
-        found[name] = [blank | dict(row) for row in connection.execute(query).mappings()]
+
+    def columns_present(connection: sa.Connection) -> dict[str, set[str]]:
+        schema = sa.inspect(connection)
+        return {name: {each["name"] for each in schema.get_columns(name)} for name in filter(schema.has_table, _TABLES)}
+
+    present, found = source.run(columns_present, write=False), {name: list[Row]() for name in _TABLES}
+    # A search may write between the batches. Each table is read before those it refers to, so nothing is missing there.
+    for name in reversed(present):
+        columns, (key,) = _columns(name), Base.metadata.tables[name].primary_key
+        query = sa.select(*(column for column in columns if column.name in present[name]))
+        blank = dict.fromkeys(column.name for column in columns)
+        found[name] = [blank | row._asdict() for row in source.read_in_batches(query, key)]
+    if fault := next(_faults(found), None):
+        raise damaged(source.dialect.name, fault)
     return found
+
+
+def _faults(rows: _Rows) -> Iterator[str]:
+    """Describes the damage that SQLite does not notice, and that a merge must not copy into a sound database."""
+    for name in _TABLES:
+        for column in _columns(name):
+            values = [row[column.name] for row in rows[name]]
+            kinds = {list if column.name == "finalists" else dict if _is_json(column) else column.type.python_type}
+            if set(map(type, values)) - kinds - ({type(None)} if column.nullable else set()):
+                yield f"{column} holds a value of another type"
+            for reference in column.foreign_keys:
+                if set(values) - {row["id"] for row in rows[reference.column.table.name]}:
+                    yield f"{column} refers to a missing row"
+    if any(row["status"] not in STATUSES for row in rows["trials"]):
+        yield "a trial has an unknown status"
+    if any(not {"defaults", "same_as"} <= row["key_rules"].keys() for row in rows["setups"]):
+        yield "a setup does not describe its shape keys"
+    try:
+        for row in rows["finals"]:
+            reading.parse_finalists(row["finalists"])
+        for row in rows["studies"]:
+            reading.parse_peer_times(row["race"])
+    except (AttributeError, KeyError, TypeError):
+        yield "a stored time lacks a field"
+
+
+def _is_json(column: sa.Column[Any]) -> bool:
+    return isinstance(column.type, sa.JSON)
+
+
+def _columns(name: str) -> list[sa.Column[Any]]:
+    """Returns a table's columns, except for the totals, which each database counts from its own trials."""
+    return [column for column in Base.metadata.tables[name].c if column.name != "totals"]
 
 
 class _Merger:
@@ -151,7 +194,7 @@ class _Merger:
 
     def _select(self, name: str, **wanted: Any) -> list[Row]:
         table = Base.metadata.tables[name]
-        query = sa.select(table).filter_by(**wanted).order_by(*table.primary_key)
+        query = sa.select(*_columns(name)).filter_by(**wanted).order_by(*table.primary_key)
         return [dict(row) for row in self._connection.execute(query).mappings()]
 
     def _insert(self, name: str, rows: list[Row]) -> Sequence[int]:

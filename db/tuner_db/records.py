@@ -1,13 +1,14 @@
 """The records that `Store` writes and reads.
 
 A `Setup` (kernel, device, software versions) has one `Study` per shape. A study has one `Trial` per config, and once
-its search has ended, a `Rebenchmark` that names the winner.
+its search has ended, a `Rebenchmark` that names the winner. A `StudySummary` is a study without its trials.
 """
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, NamedTuple, Self, TypedDict, get_args
 
 from tuner_db.formatting import format_kv, summarize_error
 
@@ -19,6 +20,7 @@ Config = dict[str, Any]
 # Triton's defaults. They are needed only for interpreter results, since a compiled kernel reports its own values.
 _DEFAULT_LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 3}
 _MAX_SAMPLE_TEXT = 20
+_MAX_FAILURES = 5
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,11 @@ class Outcome:
     @property
     def cause(self) -> str:
         """The error's summary with numbers replaced by `#`, so that similar failures can be grouped."""
-        return re.sub(r"-?\d[\d.e+-]*", "#", summarize_error(self.message))
+        return _cause(self.message)
+
+
+def _cause(message: str) -> str:
+    return re.sub(r"-?\d[\d.e+-]*", "#", summarize_error(message))
 
 
 @dataclass(frozen=True)
@@ -119,6 +125,50 @@ class Trial:
         return {name: value for name, value in sorted(knobs.items()) if name not in options} | options
 
 
+class TrialTime(NamedTuple):
+    """A correct trial's config and time, without the rest of its outcome."""
+
+    config: Config  # shared between studies, so it must not be changed
+    device_key: str  # the canonical text of its `Trial.device_knobs`
+    us: float
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The number of a study's trials that failed for one cause, with the message and config of the first of them."""
+
+    count: int
+    status: Status
+    phase: str
+    message: str
+    config: Config
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What `tuner best` shows of all a study's trials."""
+
+    counts: dict[Status, int]
+    failures: list[Failure]  # the commonest few, commonest first
+    first_config: Config | None
+
+    @classmethod
+    def of(cls, trials: Sequence[Sequence[Any]], config_of: Callable[[Any], Config]) -> Self:
+        """Counts trials that are given in order, each as its status, phase, message and an argument for `config_of`."""
+        counted = Counter(trial[0] for trial in trials)
+        groups = defaultdict(list)
+        for status, phase, message, reference in trials:
+            if status != "ok":
+                groups[status, phase, _cause(message)].append((message, reference))
+        commonest = sorted(groups.items(), key=lambda entry: -len(entry[1]))[:_MAX_FAILURES]
+        failures = [
+            Failure(len(group), status, phase, group[0][0], config_of(group[0][1]))
+            for (status, phase, _), group in commonest
+        ]
+        first_config = config_of(trials[0][3]) if trials else None
+        return cls({status: counted[status] for status in STATUSES}, failures, first_config)
+
+
 @dataclass(frozen=True)
 class Finalist:
     """A re-benchmarked config: its median time, and the 95% confidence interval of that median."""
@@ -150,8 +200,8 @@ class PeerTimes:
 
 
 @dataclass(frozen=True)
-class Study:
-    """All stored results for one shape under one setup."""
+class StudySummary:
+    """The result for one shape under one setup. Of its trials, it holds only those of the re-benchmark's finalists."""
 
     id: int
     setup: Setup
@@ -160,15 +210,16 @@ class Study:
     # keys, "sample" lists the keys that only describe test inputs, and "source" is the last search's --kernel.
     key_rules: dict[str, Any]
     stale: bool  # whether this kernel and device have since been searched under another setup
-    trials: list[Trial]  # in the order in which they finished
+    known_trials: list[Trial]  # the finalists' trials, or in a `Study` all
+    totals: Totals | None  # None if the reader did not ask for them
     rebenchmark: Rebenchmark | None
     work: dict[str, float] | None = None  # "flops" and "bytes" per call, if the template gives them
     ceilings: dict[str, float] | None = None  # the device's measured peak "tflops", "tflops_8bit" and "gb_per_s"
     peer_times: PeerTimes | None = None
 
     def trial(self, config: Config) -> Trial | None:
-        """Returns the trial of a config, or None if it has not been tried."""
-        return next((trial for trial in self.trials if trial.config == config), None)
+        """Returns the trial of a config, or None if it is not among `known_trials`."""
+        return next((trial for trial in self.known_trials if trial.config == config), None)
 
     @property
     def best(self) -> Finalist | None:
@@ -189,17 +240,8 @@ class Study:
     @property
     def counts(self) -> dict[Status, int]:
         """The number of trials with each status."""
-        counted = Counter(trial.outcome.status for trial in self.trials)
-        return {status: counted[status] for status in STATUSES}
-
-    @property
-    def failures(self) -> list[list[Trial]]:
-        """The failed trials, grouped by status, phase and cause, with the largest group first."""
-        groups = defaultdict(list)
-        for trial in self.trials:
-            if (outcome := trial.outcome).status != "ok":
-                groups[outcome.status, outcome.phase, outcome.cause].append(trial)
-        return sorted(groups.values(), key=lambda trials: -len(trials))
+        assert self.totals
+        return self.totals.counts
 
     def rates(self, us: float) -> dict[str, float]:
         """Returns the "tflops" and "gb_per_s" of a call that takes `us` microseconds."""
@@ -261,6 +303,25 @@ class Study:
         if not (self.rebenchmark and trial and trial.outcome.status == "ok"):
             return None
         return next((finalist for finalist in self.rebenchmark.finalists if finalist.config == config), None)
+
+
+@dataclass(frozen=True)
+class Study(StudySummary):
+    """All stored results for one shape under one setup."""
+
+    @property
+    def trials(self) -> list[Trial]:
+        """Every trial, in the order in which they finished."""
+        return self.known_trials
+
+    @property
+    def failures(self) -> list[list[Trial]]:
+        """The failed trials, grouped by status, phase and cause, with the largest group first."""
+        groups = defaultdict(list)
+        for trial in self.trials:
+            if (outcome := trial.outcome).status != "ok":
+                groups[outcome.status, outcome.phase, outcome.cause].append(trial)
+        return sorted(groups.values(), key=lambda trials: -len(trials))
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,8 @@ class StudyRow(Base):
     shape: Mapped[dict[str, Any]]
     work: Mapped[dict[str, Any] | None]
     race: Mapped[dict[str, Any] | None]  # Study.peer_times
+    # NULL if they must be counted. Triggers on `trials` clear it.
+    totals: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))
 
 
 class TrialRow(Base):

@@ -7,16 +7,16 @@ holds `PeerTimes`, and `facts` holds `KernelMetadata`.
 import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import sqlalchemy as sa
 
+from tuner_db import totals
 from tuner_db.connection import Database
 from tuner_db.formatting import canonical
+from tuner_db.reading import StudyReader, current_setups
 from tuner_db.records import (
     Config,
-    Finalist,
     KernelMetadata,
     Outcome,
     PeerTimes,
@@ -25,7 +25,9 @@ from tuner_db.records import (
     Screening,
     Setup,
     Study,
+    StudySummary,
     Trial,
+    TrialTime,
 )
 from tuner_db.schema import RebenchmarkRow, ScreenedRow, SetupRow, StudyRow, TrialRow
 
@@ -36,18 +38,23 @@ _COLUMNS = {"kernel_metadata": "facts", "default": "default_config", "coverage":
 class Store:
     """Reads and writes tuning results. Use it as a context manager.
 
-    `location` is a SQLite path or a PostgreSQL URL. Each method is one transaction, and is idempotent, because it is
-    retried if the connection drops.
+    `location` is a SQLite path or a PostgreSQL URL. Each write is one transaction, and is idempotent, because it is
+    retried if the connection drops. A read of many studies takes several transactions, so that writers can go between.
     """
 
     def __init__(self, location: str, *, create: bool = False) -> None:
         self.database = Database(location, create=create)
+        self._reader, self._has_written = StudyReader(self.database), False
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.database.close()
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        try:
+            if self._has_written and error is None:
+                totals.save_missing(self.database)
+        finally:
+            self.database.close()
 
     def begin_study(self, setup: Setup, key_rules: dict[str, Any], shape: dict[str, Any]) -> int:
         """Returns the id of a shape's study, creating it if needed, and makes `setup` the current one.
@@ -70,6 +77,7 @@ class Store:
             added = sa.insert(StudyRow).values(setup_id=setup_id, key=self._key(shape), shape=shape)
             return connection.execute(added.returning(StudyRow.id)).scalar_one()
 
+        self._has_written = True
         return self.database.run(begin, write=True)
 
     def record(self, study_id: int, config: Config, outcome: Outcome, *, retried: bool = False) -> None:
@@ -81,6 +89,7 @@ class Store:
         def write(connection: sa.Connection) -> None:
             connection.execute(self._upsert(TrialRow, identity, values | {"finished_at": time.time()}, only_if))
 
+        self._has_written = True
         self.database.run(write, write=True)
 
     def add_metadata(self, study_id: int, config: Config, metadata: KernelMetadata) -> None:
@@ -94,8 +103,14 @@ class Store:
         self.database.run(add, write=True)
 
     def record_rebenchmark(self, study_id: int, rebenchmark: Rebenchmark) -> None:
-        """Stores a study's re-benchmark, replacing any earlier one."""
-        self._write(self._upsert(RebenchmarkRow, {"study_id": study_id}, _to_columns(rebenchmark)))
+        """Stores a study's re-benchmark, replacing any earlier one, and the totals of its trials."""
+
+        def write(connection: sa.Connection) -> None:
+            connection.execute(self._upsert(RebenchmarkRow, {"study_id": study_id}, _to_columns(rebenchmark)))
+            if self.database.has_totals:
+                totals.save(connection, study_id)
+
+        self.database.run(write, write=True)
 
     def record_work(self, study_id: int, work: dict[str, float]) -> None:
         """Stores the "flops" and "bytes" of one call with the study's shape."""
@@ -123,9 +138,8 @@ class Store:
     ) -> list[tuple[Screening, list[Screened]]]:
         """Returns the screenings with their results, oldest first, optionally for one kernel or target."""
         wanted = {name: value for name, value in (("kernel", kernel), ("target", target)) if value is not None}
-        (rows,) = self._select(sa.select(ScreenedRow).filter_by(**wanted).order_by(ScreenedRow.id))
         groups = defaultdict(list)
-        for row in rows:
+        for row in self.database.read_in_batches(sa.select(ScreenedRow).filter_by(**wanted), ScreenedRow.id):
             groups[row.kernel, row.target, row.template, row.compiler, row.shape_key].append(row)
         return [
             (_from_row(Screening, group[0]), [_from_row(Screened, row) for row in group]) for group in groups.values()
@@ -133,12 +147,30 @@ class Store:
 
     def study(self, study_id: int) -> Study:
         """Returns one study, with its trials."""
-        return self._read_studies(StudyRow.id == study_id)[0]
+        return self._reader.study(study_id)
 
     def studies(self, kernel: str | None = None) -> list[Study]:
-        """Returns all studies, or one kernel's, sorted by kernel, device and shape, and then current before stale."""
-        found = self._read_studies(sa.true() if kernel is None else SetupRow.kernel == kernel)
-        return sorted(found, key=_sort_key)
+        """Returns all studies, or one kernel's, with all their trials, in the order of `summaries`."""
+        return sorted(map(self.study, self._reader.ids([] if kernel is None else [kernel])), key=_sort_key)
+
+    def summary(self, study_id: int, *, counted: bool = True) -> StudySummary:
+        """Returns one study, without its trials."""
+        return self._reader.summaries([study_id], counted=counted)[0]
+
+    def summaries(self, *kernels: str, counted: bool = True) -> list[StudySummary]:
+        """Returns these kernels' studies, or all, sorted by kernel, device and shape, and then current before stale.
+
+        Without `counted`, totals that are not stored are left as None, and no trial is read but the finalists'.
+        """
+        return sorted(self._reader.summaries(self._reader.ids(kernels), counted=counted), key=_sort_key)
+
+    def trial(self, study_id: int, config: Config) -> Trial | None:
+        """Returns one config's trial, or None if it has not been tried."""
+        return self._reader.trial(study_id, config)
+
+    def times(self, study_id: int) -> list[TrialTime]:
+        """Returns the times of a study's correct trials, in the order in which they finished."""
+        return self._reader.times(study_id)
 
     def current_study_ids(self, kernel: str, key: dict[str, Any]) -> list[int]:
         """Returns the ids of the non-stale studies with this lookup key, on any device, without reading trials."""
@@ -146,7 +178,7 @@ class Store:
 
         def find(connection: sa.Connection) -> list[int]:
             found = []
-            for setup in _current_setups(connection.execute(setups)):
+            for setup in current_setups(connection.execute(setups)):
                 defaults = setup.key_rules["defaults"]
                 # Prefilter in SQL on the key's text. Default values are skipped, since older rows may lack that key.
                 texts = [canonical({name: value})[1:-1] for name, value in key.items() if defaults.get(name) != value]
@@ -161,8 +193,8 @@ class Store:
 
     def kernels(self) -> list[str]:
         """Returns the sorted names of the kernels that have been searched."""
-        (rows,) = self._select(sa.select(SetupRow.kernel).distinct())
-        return sorted(row.kernel for row in rows)
+        query = sa.select(SetupRow.kernel).distinct()
+        return self.database.run(lambda connection: sorted(connection.scalars(query)), write=False)
 
     def _key(self, values: dict[str, Any]) -> str:
         return self.database.dialect.index_key(canonical(values))
@@ -180,47 +212,6 @@ class Store:
     def _write(self, statement: sa.Executable) -> None:
         self.database.run(lambda connection: connection.execute(statement), write=True)
 
-    def _select(self, *queries: sa.Executable) -> list[Sequence[Any]]:
-        """Runs queries on one snapshot. Callers convert the rows afterwards, since a SQLite reader blocks writers."""
-        return self.database.run(lambda connection: [connection.execute(each).all() for each in queries], write=False)
-
-    def _read_studies(self, wanted: sa.ColumnElement[bool]) -> list[Study]:
-        ids = sa.select(StudyRow.id).join(SetupRow).where(wanted)
-        setup_rows, study_rows, trial_rows, rebenchmark_rows = self._select(
-            sa.select(SetupRow),
-            sa.select(StudyRow).where(StudyRow.id.in_(ids)).order_by(StudyRow.id),
-            sa.select(TrialRow).where(TrialRow.study_id.in_(ids)),
-            sa.select(RebenchmarkRow).where(RebenchmarkRow.study_id.in_(ids)),
-        )
-        setups = {row.id: row for row in setup_rows}
-        current = {row.id for row in _current_setups(setup_rows)}
-        trials = defaultdict(list)
-        for row in sorted(trial_rows, key=lambda row: (row.finished_at, row.id)):
-            trials[row.study_id].append(Trial(row.config, _from_row(Outcome, row), row.finished_at))
-        rebenchmarks = {row.study_id: _rebenchmark(row) for row in rebenchmark_rows}
-        return [
-            Study(
-                id=row.id,
-                setup=_from_row(Setup, setups[row.setup_id]),
-                shape=row.shape,
-                key_rules=setups[row.setup_id].key_rules,
-                stale=row.setup_id not in current,
-                trials=trials[row.id],
-                rebenchmark=rebenchmarks.get(row.id),
-                work=row.work,
-                ceilings=setups[row.setup_id].ceilings,
-                peer_times=row.race and _peer_times(row.race),
-            )
-            for row in sorted(study_rows, key=lambda row: setups[row.setup_id].searched_at)
-        ]
-
-
-def _current_setups(rows: Iterable[sa.Row[Any]]) -> list[sa.Row[Any]]:
-    """Returns the most recently searched setup of each kernel and device."""
-    # Ties are broken by content and not by id, because ids depend on the order in which databases were merged.
-    ordered = sorted(rows, key=lambda row: (row.searched_at, dataclasses.astuple(_from_row(Setup, row))))
-    return list({(row.kernel, row.device): row for row in ordered}.values())
-
 
 def _text_fields(record: Setup | Screening) -> dict[str, Any]:
     return {name: _storable(value) for name, value in vars(record).items() if isinstance(value, str)}
@@ -234,19 +225,11 @@ def _from_row(kind: Any, row: sa.Row[Any]) -> Any:
     return kind(*(getattr(row, _COLUMNS.get(name, name)) for name in kind.__dataclass_fields__))
 
 
-def _rebenchmark(row: sa.Row[Any]) -> Rebenchmark:
-    return Rebenchmark([Finalist(**each) for each in row.finalists], row.default_config, row.seen_until, row.reach)
-
-
-def _peer_times(stored: dict[str, Any]) -> PeerTimes:
-    return PeerTimes(Finalist(**stored["ours"]), {name: Finalist(**peer) for name, peer in stored["peers"].items()})
-
-
 def _storable(text: str) -> str:
     """Replaces lone surrogates and removes NULs, which a database would reject."""
     return text.encode(errors="replace").decode().replace("\0", "")
 
 
-def _sort_key(study: Study) -> tuple[Any, ...]:
+def _sort_key(study: StudySummary) -> tuple[Any, ...]:
     shape = [(name, isinstance(value, str), value) for name, value in study.shape.items()]
     return study.setup.kernel, study.setup.device, shape, study.stale

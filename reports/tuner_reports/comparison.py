@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tuner_db import Study, canonical, format_kv
+from tuner_db import StudySummary, canonical, format_kv
 from tuner_reports import summary
 
 # A smaller change is noise: two runs of one config on different days or cards differ by this much.
@@ -19,9 +19,9 @@ class Comparison:
     """Two named sets of studies to compare."""
 
     before_name: str
-    before: Sequence[Study]
+    before: Sequence[StudySummary]
     after_name: str
-    after: Sequence[Study]
+    after: Sequence[StudySummary]
 
     def rows(self) -> list[dict[str, Any]]:
         """Returns one row of JSON data per shape, with the worst regressions first."""
@@ -29,10 +29,10 @@ class Comparison:
         # Where the two sides share a device, each device is compared with itself.
         by_device = bool({study.setup.device for study in before} & {study.setup.device for study in after})
 
-        def key(study: Study) -> tuple[str, ...]:
+        def key(study: StudySummary) -> tuple[str, ...]:
             return _identity(study)[: 3 if by_device else 2]
 
-        earlier: dict[tuple[str, ...], list[Study]] = {}
+        earlier: dict[tuple[str, ...], list[StudySummary]] = {}
         for study in before:
             earlier.setdefault(key(study), []).append(study)
         still_there = set(map(key, after))
@@ -41,16 +41,16 @@ class Comparison:
         return sorted(rows, key=lambda row: (_VERDICTS.index(row["verdict"]), -(row["change"] or 0)))
 
 
-def _identity(study: Study) -> tuple[str, str, str]:
+def _identity(study: StudySummary) -> tuple[str, str, str]:
     return study.setup.kernel, canonical(study.key_rules["defaults"] | study.shape), study.setup.device
 
 
-def _latest(studies: Sequence[Study]) -> list[Study]:
+def _latest(studies: Sequence[StudySummary]) -> list[StudySummary]:
     """Keeps one study per kernel, shape and device: the current one, or else the newest."""
     return list({_identity(s): s for s in sorted(studies, key=lambda study: (not study.stale, study.id))}.values())
 
 
-def _row(old: Study | None, new: Study | None) -> dict[str, Any]:
+def _row(old: StudySummary | None, new: StudySummary | None) -> dict[str, Any]:
     sides = [study for study in (old, new) if study]
     was, now = (study.best if study else None for study in (old, new))
     change = now.us / was.us - 1 if was and now else None

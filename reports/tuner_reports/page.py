@@ -1,11 +1,13 @@
 """Builds the dashboard: one HTML file with the data, plotly and our scripts inlined, so that it works offline."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import resources
 from string import Template
+from typing import Any
 
-from tuner_db import Screened, Screening, Study
+from tuner_db import Screened, Screening, Study, StudySummary
 from tuner_reports import details, summary
 from tuner_reports.comparison import Comparison
 
@@ -13,19 +15,23 @@ _SCRIPTS = ("dom.js", "charts.js", "overview.js", "shape.js", "main.js")
 
 
 def render(
-    studies: Sequence[Study],
+    studies: Sequence[StudySummary],
     screenings: Sequence[tuple[Screening, Sequence[Screened]]] = (),
     comparison: Comparison | None = None,
+    read_study: Callable[[int], Study] | None = None,
 ) -> str:
-    """Returns the dashboard's HTML."""
+    """Returns the dashboard's HTML. Where `studies` are summaries, `read_study` gives each one's trials by its id."""
     # Imported here, because every export imports this package.
     from plotly.offline import get_plotlyjs
 
+    def entry(study: StudySummary) -> dict[str, Any]:
+        # One study's trials are in memory at a time.
+        whole = replace(read_study(study.id), ceilings=study.ceilings, stale=study.stale) if read_study else study
+        assert isinstance(whole, Study)
+        return summary.row(whole) | {"details": details.of_study(whole)}
+
     data = {
-        "studies": [
-            summary.row(study) | {"id": n, "details": details.of_study(study)}
-            for n, study in enumerate(summary.with_ceilings(studies))
-        ],
+        "studies": [entry(study) | {"id": n} for n, study in enumerate(summary.with_ceilings(studies))],
         "screenings": [details.of_screening(*each) for each in screenings],
         "changes": comparison
         and {"before": comparison.before_name, "after": comparison.after_name, "rows": comparison.rows()},

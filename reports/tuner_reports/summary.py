@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tuner_db import Finalist, Study, format_kv
+from tuner_db import Finalist, StudySummary, format_kv
 
 
-def row(study: Study) -> dict[str, Any]:
+def row(study: StudySummary) -> dict[str, Any]:
     """Returns a study's row of the summary, as JSON data."""
     best, default = study.best, study.default
     return {
@@ -26,10 +26,10 @@ def row(study: Study) -> dict[str, Any]:
     }
 
 
-def with_ceilings(studies: Sequence[Study]) -> list[Study]:
+def with_ceilings(studies: Sequence[StudySummary]) -> list[StudySummary]:
     """Gives each study its device's peak rates, which are stored only with the kernel whose search measured them."""
 
-    def device_key(study: Study) -> tuple[str, str]:
+    def device_key(study: StudySummary) -> tuple[str, str]:
         return study.setup.device, study.setup.variant
 
     known = {
@@ -49,7 +49,7 @@ def ratio(theirs: Finalist, ours: Finalist) -> dict[str, Any]:
     return {"value": theirs.us / ours.us, "low": low, "high": high, "significant": not low <= 1 <= high}
 
 
-def _peers(study: Study) -> list[dict[str, Any]]:
+def _peers(study: StudySummary) -> list[dict[str, Any]]:
     """Returns the peers' times, fastest first, provided that they were measured beside the current winner."""
     measured, best = study.peer_times, study.best
     if not (measured and best and measured.ours.config == best.config):
@@ -67,7 +67,7 @@ def _peers(study: Study) -> list[dict[str, Any]]:
     ]
 
 
-def _rates(study: Study) -> dict[str, Any] | None:
+def _rates(study: StudySummary) -> dict[str, Any] | None:
     """Returns the winner's throughput, its arithmetic intensity, and its `share` of the compute or memory peak."""
     if not (study.best and study.work and min(study.work.values()) > 0):
         return None

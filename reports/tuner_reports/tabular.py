@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tuner_db import Study
+from tuner_db import StudySummary
 from tuner_reports import summary
 from tuner_reports.comparison import Comparison
 
@@ -16,7 +16,7 @@ _SUMMARY_COLUMNS += ["peer", "peer_us", "raced_us", "peer_ratio", "trials", "fai
 _COMPARISON_COLUMNS = [*_ID_COLUMNS, "verdict", "before_us", "after_us", "change_percent", "knobs"]
 
 
-def tabulate(studies: Sequence[Study], form: str, comparison: Comparison | None = None) -> str:
+def tabulate(studies: Sequence[StudySummary], form: str, comparison: Comparison | None = None) -> str:
     """Returns the comparison if there is one, or else the summary, as a table. `form` is "csv" or "md"."""
     if comparison:
         table = [_COMPARISON_COLUMNS, *map(_comparison_cells, comparison.rows())]

@@ -31,7 +31,18 @@ def contents(db):
         return {name: connection.exec_driver_sql(f"SELECT xmin::text, t::text FROM {name} t").all() for name in tables}
 
 
+def to_released_schema(db):
+    triggers = [f"DROP TRIGGER clear_totals_on_{event}" for event in ("insert", "update", "delete")]
+    sql(
+        db,
+        *(["DROP FUNCTION clear_totals CASCADE"] if "://" in str(db) else triggers),
+        "ALTER TABLE studies DROP COLUMN totals",
+        f"UPDATE {VERSION_TABLE} SET version_num = '0005'",
+    )
+
+
 def to_first_schema(db):
+    to_released_schema(db)
     later = Base.metadata.tables.keys() - {"setups", "studies", "trials", "finals"}
     added = (("finals", "reach"), ("setups", "ceilings"), ("studies", "work"), ("studies", "race"))
     sql(

@@ -10,13 +10,14 @@ from tuner import results
 from tuner.cli import display, options
 from tuner.errors import TunerError
 from tuner.files import check_replaceable, write_atomically
+from tuner.kernel_names import stored_kernels
 from tuner.search import landscape
 
 
 @click.command()
-@click.option("--kernel", metavar="NAME|FILE.py:NAME", help="Only this template.")
+@options.only_kernels
 @click.option("--device", default="auto", metavar="DEVICE", help="Show the knobs for this device.")
-def kernels(kernel: str | None, device: str) -> None:
+def kernels(kernel: tuple[str, ...], device: str) -> None:
     """List the kernels, with their shape keys and knobs."""
     from tuner.cli import listings
 
@@ -70,15 +71,17 @@ def db_group() -> None:
 
 @db_group.command("dump")
 @options.out(".csv")
-@options.only_kernel
+@click.option("--kernel", multiple=True, metavar="NAME|FILE.py:NAME", help="The kernel, if there are several.")
 @click.option("--device", metavar="MODEL", help="Only this device model, as `tuner best` names it.")
 @options.db
-def dump(out: Path, kernel: str | None, device: str | None, db: str) -> None:
+def dump(out: Path, kernel: tuple[str, ...], device: str | None, db: str) -> None:
     """Write one kernel's current trials on one device as a landscape file for `tuner replay`."""
     check_replaceable(out, "landscape")
-    studies = results.studies_of_one_setup(results.read_studies(db, kernel), device)
-    write_atomically(out, landscape.render(studies))
-    click.echo(f"Wrote {sum(len(study.trials) for study in studies)} trial(s) of {len(studies)} shape(s) to {out}")
+    with tuner_db.Store(db) as store:
+        studies = results.studies_of_one_setup(store.summaries(*stored_kernels(store, kernel)), device)
+        text, count = landscape.render(store.study(study.id) for study in studies)
+    write_atomically(out, text)
+    click.echo(f"Wrote {count} trial(s) of {len(studies)} shape(s) to {out}")
     if studies[0].setup.interpreted:
         click.echo(results.INTERPRETER_NOTE)
 

@@ -1,6 +1,6 @@
 """The text of `tuner kernels` and `tuner devices`. This module imports torch, so only those two commands import it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -13,10 +13,10 @@ from tuner_kernels.backends import hardware_of
 from tuner_kernels.registry import TEMPLATES
 
 
-def kernels(spec: str | None, device: str) -> Iterator[str]:
-    """Yields the lines that describe one template, or every built-in, with its knobs on the device."""
+def kernels(specs: Sequence[str], device: str) -> Iterator[str]:
+    """Yields the lines that describe some templates, or every built-in, with its knobs on the device."""
     hardware = hardware_of(torch.device(choose_device(device).label))
-    for template in [templates.load(spec)] if spec else TEMPLATES.values():
+    for template in [templates.load(spec) for spec in specs] or TEMPLATES.values():
         yield template.name
         yield "  shape keys"
         yield from (f"    {name:<12}{_describe_key(key)}" for name, key in template.keys.items())

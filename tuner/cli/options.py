@@ -28,7 +28,9 @@ effort = click.option("--effort", type=click.Choice(EFFORTS), help="How soon to 
 sampler = click.option(
     "--sampler", type=click.Choice(SAMPLER_NAMES), default="guided", help="guided is our Gaussian process."
 )
-only_kernel = click.option("--kernel", metavar="NAME", help="Only this kernel.")
+only_kernels = click.option(
+    "--kernel", multiple=True, metavar="NAME|FILE.py:NAME", help="Only this kernel. Repeatable."
+)
 server = click.option("--server", metavar="URL", help="Run on this `tuner serve`, with the token in $TUNER_TOKEN.")
 # The parameters that `sources` adds to a command.
 SOURCES = ("kernel", "texts", "files", "model", "tp", "tokens", "context")

@@ -12,7 +12,9 @@ from tuner.errors import BadInput, TunerError
 
 @click.command()
 @options.out(*api.TABLE_SUFFIXES)
-@click.option("--kernel", metavar="NAME|FILE.py:NAME", help="Only this kernel. Give your own as a file.")
+@click.option(
+    "--kernel", multiple=True, metavar="NAME|FILE.py:NAME", help="Only this kernel; your own as a file. Repeatable."
+)
 @click.option("--max-configs", type=click.IntRange(min=1), metavar="N", help="Keep only N configs per kernel.")
 @click.option(
     "--device", default="auto", metavar="auto|none|xpu[:N]|cuda[:N]|cpu", help="Where to check rows on nearby shapes."
@@ -22,13 +24,13 @@ from tuner.errors import BadInput, TunerError
 @click.option("--allow-interpreter", is_flag=True, help="Also export rows that were timed in Triton's interpreter.")
 def export(server: str | None, **given: Any) -> None:
     """Write the best configs as a table that your program loads."""
-    if server is None:
-        with display.progress() as progress:
+    with display.progress() as progress:
+        if server is None:
             result = api.export(progress=progress, **given)
-    else:
-        from tuner.server import client
+        else:
+            from tuner.server import client
 
-        result = client.export(server, **options.for_server(given))
+            result = client.export(server, **options.for_server(given))
     display.print_export(result)
 
 

@@ -92,12 +92,13 @@ def shapes(as_json: bool, **given: Any) -> None:
 
 
 @click.command()
-@options.only_kernel
+@options.only_kernels
 @options.db
 @options.as_json
-def best(kernel: str | None, db: str, as_json: bool) -> None:
+def best(kernel: tuple[str, ...], db: str, as_json: bool) -> None:
     """Show each stored shape's best config."""
-    found = api.best(kernel, db=db)
+    with contextlib.redirect_stdout(sys.stderr):
+        found = api.best(kernel, db=db)
     if found or as_json:
         display.print_results(found, as_json)
     else:

@@ -7,7 +7,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,22 +57,29 @@ def read(path: Path) -> dict[str, list[Row]]:
     return {shape: list(rows.values()) for shape, rows in shapes.items()}
 
 
-def render(studies: Sequence[Study]) -> str:
-    """Returns the studies' trials as a landscape. Every kind of failure is written as `invalid`."""
-    knobs = list(dict.fromkeys(name for study in studies for trial in study.trials for name in trial.config))
-    if clash := [name for name in knobs if _column_name(name) in _RESERVED]:
-        raise BadInput(f"knob {clash[0]} has the name of a landscape's own column: rename it")
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*_RESERVED, *knobs])
+def render(studies: Iterable[Study]) -> tuple[str, int]:
+    """Returns the studies' trials as a landscape, and their number. Every kind of failure is written as `invalid`."""
+    knobs: dict[str, None] = {}
+    # Only the text of each row is kept, with its number of knobs, since a later study may add columns.
+    rows = []
     for study in studies:
+        shape = format_kv(study.shape)
         for trial in study.trials:
+            knobs |= dict.fromkeys(trial.config)
             outcome = trial.outcome
             result = ("ok", f"{outcome.us:.6g}") if outcome.status == "ok" else ("invalid", "")
             metadata = f"{outcome.compile_s:.2f}", *map(outcome.kernel_metadata.get, _METADATA)
             values = (str(trial.config.get(name, "")) for name in knobs)
-            writer.writerow([format_kv(study.shape), *result, *metadata, *values])
-    return text.getvalue()
+            rows.append((_csv_line([shape, *result, *metadata, *values]), len(knobs)))
+    if clash := [name for name in knobs if _column_name(name) in _RESERVED]:
+        raise BadInput(f"knob {clash[0]} has the name of a landscape's own column: rename it")
+    lines = (f"{line}{',' * (len(knobs) - width)}\n" for line, width in rows)
+    return _csv_line([*_RESERVED, *knobs]) + "\n" + "".join(lines), len(rows)
+
+
+def _csv_line(cells: Sequence[Any]) -> str:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerow(cells)
+    return text.getvalue().removesuffix("\n")
 
 
 def value_of(text: str) -> Any:

@@ -24,7 +24,7 @@ from tuner.search.precompile import Lookahead
 from tuner.templates import TemplateSpec
 from tuner.workloads import shapes
 from tuner.workloads.sources import Entry
-from tuner_db import Setup, Store, Study
+from tuner_db import Setup, Store, Study, StudySummary
 from tuner_kernels.template import Shape, Template
 
 log = logging.getLogger(__name__)
@@ -142,7 +142,7 @@ class ShapeQueue:
         self._plan, self._options, self._store, self.setup = plan, options, store, first.setup
         self._budget = dataclasses.replace(budget, check_version=first.check_version)
         hardware, name = first.info.hardware, plan.template.name
-        earlier = store.studies(name)
+        earlier = store.summaries(name, counted=False)
         _warn_of_stale_results(earlier, self.setup)
         self._studies = {study.id: study for study in earlier}
         self._screenings = store.screenings(name, f"{hardware.backend}:{hardware.arch}")
@@ -198,8 +198,10 @@ class ShapeQueue:
         # Either is a copy, so that the arrays which it caches are freed when its search ends.
         space = self._lookahead.start(position) if self._lookahead else dataclasses.replace(space)
         study_id = begin_study(store, self.setup, self._plan.template, self._plan.spec, shape)
-        update = progress(store.study(study_id).title)
-        hints = warm_start.gather(self.setup, shape, space, list(self._studies.values()), self._screenings)
+        update = progress(store.summary(study_id, counted=False).title)
+        similar = warm_start.similar_studies(self.setup, shape, list(self._studies.values()))
+        with_trials = [each if isinstance(each, Study) else store.study(each.id) for _, each in similar]
+        hints = warm_start.gather(self.setup, shape, space, with_trials, self._screenings)
         benchmarker = session.benchmarker(shape, budget.seed)
 
         measured = loop.search_shape(store, study_id, space, benchmarker, budget, hints, update)
@@ -228,7 +230,7 @@ def _describe_changes(before: Setup, now: Setup) -> str:
     return ", ".join(f"{name} {old[name]} to {new[name]}" for name in new if old[name] != new[name])
 
 
-def _warn_of_stale_results(earlier: list[Study], setup: Setup) -> None:
+def _warn_of_stale_results(earlier: list[StudySummary], setup: Setup) -> None:
     if outdated := [s for s in earlier if not s.stale and s.setup.device == setup.device and s.setup != setup]:
         log.warning(
             "Changed since the last search: %s. The results for %d stored shape(s) are now stale, and will not be "

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
 from tuner.search.gaussian_process import Observations, prior_regret, regret
 from tuner.search.space import SearchSpace
-from tuner_db import Screened, Screening, Setup, Study, canonical
+from tuner_db import Screened, Screening, Setup, Study, StudySummary, canonical
 from tuner_kernels.template import Config, Shape, Value
 
 _MAX_STUDIES, _MAX_TRIALS = 6, 96
@@ -19,6 +20,7 @@ _LENGTH_SCALE = 5.0
 _HEAVY_SPILL_BYTES = 1000
 
 Screenings = Sequence[tuple[Screening, list[Screened]]]
+S = TypeVar("S", bound=StudySummary)
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def gather(
     return WarmStart(winners, spill_free, last, [each for each in found if each])
 
 
-def similar_studies(setup: Setup, shape: Shape, studies: Sequence[Study]) -> list[tuple[float, Study]]:
+def similar_studies(setup: Setup, shape: Shape, studies: Sequence[S]) -> list[tuple[float, S]]:
     """Return the most similar studies, each with a similarity from 0 to 1. Interpreter times never guide a GPU."""
     others = [
         (0.95 * math.exp(-_distance(setup, shape, study) / _LENGTH_SCALE), study)
@@ -114,7 +116,7 @@ def _closest_value(value: object, values: Sequence[Value], default: Value) -> Va
     return default if default in values else values[0]
 
 
-def _distance(setup: Setup, shape: Shape, study: Study) -> float:
+def _distance(setup: Setup, shape: Shape, study: StudySummary) -> float:
     sizes = sum(_value_distance(value, study.shape.get(name)) for name, value in shape.items())
     other_device = study.setup.device != setup.device
     return sizes + (_OTHER_DEVICE if other_device else _OTHER_VERSION * (study.setup != setup))

@@ -16,6 +16,7 @@ import httpx2
 
 from tuner.errors import BadInput, TunerError, describe_error
 from tuner.files import check_replaceable, write_atomically
+from tuner.kernel_names import is_file, name_in_file
 from tuner.results import ExportResult
 from tuner.search.options import Progress, ProgressFactory
 from tuner.server import protocol
@@ -67,7 +68,10 @@ def search(
 def export(url: str, out: Path, **options: Any) -> ExportResult:
     """Has the server export a table, and writes it to `out`. `options` has the fields of `schemas.Export`."""
     check_replaceable(out, "table")
-    request = options | {"format": out.suffix.lower().removeprefix(".")}
+    names = [name_in_file(kernel) if is_file(kernel) else kernel for kernel in options["kernel"]]
+    # An older server takes no list.
+    kernel = names if len(names) > 1 else next(iter(names), None)
+    request = options | {"format": out.suffix.lower().removeprefix("."), "kernel": kernel}
     response = Client(url).call("POST", "/v1/table", request, _EXPORT_TIMEOUT_S)
     for note in response["notes"]:
         log.warning("%s", note)

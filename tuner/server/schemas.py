@@ -46,7 +46,7 @@ class Export(_Request):
     """A request for a table. The options are those of `tuner export`."""
 
     format: Format = "py"
-    kernel: Name | None = None
+    kernel: Name | Annotated[list[Name], Field(max_length=100)] | None = None
     max_configs: Count | None = None
     allow_interpreter: bool = False
     device: Name = Field("auto", description="Where rows are checked: auto, none, or the server's device")

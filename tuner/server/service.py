@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tuner import api
+from tuner import api, kernel_names
 from tuner.benchmark.process import ChildProcess, WorkerLost
 from tuner.errors import BadInput, TunerError
 from tuner.server import protocol
@@ -91,7 +91,7 @@ class Service:
         If several samples have the same keys, the one searched last is used, as in an exported table.
         """
         name, key = self.catalogue.lookup_key(kernel, shape)
-        studies = map(self._store.study, self._store.current_study_ids(name, key))
+        studies = map(self._store.summary, self._store.current_study_ids(name, key))
         finished = [s for s in studies if s.best and (device is None or s.setup.device.lower() == device.lower())]
         finished.sort(key=lambda study: study.rebenchmark.seen_until if study.rebenchmark else 0)
         latest = {study.setup.device: study for study in finished}
@@ -102,14 +102,15 @@ class Service:
     def export(self, request: dict[str, Any]) -> dict[str, Any]:
         """Builds the table for a `schemas.Export`. Returns the fields of `schemas.Table`, or "error" and "notes"."""
         own, device = self.catalogue.device, request["device"].lower()
-        if any(mark in (request["kernel"] or "") for mark in ":/"):
+        kernels = [request["kernel"]] if isinstance(request["kernel"], str) else request["kernel"] or []
+        if any(kernel_names.is_file(kernel) or "/" in kernel for kernel in kernels):
             raise BadInput("a server reads no file that a request names: give the kernel's name")
         if device != "none":
             self._check_device(device)
             # As in a local export, `auto` checks rows only on a GPU.
             device = "none" if not own.labels or (device == "auto" and own.interpreted) else own.labels[0]
         with self._export_worker() as worker:
-            return worker.export(request, device, self.catalogue.specs)
+            return worker.export(request | {"kernel": kernels}, device, self.catalogue.specs)
 
     def dashboard(self) -> str:
         """Returns the HTML page of `tuner report`."""
@@ -124,7 +125,7 @@ class Service:
         """Returns a finished job with its current results, or None if they are stale or a version has changed."""
         if job.state != "done" or job.result["versions"] != self.catalogue.versions(job.kernels):
             return None
-        studies = [self._store.study(study_id) for study_id in job.result["studies"]]
+        studies = [self._store.summary(study_id) for study_id in job.result["studies"]]
         if any(study.stale or study.best is None for study in studies):
             return None
         found = [
@@ -158,7 +159,7 @@ class Service:
 
 
 class ExportWorker:
-    """Builds a table or the dashboard in a child process. Both read every trial, which would slow the other routes."""
+    """Builds a table or the dashboard in a child process. Either can take long, and would slow other routes."""
 
     def __init__(self, db: str) -> None:
         self._db = db
@@ -172,11 +173,11 @@ class ExportWorker:
         warnings = WarningCollector()
         with tempfile.TemporaryDirectory() as folder:
             try:
-                # `api.export` takes one template, and a server may offer several.
+                # `api.export` would export only the kernels whose templates it is given.
                 result = export_table(
                     Path(folder, f"table.{request['format']}"),
                     self._db,
-                    kernel=request["kernel"],
+                    kernels=request["kernel"],
                     templates=specs,
                     device=device,
                     must_check=request["device"] != "auto",

@@ -3,21 +3,19 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tuner import results
 from tuner.errors import TunerError, describe_error
 from tuner.files import check_replaceable, write_atomically
+from tuner.kernel_names import Kernel, stored_kernels
 from tuner.results import ExportResult
 from tuner.search.options import ProgressFactory, no_progress
 from tuner.tables import python_format, select
 from tuner.tables.select import Selection
-from tuner_db import Study
-
-if TYPE_CHECKING:
-    from tuner_kernels import Template
+from tuner_db import Store, StudySummary
 
 log = logging.getLogger(__name__)
 
@@ -31,28 +29,31 @@ def export_table(
     out: Path,
     db: str,
     *,
-    kernel: str | None = None,
-    templates: Mapping[str, "str | Template"] = {},
+    kernels: Sequence[Kernel] = (),
+    templates: Mapping[str, Kernel] = {},
     device: str = "auto",
     must_check: bool = False,
     max_configs: int | None = None,
     allow_interpreter: bool = False,
     progress: ProgressFactory = no_progress,
 ) -> ExportResult:
-    """Write the table of one kernel, or of all.
+    """Write the table of some kernels, or of all.
 
-    `templates` gives users' own by name, to check their rows with. With `must_check` it is an error if `device` fails
-    to check a kernel's rows, and otherwise a warning.
+    A user's kernel has its rows checked if it is given as a template, or else if `templates` has one for its name.
+    With `must_check` it is an error if `device` fails to check a kernel's rows, and otherwise a warning.
     """
     check_replaceable(out, "table")
-    studies = results.read_studies(db, kernel)
-    selected = select.winners(studies, allow_interpreter)
-    select.warn_of_missing_rows(studies, selected, allow_interpreter)
-    if names := _kernels_to_validate(selected, device.lower(), max_configs):
-        for name in names:
-            _validate(db, templates.get(name, name), name, device.lower(), must_check, max_configs, progress)
-        selected = select.winners(results.read_studies(db, kernel), allow_interpreter)
-    reductions = list(select.limit_configs(selected, max_configs)) if max_configs else []
+    with Store(db) as store:
+        given = stored_kernels(store, kernels)
+        studies = store.summaries(*given, counted=False)
+        selected = select.winners(studies, allow_interpreter)
+        select.warn_of_missing_rows(store, studies, selected, allow_interpreter)
+        if names := _kernels_to_validate(selected, device.lower(), max_configs):
+            for name in names:
+                kernel = templates.get(name) or given.get(name, name)
+                _validate(db, kernel, name, device.lower(), must_check, max_configs, progress)
+            selected = select.winners(store.summaries(*given, counted=False), allow_interpreter)
+        reductions = list(select.limit_configs(store, selected, max_configs)) if max_configs else []
     if reductions:
         selected = [row for reduction in reductions for row in reduction.kept]
     for row in (row for reduction in reductions for row in reduction.dropped):
@@ -99,7 +100,7 @@ def _kernels_to_validate(selected: list[Selection], device: str, max_configs: in
 
 def _validate(
     db: str,
-    kernel: "str | Template",
+    kernel: Kernel,
     name: str,
     device: str,
     must_check: bool,
@@ -126,7 +127,7 @@ def _validate(
             raise kind(f"the rows of {name} could not be checked ({cause}): fix that, or pass --device none") from error
 
 
-def _key_rules(study: Study) -> dict[str, Any]:
+def _key_rules(study: StudySummary) -> dict[str, Any]:
     sample = study.key_rules.get("sample", ())
     defaults = {name: value for name, value in study.key_rules["defaults"].items() if name not in sample}
     return {"defaults": defaults, "same_as": study.key_rules["same_as"]}

@@ -7,15 +7,17 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tuner.errors import BadInput, TunerError
-from tuner_db import Setup, Study, Trial, canonical
+from tuner_db import Setup, Store, StudySummary, Trial, TrialTime, canonical
 
 log = logging.getLogger(__name__)
 
 _MAX_SUBSETS = 50_000
+_BLOCK_CELLS = 2**17
 # The log of the slowdown charged for a shape that is left with no config, so that covering it comes first.
 _UNCOVERED = 100.0
 
@@ -24,13 +26,13 @@ _UNCOVERED = 100.0
 class Selection:
     """The trial that is exported for one shape."""
 
-    study: Study
+    study: StudySummary
     trial: Trial
     us: float
     gain: float | None  # the default's time over this one's
 
 
-def winners(studies: list[Study], allow_interpreter: bool) -> list[Selection]:
+def winners(studies: list[StudySummary], allow_interpreter: bool) -> list[Selection]:
     """Return the winner of each current study. Where several samples share a key, only the last searched counts."""
     won = [
         Selection(study, trial, best.us, study.gain)
@@ -48,7 +50,9 @@ def winners(studies: list[Study], allow_interpreter: bool) -> list[Selection]:
     return [each for each in usable if latest[each.study.setup, canonical(each.study.key)] is each]
 
 
-def warn_of_missing_rows(studies: list[Study], selected: list[Selection], allow_interpreter: bool) -> None:
+def warn_of_missing_rows(
+    store: Store, studies: list[StudySummary], selected: list[Selection], allow_interpreter: bool
+) -> None:
     """Say why each stored shape that gets no row is left out. Raise TunerError if none gets one."""
     mentioned = {(each.study.setup.device, each.study.title) for each in selected}
     keys = {(each.study.setup, canonical(each.study.key)) for each in selected}
@@ -61,7 +65,7 @@ def warn_of_missing_rows(studies: list[Study], selected: list[Selection], allow_
         elif study.setup.interpreted and not allow_interpreter:
             why = "it was timed in the interpreter"
         else:
-            why = "its search did not finish" if study.counts["ok"] else "it has no correct config"
+            why = "its search did not finish" if store.summary(study.id).counts["ok"] else "it has no correct config"
         log.warning("Left out %s on %s: %s.", study.title, study.setup.device, why)
     if not selected:
         raise TunerError("there is no current, correct result to export: run `tuner search`")
@@ -84,37 +88,64 @@ class Reduction:
         return text + (f", and at worst {worst - 1:.1%} on {row.study.title}." if worst > 1 else ".")
 
 
-def limit_configs(selected: list[Selection], max_configs: int) -> Iterator[Reduction]:
+def limit_configs(store: Store, selected: list[Selection], max_configs: int) -> Iterator[Reduction]:
     """Keep at most that many configs of each template and device, and give each shape the fastest of them."""
     by_setup = defaultdict(list)
     for each in selected:
         by_setup[each.study.setup].append(each)
     for setup, group in by_setup.items():
-        slowdowns = list(map(_slowdowns, group))
-        configs = sorted({config for each in slowdowns for config in each})
-        losses = np.array([[math.log(s[key][0]) if key in s else _UNCOVERED for s in slowdowns] for key in configs])
-        kept = {canonical(winner.trial.device_knobs) for winner in group}
-        if len(kept) > max_configs:
-            kept = {configs[index] for index in _best_subset(losses, max_configs)}
-        reduction = Reduction(setup, [], [], [])
-        for winner, own in zip(group, slowdowns, strict=True):
-            if usable := [entry for config, entry in own.items() if config in kept]:
-                slowdown, trial = min(usable, key=lambda entry: (entry[1] is not winner.trial, entry[0]))
-                reduction.kept.append(winner if trial is winner.trial else _select_trial(winner.study, trial))
-                reduction.slowdowns.append(slowdown)
-            else:
-                reduction.dropped.append(winner)
-        yield reduction
+        if len({canonical(winner.trial.device_knobs) for winner in group}) <= max_configs:
+            yield Reduction(setup, group, [1.0] * len(group), [])
+        else:
+            yield _reduce(store, group, max_configs)
 
 
-def _slowdowns(winner: Selection) -> dict[str, tuple[float, Trial]]:
+@dataclass(frozen=True)
+class _Slowdowns:
+    """One shape's correct configs, and how much slower than its winner each is. Stored by column, to save memory."""
+
+    keys: list[str]  # the canonical text of the device knobs
+    configs: list[dict[str, Any]]
+    values: np.ndarray
+
+
+def _reduce(store: Store, group: list[Selection], max_configs: int) -> Reduction:
+    slowdowns = [_slowdowns(store, winner) for winner in group]
+    keys = sorted({key for each in slowdowns for key in each.keys})
+    rows = {key: row for row, key in enumerate(keys)}
+    losses = np.full((len(keys), len(group)), _UNCOVERED)
+    for column, own in enumerate(slowdowns):
+        losses[[rows[key] for key in own.keys], column] = list(map(math.log, own.values.tolist()))
+    kept = {keys[row] for row in _best_subset(losses, max_configs)}
+    reduction = Reduction(group[0].study.setup, [], [], [])
+    for winner, own in zip(group, slowdowns, strict=True):
+        if canonical(winner.trial.device_knobs) in kept:
+            reduction.kept.append(winner)
+            reduction.slowdowns.append(1.0)
+            continue
+        usable = [index for index, key in enumerate(own.keys) if key in kept]
+        for index in sorted(usable, key=own.values.__getitem__):
+            # Another search may have found it wrong since its time was read.
+            if (trial := store.trial(winner.study.id, own.configs[index])) and trial.outcome.us:
+                reduction.kept.append(_select_trial(winner.study, trial))
+                reduction.slowdowns.append(float(own.values[index]))
+                break
+        else:
+            reduction.dropped.append(winner)
+    return reduction
+
+
+def _slowdowns(store: Store, winner: Selection) -> _Slowdowns:
     """Return each correct config's slowdown against the winner, at its fastest host-side knobs. None is under 1."""
-    trials = sorted((trial for trial in winner.study.trials if trial.outcome.us), key=lambda t: -(t.outcome.us or 0))
     base = winner.trial.outcome.us or winner.us
-    return {canonical(t.device_knobs): (max((t.outcome.us or 0) / base, 1), t) for t in (*trials, winner.trial)}
+    slowest_first = sorted(store.times(winner.study.id), key=lambda time: -time.us)
+    own = TrialTime(winner.trial.config, canonical(winner.trial.device_knobs), base)
+    fastest = {time.device_key: time for time in (*slowest_first, own)}
+    values = np.maximum(np.array([time.us for time in fastest.values()]) / base, 1)
+    return _Slowdowns(list(fastest), [time.config for time in fastest.values()], values)
 
 
-def _select_trial(study: Study, trial: Trial) -> Selection:
+def _select_trial(study: StudySummary, trial: Trial) -> Selection:
     """Select a trial that did not win. Its time is the re-benchmark's if it was a finalist, and else the trial's."""
     finalists = study.rebenchmark.finalists if study.rebenchmark else []
     times = {canonical(each.config): each.us for each in finalists}
@@ -127,12 +158,15 @@ def _best_subset(losses: np.ndarray, size: int) -> list[int]:
 
     A small choice is searched in full. A large one is made greedily, and then improved by swaps.
     """
+    # Worked on in blocks, since a copy of the whole matrix would double the memory.
+    blocks = np.array_split(losses, losses.size // _BLOCK_CELLS + 1)
 
     def total(rows: list[int]) -> float:
         return losses[rows].min(axis=0).sum()
 
     def add_best(rows: list[int]) -> list[int]:
-        return [*rows, int(np.minimum(losses, losses[rows].min(axis=0, initial=math.inf)).sum(axis=1).argmin())]
+        least = losses[rows].min(axis=0, initial=math.inf)
+        return [*rows, int(np.concatenate([np.minimum(block, least).sum(axis=1) for block in blocks]).argmin())]
 
     if math.comb(len(losses), size - 1) <= _MAX_SUBSETS // len(losses) + 1:
         return min((add_best([*rows]) for rows in itertools.combinations(range(len(losses)), size - 1)), key=total)

@@ -43,7 +43,7 @@ def validate_rows(
         return
     template = templates.load(spec)
     with Store(db) as store:
-        setups = {study.setup for study in store.studies(template.name) if not study.stale}
+        setups = {study.setup for study in store.summaries(template.name, counted=False) if not study.stale}
         # New times are stored beside the search's, so they must come from its timer. Models may differ in that.
         for timer in sorted({setup.timer for setup in setups if setup.timing == device.timing}):
             with open_session(spec, backends.with_timer(device, timer), TIMEOUT_S) as session:
@@ -125,14 +125,14 @@ def _validate_with(
     """Check the rows that were measured under the session's setup, and return whether there are any."""
 
     def winners() -> list[Selection]:
-        studies = [study for study in store.studies(template.name) if study.setup == session.setup]
+        studies = [study for study in store.summaries(template.name, counted=False) if study.setup == session.setup]
         return select.winners(studies, allow_interpreter=True)
 
     if not (selected := winners()):
         return False
     if max_configs and len({canonical(row.trial.device_knobs) for row in selected}) > max_configs:
         _cross_time(store, session, template, selected, progress(f"{template.name} winners on each other's shapes"))
-        selected = [row for reduction in select.limit_configs(winners(), max_configs) for row in reduction.kept]
+        selected = [row for reduction in select.limit_configs(store, winners(), max_configs) for row in reduction.kept]
     unchecked = [row for row in selected if "near" not in row.trial.outcome.kernel_metadata]
     checks = [NeighborShapeCheck(session, template, row.study.key, row.trial.config) for row in unchecked]
     update = progress(f"{template.name} rows on odd shapes")
@@ -155,7 +155,7 @@ def _cross_time(
                 finalists[key := canonical(trial.device_knobs)] = trial
                 votes[key] += len(selected) if trial is row.trial else 1
     for done, row in enumerate(selected, 1):
-        study, benchmarker, pending = row.study, session.benchmarker(row.study.shape, seed=0), {}
+        study, benchmarker, pending = store.study(row.study.id), session.benchmarker(row.study.shape, seed=0), {}
         tried = {canonical(trial.device_knobs) for trial in study.trials}
         for key in heapq.nlargest(_MAX_CROSS_TIMED, votes, key=votes.__getitem__):
             # Host-side knobs depend on the shape, so those of its own winner are preferred.
