@@ -56,7 +56,7 @@ REPORT_FORMATS = ("html", "csv", "md")
 
 
 def search(
-    kernel: "Kernel | None" = None,
+    kernel: Kernels = None,
     shapes: "ShapeLike | Iterable[ShapeLike]" = (),
     *,
     model: PathLike | None = None,
@@ -82,7 +82,7 @@ def search(
     """Find each shape's fastest correct config, and store every trial. Calling it again resumes the search.
 
     Args:
-        kernel: A built-in's name, "FILE.py:NAME", or a `Template`. Without it, the model or the files name the kernels.
+        kernel: A built-in's name, "FILE.py:NAME", a `Template`, or several. By default, those of the model or files.
         shapes: Each is a text such as "64x64x64,bias=1", a dict of keys, or the path of a file of shapes.
         time: Seconds, or a text such as "5m", for all shapes together. `timeout` limits one compile and one run.
         set: Values that replace a knob's own, as in {"BLOCK_M": [64, 128]}.
@@ -114,7 +114,7 @@ def search(
     from tuner.workloads import sources
 
     executor = scheduler.choose_executor(str(device), ray, timer)
-    entries = sources.gather(sources.Sources.of(kernel, _as_list(shapes), model, tp, counts, context))
+    entries = sources.gather(sources.Sources.of(_kernel_list(kernel), _as_list(shapes), model, tp, counts, context))
     with _database(db) as location:
         return scheduler.run_search(entries, options, executor, location, progress)
 
@@ -165,7 +165,7 @@ def export(
 def verify(
     table: PathLike,
     *,
-    kernel: "Kernel | Iterable[Kernel]" = (),
+    kernel: Kernels = (),
     device: str = "auto",
     timer: str | None = None,
     slack: float = 10,
@@ -188,7 +188,7 @@ def verify(
         raise BadInput(f"slack is {slack!r}: give a percentage, 0 or more")
     check_choice("timer", timer, TIMERS)
     _check_progress(progress)
-    chosen, specs = backends.choose_device(str(device), timer), [templates.spec_of(each) for each in _as_list(kernel)]
+    chosen, specs = backends.choose_device(str(device), timer), list(map(templates.spec_of, _kernel_list(kernel)))
     with _database(db) as location:
         return verify_table(Path(table), VerifyOptions(location, specs, slack / 100, retune), chosen, progress)
 

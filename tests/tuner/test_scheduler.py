@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import search_on, tuner, wait_until
+from tests.support import search_on, store_winner, tuner, wait_until
 from tests.tuner import fake_xpu, timed_devices
 from tests.tuner.test_validate_and_verify import card  # noqa: F401
 from tests.tuner.timed_devices import Card
@@ -15,6 +15,7 @@ from tuner.benchmark.local import LocalSession
 from tuner.errors import BadInput, TunerError
 from tuner.search.options import no_progress
 from tuner.search.scheduler import ShapeQueue
+from tuner_db import Store
 
 PLAIN = f"{timed_devices.__file__}:plain"
 
@@ -36,6 +37,16 @@ def test_devices_of_one_model_share_the_shapes_and_each_shape_stays_on_one(tmp_p
     timed = {tuple(line.split()) for line in (tmp_path / "log").read_text().splitlines()}
     assert sorted(size for _, size in timed) == list("1234")
     assert {label for label, _ in timed} == {"card:0", "card:1"}
+
+
+def test_a_search_reads_the_trials_of_only_the_most_similar_shapes(monkeypatch):
+    read, study = set(), Store.study
+    (first,) = search([Card(0, 1)], sizes=[1])
+    for size in range(2, 12):
+        store_winner("tuner.db", {"n": size}, first.best.config, **vars(first.study.setup))
+    monkeypatch.setattr(Store, "study", lambda *args: (found := study(*args), read.add(found.shape["n"]))[0])
+    search([Card(0, 1)], sizes=[12])
+    assert read == set(range(6, 13))
 
 
 def test_a_shape_that_ends_before_the_first_has_the_ceilings_too(monkeypatch):

@@ -95,8 +95,9 @@ def sources(command: Any) -> Any:
     each = (
         click.option(
             "--kernel",
+            multiple=True,
             metavar="NAME|FILE.py:NAME",
-            help="A built-in or your own template [default: those named by --shapes or --model].",
+            help="A built-in or your own template. Repeatable [default: those named by --shapes or --model].",
         ),
         click.option("--shape", "texts", multiple=True, help="name=value pairs, or sizes as 64x64x64. Repeatable."),
         click.option("--shapes", "files", multiple=True, type=path, metavar="FILE", help="CSV or JSON. Repeatable."),

@@ -82,7 +82,7 @@ def shapes(as_json: bool, **given: Any) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         entries = gather(Sources(**given))
     if as_json:
-        named = given["model"] or not given["kernel"]
+        named = given["model"] or len(given["kernel"]) != 1
         display.print_json(
             [({"kernel": e.template.name} if named else {}) | {"shape": e.shape, "count": e.count} for e in entries]
         )

@@ -8,7 +8,7 @@ import re
 import ssl
 import time
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,7 @@ def search(
 def export(url: str, out: Path, **options: Any) -> ExportResult:
     """Has the server export a table, and writes it to `out`. `options` has the fields of `schemas.Export`."""
     check_replaceable(out, "table")
-    names = [name_in_file(kernel) if is_file(kernel) else kernel for kernel in options["kernel"]]
+    names = _names(options["kernel"])
     # An older server takes no list.
     kernel = names if len(names) > 1 else next(iter(names), None)
     request = options | {"format": out.suffix.lower().removeprefix("."), "kernel": kernel}
@@ -155,13 +155,18 @@ def _socket_error(error: BaseException | None) -> OSError | None:
     return error
 
 
+def _names(kernels: Sequence[str]) -> list[str]:
+    """Returns the names to send for --kernel values. A server reads no file that a request names."""
+    return list(dict.fromkeys(name_in_file(kernel) if is_file(kernel) else kernel for kernel in kernels))
+
+
 def _read_shapes(sources: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Returns the shapes to send. Files are read here, which imports torch. Plain --shape text is sent unparsed."""
-    kernel, texts = sources["kernel"], sources["texts"]
+    kernels, texts = sources["kernel"], sources["texts"]
     values = (value for text in texts for value in re.findall(r"=\s*([^,\s]+)", text))
     names_file = any(not value.isdigit() and os.path.isfile(os.path.expanduser(value)) for value in values)
-    if kernel and texts and not names_file and not any(sources[name] for name in sources.keys() - {"kernel", "texts"}):
-        return [{"kernel": kernel, "shape": text} for text in texts]
+    if kernels and texts and not names_file and not any(sources[name] for name in sources.keys() - {"kernel", "texts"}):
+        return [{"kernel": name, "shape": text} for name in _names(kernels) for text in texts]
     from tuner.workloads.sources import Sources, gather
 
     entries = gather(Sources(**sources))

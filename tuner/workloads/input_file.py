@@ -1,7 +1,6 @@
 """A user's input file while it is being read, and the rows that the format readers find in it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,7 +34,7 @@ class InputFile:
         self.path, self.text = path, read_text(path, "CSV or JSON", MAX_BYTES, _SIZE_ADVICE)
         if self.text.count("\n") > MAX_LINES:
             raise BadInput(f"{path} is over the limit of {MAX_LINES:,} lines: {_SIZE_ADVICE}")
-        self._notes: dict[str, _Lines] = {}
+        self._notes: dict[str, set[int]] = {}  # the lines that each applies to
 
     def error(self, line: int, message: object) -> BadInput:
         """Returns an error that names this file and the line."""
@@ -43,23 +42,13 @@ class InputFile:
 
     def note(self, line: int, message: str) -> None:
         """Records that something on a line was skipped or ignored."""
-        lines = self._notes.setdefault(message, _Lines(line, line))
-        lines.more += line != lines.last
-        lines.last = line
+        self._notes.setdefault(message, set()).add(line)
 
     @property
     def notes(self) -> list[str]:
         """Each distinct note once, with the first line that it applies to and the number of others."""
-        return [f"{self.path}, {lines}: {message}" for message, lines in self._notes.items()]
+        return [f"{self.path}, {_describe_lines(lines)}: {message}" for message, lines in self._notes.items()]
 
 
-@dataclass
-class _Lines:
-    """The lines that one note applies to."""
-
-    first: int
-    last: int
-    more: int = 0
-
-    def __str__(self) -> str:
-        return f"line {self.first}" + (f" and {self.more:,} more" if self.more else "")
+def _describe_lines(lines: set[int]) -> str:
+    return f"line {min(lines)}" + (f" and {len(lines) - 1:,} more" if len(lines) > 1 else "")

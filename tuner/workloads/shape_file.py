@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tuner.errors import BadInput, unknown_name
@@ -22,13 +22,19 @@ _SUMMARY_LABELS = ("total", "totals", "subtotal", "grand total", "sum", "average
 _OFF = ("0", "0.0", "false", "no", "none")
 
 
-def read(file: InputFile, chosen: Template | None) -> Iterator[tuple[Template, Shape, int]]:
-    """Yields the template, shape and count of each row for `chosen`, or if that is None, for any built-in kernel."""
+def read(file: InputFile, chosen: Template | None, wanted: Sequence[str] = ()) -> Iterator[tuple[Template, Shape, int]]:
+    """Yields the template, shape and count of each row for `chosen`, or if that is None, for any built-in kernel.
+
+    `wanted` names all the kernels that the file is being read for, whose rows are skipped without a note.
+    """
     # A kernel name in a file is only looked up, never imported as FILE.py:NAME.
     templates = {chosen.name.lower(): chosen} if chosen else TEMPLATES
     rows = iter(_parse_rows(file, list(templates.values())))
     first_rows = list(itertools.islice(rows, _ROWS_SAMPLED))
-    ours, named = {*TEMPLATES, *templates}, {_kernel_name(row, chosen) for row in first_rows} - {""}
+    ours, named = (
+        {*TEMPLATES, *templates, *map(str.lower, wanted)},
+        {_kernel_name(row, chosen) for row in first_rows} - {""},
+    )
     # Profilers and benchmarks also have a `kernel` column, which holds their own kernels' names.
     foreign_names = chosen and named and first_rows[0].delimiter and not named & ours
     cache: dict[str, Shape] = {}
@@ -41,7 +47,8 @@ def read(file: InputFile, chosen: Template | None) -> Iterator[tuple[Template, S
         if not (name or chosen):
             raise file.error(row.line, "this row names no kernel: give --kernel")
         if (template := templates.get(name) if name else chosen) is None:
-            other_kernels.append((row.line, name))
+            if name not in map(str.lower, wanted):
+                other_kernels.append((row.line, name))
             continue
         try:
             found = _shape_and_count(file, template, row, cache)
@@ -54,7 +61,9 @@ def read(file: InputFile, chosen: Template | None) -> Iterator[tuple[Template, S
             yield template, *found
 
     listed = ", ".join(list(dict.fromkeys(name for _, name in other_kernels))[:8])
-    reason = f"--kernel is {chosen.name}" if chosen else "only built-in kernels are tuned without --kernel FILE.py:NAME"
+    reason = "only built-in kernels are tuned without --kernel FILE.py:NAME"
+    if chosen:
+        reason = f"--kernel is {' and '.join(wanted) or chosen.name}"
     for line, _ in other_kernels:
         file.note(line, f"left out the rows of {listed}, as {reason}")
 

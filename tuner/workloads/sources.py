@@ -28,7 +28,7 @@ CountedShape = tuple[Template, Shape, int]
 class Sources:
     """Where a search's shapes come from. `texts` are the `--shape` values, and `files` are the `--shapes` files."""
 
-    kernel: TemplateSpec | None = None
+    kernel: TemplateSpec | tuple[TemplateSpec, ...] | None = None
     # From Python, a shape may also be a dict of keys, or an entry that has been gathered before.
     texts: Sequence["str | Mapping[str, Any] | Entry"] = ()
     files: Sequence[Path] = ()
@@ -37,10 +37,16 @@ class Sources:
     tokens: Sequence[int] | None = None
     context: int | None = None
 
+    @property
+    def kernels(self) -> list[TemplateSpec]:
+        """The distinct `--kernel` values."""
+        given = self.kernel if isinstance(self.kernel, tuple) else [self.kernel]
+        return list(dict.fromkeys(filter(None, given)))
+
     @classmethod
     def of(
         cls,
-        kernel: str | Template | None,
+        kernels: Sequence[str | Template],
         given: Sequence[Any],
         model: str | os.PathLike[str] | None = None,
         tp: int | None = None,
@@ -56,8 +62,8 @@ class Sources:
                 texts.append(each)
             else:
                 raise BadInput(f"shapes holds {each!r}: give each as a text, a dict or a path")
-        spec = None if kernel is None else templates.spec_of(kernel)
-        return cls(spec, texts, files, None if model is None else os.fspath(model), tp, tokens, context)
+        specs = tuple(map(templates.spec_of, kernels))
+        return cls(specs, texts, files, None if model is None else os.fspath(model), tp, tokens, context)
 
 
 @dataclass
@@ -73,8 +79,13 @@ class Entry:
 def gather(sources: Sources) -> list[Entry]:
     """Returns the distinct shapes in the order first seen, and logs what was skipped. Raises BadInput if none."""
     _check_options(sources)
-    chosen = templates.load(sources.kernel) if sources.kernel else None
+    chosen: dict[str, Template] = {}
     specs = {each.template.name: each.kernel for each in sources.texts if isinstance(each, Entry)}
+    for spec in sources.kernels:
+        template = templates.load(spec)
+        if chosen.setdefault(template.name, template) is not template:
+            raise BadInput(f"two of the given templates are named {template.name}: give one, or rename the other")
+        specs[template.name] = spec
     entries: dict[tuple[object, ...], Entry] = {}
     notes: list[str] = []
     for origin, template, shape, count in _read_all(sources, chosen, notes):
@@ -82,7 +93,7 @@ def gather(sources: Sources) -> list[Entry]:
         if key not in entries:
             if len(entries) == MAX_SHAPES:
                 raise BadInput(f"{origin} passes the limit of {MAX_SHAPES:,} distinct shapes: keep the commonest")
-            entries[key] = Entry(sources.kernel or specs.get(template.name, template.name), template, shape)
+            entries[key] = Entry(specs.get(template.name, template.name), template, shape)
         entries[key].count += count
     if not entries:
         raise BadInput("; ".join(notes) + ": there is nothing to tune, so give other shapes or another --kernel")
@@ -100,7 +111,7 @@ def _is_path(text: str) -> bool:
 def _check_options(sources: Sources) -> None:
     if not (sources.texts or sources.files or sources.model):
         raise BadInput("no shapes are given: add --shape, --shapes FILE or --model")
-    if not (sources.kernel or all(isinstance(each, Entry) for each in sources.texts)):
+    if not (sources.kernels or all(isinstance(each, Entry) for each in sources.texts)):
         raise BadInput("--shape does not say which kernel it is for: add --kernel")
     for name in ("tp", "tokens", "context"):
         if getattr(sources, name) and not sources.model:
@@ -119,18 +130,19 @@ def _keep_frequent(rows: Iterator[CountedShape], path: Path, notes: list[str]) -
 
 
 def _read_all(
-    sources: Sources, chosen: Template | None, notes: list[str]
+    sources: Sources, chosen: Mapping[str, Template], notes: list[str]
 ) -> Iterator[tuple[str, Template, Shape, int]]:
     """Yields every shape of every source, with the source's name for messages, its template and its count."""
     for given in sources.texts:
         if isinstance(given, Entry):
             yield "--shape", given.template, given.shape, given.count
-        elif chosen:
-            shape = shapes.parse(chosen, given) if isinstance(given, str) else shapes.complete(chosen, given)
-            yield "--shape", chosen, shape, 1
+            continue
+        for template in chosen.values():
+            shape = shapes.parse(template, given) if isinstance(given, str) else shapes.complete(template, given)
+            yield "--shape", template, shape, 1
     for path in sources.files:
         file, empty = InputFile(path), True
-        rows = shape_file.read(file, chosen)
+        rows = (row for each in chosen.values() or [None] for row in shape_file.read(file, each, list(chosen)))
         for found in _keep_frequent(rows, path, notes) if miss_log.matches(file) else rows:
             empty = False
             yield str(path), *found
@@ -139,7 +151,7 @@ def _read_all(
         config = hf_model.load_config(sources.model)
         try:
             calls, caveats = hf_model.calls(config, sources.tp or 1, sources.tokens or hf_model.TOKENS, sources.context)
-            wanted = [call for call in calls if chosen is None or call.kernel == chosen.name]
+            wanted = [call for call in calls if not chosen or call.kernel in chosen]
             for kernel, given, count in wanted:
                 yield sources.model, TEMPLATES[kernel], shapes.complete(TEMPLATES[kernel], given), count
         except (ValueError, BadInput) as error:
