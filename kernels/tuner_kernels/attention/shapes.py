@@ -15,6 +15,12 @@ from tuner_kernels.common.operands import cdiv
 from tuner_kernels.template import Key, Shape
 
 MAX_HEAD_SIZE = 256
+# The limits of a shape to tune, whose lengths and layouts are made on the host. The ops do not have them.
+MAX_SEQUENCES = 100_000
+_MAX_TOKENS = 2**31 - 1  # offsets are int32
+_MAX_CV = 1000
+_MAX_SPARSE_HEADS = 1024
+_MAX_LAYOUT_ENTRIES = 2**31  # layouts x blocks x blocks
 
 # The shape keys that several templates share.
 HEAD_KEYS = {"h": Key(int), "hkv": Key(int, same_as="h")}
@@ -37,6 +43,12 @@ def check_sparse_block(block: int) -> None:
     """Raise ValueError unless the sparse block size is supported."""
     if block < 16 or block % 16:
         raise ValueError(f"the sparse block size is {block}: use a multiple of 16")
+
+
+def check_at_most(name: str, value: float, limit: int) -> None:
+    """Raise ValueError if a shape's value is over its limit."""
+    if value > limit:
+        raise ValueError(f"{name}={value} is too large: give at most {limit:,}")
 
 
 def head_blocks(d: int, dv: int) -> tuple[int, int]:
@@ -88,8 +100,10 @@ def visible_pairs(sq: int, sk: int, options: ScoreOptions) -> int:
 
 def derive_lengths(given: Shape) -> Shape:
     """Fill in tokens, seqs, max and lengths: from `lengths`, or from tokens and seqs with either `max` or `cv`."""
+    check_at_most("seqs", max(given.get("seqs", 1), given.get("lengths", "").count("/") + 1), MAX_SEQUENCES)
+    check_at_most("cv", given.get("cv", 0), _MAX_CV)
     if "lengths" in given:
-        if not re.fullmatch(r"\d+(/\d+)*", given["lengths"]):
+        if not re.fullmatch(r"\d{1,20}(/\d{1,20})*", given["lengths"]):
             raise ValueError(f"lengths={given['lengths']} is not a list of lengths: write it as 150/40/7")
         lengths = lengths_of(given)
     elif not {"tokens", "seqs"} <= given.keys():
@@ -99,6 +113,7 @@ def derive_lengths(given: Shape) -> Shape:
     else:
         lengths = _lengths_with_max(given["tokens"], given["seqs"], given.get("max"))
     derived: Shape = {"tokens": sum(lengths), "seqs": len(lengths), "max": max(lengths)}
+    check_at_most("tokens", derived["tokens"], _MAX_TOKENS)
     for name, value in derived.items():
         if given.get(name, value) != value:
             raise ValueError(f"{name}={given[name]} disagrees with the lengths, which give {value}: drop it")
@@ -154,6 +169,13 @@ def derive_pattern(given: Shape) -> Shape:
     if (sk := given.get("sk", given.get("s"))) is None or "h" not in given:
         return given
     shape = {"blocks": cdiv(sk, given.get("block", 64)), "layouts": math.gcd(given["h"], 8)} | given
+    check_at_most("h", shape["h"], _MAX_SPARSE_HEADS)
+    check_at_most("layouts", shape["layouts"], _MAX_SPARSE_HEADS)
+    if shape["blocks"] > (most := math.isqrt(_MAX_LAYOUT_ENTRIES // shape["layouts"])):
+        raise ValueError(
+            f"{shape['layouts']} layout(s) of {shape['blocks']:,} blocks are too large: "
+            f"use at most {most:,} blocks, by a shorter sequence or a larger block"
+        )
     if from_density := "density" in given and not given.keys() & _PHI_3_SMALL.keys():
         shape["stride"] = math.ceil(2 / max(given["density"], 0.01))
         shape["local"] = 1 + bisect.bisect_left(
@@ -178,17 +200,36 @@ def density(blocks: int, max_nnz: int) -> float:
 
 def pattern_masks(shape: Shape) -> Tensor:
     """Return a shape's pattern as block masks, [layouts, blocks, blocks]."""
-    blocks, layouts = torch.arange(shape["blocks"]), torch.arange(shape["layouts"])[:, None, None]
-    r, c, step = blocks[:, None], blocks[None, :], max(shape["stride"] // shape["layouts"], 1)
-    return (c <= r) & ((r - c < shape["local"]) | ((c + layouts * step + 1) % shape["stride"] == 0))
+    blocks = torch.arange(shape["blocks"])
+    return (blocks <= blocks[:, None]) & pattern_rows(shape, blocks)
+
+
+def pattern_rows(shape: Shape, rows: Tensor) -> Tensor:
+    """Return some rows of the block masks before the causal mask is applied, [layouts, rows, blocks]."""
+    columns = torch.arange(shape["blocks"])
+    strided = (columns + _shifts(shape) + 1) % shape["stride"] == 0
+    return (columns > rows[:, None] - shape["local"]) | strided[:, None]
+
+
+def pattern_counts(shape: Shape) -> Tensor:
+    """Return how many blocks each row lists, [layouts, blocks], without making the masks."""
+    causal, shifts = torch.arange(1, shape["blocks"] + 1), _shifts(shape)
+    before_band = (causal - shape["local"]).clamp_min(0)
+    return causal - before_band + (before_band + shifts) // shape["stride"] - shifts // shape["stride"]
+
+
+def _shifts(shape: Shape) -> Tensor:
+    """Return how far each layout's strided columns are shifted, [layouts, 1]."""
+    return torch.arange(shape["layouts"])[:, None] * max(shape["stride"] // shape["layouts"], 1)
 
 
 def to_csr(masks: Tensor) -> tuple[Tensor, Tensor]:
     """Convert block masks to row offsets, and column indices that are padded with -1."""
-    offsets = torch.nn.functional.pad(masks.sum(2).cumsum(1), (1, 0))
-    columns = torch.nn.utils.rnn.pad_sequence([mask.nonzero()[:, 1] for mask in masks], True, -1)
-    return offsets.int(), columns.int()
+    # A sum copies its input to int64, so it takes one layout at a time.
+    offsets = torch.nn.functional.pad(torch.stack([mask.sum(1) for mask in masks]).cumsum(1), (1, 0))
+    columns = torch.nn.utils.rnn.pad_sequence([mask.nonzero()[:, 1].int() for mask in masks], True, -1)
+    return offsets.int(), columns
 
 
 def _pattern_density(shape: Shape) -> float:
-    return density(shape["blocks"], int(pattern_masks(shape).sum((1, 2)).max()))
+    return density(shape["blocks"], int(pattern_counts(shape).sum(1).max()))

@@ -1,6 +1,8 @@
 """The four attention templates: their shape keys, and the random inputs that a search measures and checks them on."""
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,13 +27,21 @@ def indices(values: object, device: torch.device) -> Tensor:
     return torch.as_tensor(values, dtype=torch.int32).to(device)
 
 
+def from_host(make: Callable[[], Tensor], sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return `make()` on the device. The meta device gets only its sizes, so a huge shape costs no memory there."""
+    return torch.empty(sizes, dtype=dtype, device=device) if device.type == "meta" else make().to(device, dtype)
+
+
 def paged_cache(shape: Shape, device: torch.device, lengths: list[int]) -> KVCache:
     """Return a random paged cache. Each sequence's pages are scattered, as in a server that has run for a while."""
     counts = [cdiv(length, shape["page"]) for length in lengths]
-    pages = torch.randperm(sum(counts)).split(counts)
-    table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
+
+    def scattered() -> Tensor:
+        return torch.nn.utils.rnn.pad_sequence(list(torch.randperm(sum(counts)).split(counts)), batch_first=True)
+
+    table = from_host(scattered, (len(counts), max(counts)), torch.int32, device)
     k, v = (normal(shape, device, sum(counts), "page", "hkv", size) for size in ("d", "dv"))
-    return KVCache(k, v, indices(table, device))
+    return KVCache(k, v, table)
 
 
 # `attn`: a batch of sequences of one length.
@@ -94,7 +104,12 @@ def _varlen_inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
         cache = KVCache(normal(shape, device, "tokens", "hkv", "d"), normal(shape, device, "tokens", "hkv", "dv"))
     tags = None
     if shape["mask"].startswith("tags"):
-        values = torch.cat([_segment_tags(length, shape["groups"]) for length in lengths]).to(device)
+        values = from_host(
+            lambda: torch.cat([_segment_tags(length, shape["groups"]) for length in lengths]),
+            (shape["tokens"],),
+            torch.int64,
+            device,
+        )
         tags = Tags(values, values, upper=shape["mask"] == "tags-upper")
     options = shapes.score_options_of(shape, shape["mask"] == "causal")
     return normal(shape, device, "tokens", "h", "d"), cache, Packing(cu, None, cu, None), tags, options
@@ -152,6 +167,7 @@ def _cached_tokens(shape: Shape) -> int:
 
 def _check_decode(shape: Shape) -> None:
     shapes.check_heads(shape)
+    shapes.check_at_most("b", shape["b"], shapes.MAX_SEQUENCES)
     if not 0 < shape["fill"] <= 1:
         raise ValueError(f"fill={shape['fill']} is not a share of the cache: give a number above 0, up to 1")
     if shape["page"] and shape["sk"] % shape["page"]:
@@ -207,6 +223,7 @@ attn_decode = BuiltinTemplate(
 
 def _check_sparse(shape: Shape) -> None:
     shapes.check_heads(shape)
+    shapes.check_at_most("b", shape["b"], shapes.MAX_SEQUENCES)
     shapes.check_sparse_block(shape["block"])
     if not shape["sq"] <= shape["sk"] <= shape["blocks"] * shape["block"]:
         raise ValueError(f"sk={shape['sk']} counts the new tokens too: keep it from sq up to blocks x block")
@@ -217,15 +234,23 @@ def _check_sparse(shape: Shape) -> None:
 def _sparse_inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
     q, k, v = (normal(shape, device, "b", "sq", heads, "d") for heads in ("h", "hkv", "hkv"))
     cache = KVCache(*(normal(shape, device, "b", "hkv", "sk", "d").transpose(1, 2) for _ in range(2)))
-    offsets, columns = shapes.to_csr(shapes.pattern_masks(shape))
-    rotary = None
-    if shape["rotary"]:
-        angles = 2 * torch.pi * torch.rand(shape["sk"], shape["d"] // 2)
-        cos, sin = (table.to(device, DTYPES[shape["dtype"]]) for table in (angles.cos(), angles.sin()))
-        rotary = Rotary(cos, sin, interleaved=False)
-    layouts = Layouts(offsets.to(device), columns.to(device), shape["block"])
+    layouts, rotary = _pattern_layouts(shape, device), _random_rotary(shape, device) if shape["rotary"] else None
     lengths, prompt = indices([shape["sk"]] * shape["b"], device), shape["sq"] == shape["sk"]
     return q, k, v, cache, layouts, lengths, prompt, rotary, shape["d"] ** -0.5
+
+
+def _pattern_layouts(shape: Shape, device: torch.device) -> Layouts:
+    csr, listed = functools.cache(lambda: shapes.to_csr(shapes.pattern_masks(shape))), shapes.pattern_counts(shape)
+    offsets = from_host(lambda: csr()[0], (shape["layouts"], shape["blocks"] + 1), torch.int32, device)
+    columns = from_host(lambda: csr()[1], (shape["layouts"], int(listed.sum(1).max())), torch.int32, device)
+    return Layouts(offsets, columns, shape["block"])
+
+
+def _random_rotary(shape: Shape, device: torch.device) -> Rotary:
+    sizes, dtype = (shape["sk"], shape["d"] // 2), DTYPES[shape["dtype"]]
+    angles = functools.cache(lambda: 2 * torch.pi * torch.rand(sizes))
+    cos = from_host(lambda: angles().cos(), sizes, dtype, device)
+    return Rotary(cos, from_host(lambda: angles().sin(), sizes, dtype, device), interleaved=False)
 
 
 def _sparse_sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
@@ -234,17 +259,22 @@ def _sparse_sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
 
 
 def _sparse_flops(s: Shape) -> float:
-    p = torch.arange(s["sk"] - s["sq"], s["sk"])
-    # In the diagonal block, a query sees only the keys up to its own.
-    visible = shapes.pattern_masks(s).sum(2)[:, p // s["block"]] * s["block"] - (s["block"] - 1 - p % s["block"])
-    return 4 * s["b"] * s["h"] * s["d"] * visible.sum().item() / s["layouts"]
+    block, visible = s["block"], 0
+    for row, listed in enumerate(shapes.pattern_counts(s).sum(0).tolist()):
+        first, end = max(s["sk"] - s["sq"] - row * block, 0), min(s["sk"] - row * block, block)
+        if first < end:
+            # In the diagonal block, a query sees only the keys up to its own.
+            diagonal = (end - first) * (first + end + 1) // 2
+            visible += (end - first) * (listed - s["layouts"]) * block + s["layouts"] * diagonal
+    return 4 * s["b"] * s["h"] * s["d"] * visible / s["layouts"]
 
 
 def _sparse_bytes(s: Shape) -> float:
     """Count the queries, the outputs, the append, and each cached block that any head of its KV group lists."""
     past, block = s["sk"] - s["sq"], s["block"]
-    listed = shapes.pattern_masks(s)[:, past // block : cdiv(s["sk"], block), : cdiv(past, block)].any(1)
-    blocks = listed[torch.arange(s["h"]) % s["layouts"]].unflatten(0, (s["hkv"], -1)).any(1).sum().item()
+    # The first new row lists every cached block that a later one does.
+    listed = shapes.pattern_rows(s, torch.tensor([past // block]))[:, 0, : cdiv(past, block)]
+    blocks = listed[torch.arange(s["h"]) % s["layouts"]].unflatten(0, (s["hkv"], -1)).any(1).count_nonzero().item()
     return 2 * s["b"] * (s["sq"] * (s["h"] + 2 * s["hkv"]) + blocks * block) * s["d"] * itemsize(s["dtype"])
 
 
