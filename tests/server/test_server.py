@@ -129,6 +129,13 @@ def test_limits_and_bad_input(server):
     assert "too large" in server.submit("attn-varlen", "h=2,d=32,tokens=4e8,seqs=4e8")[1]["error"]
     assert server.submit("double", "n=8", device="cuda")[0] == 400
     assert server.call("/v1/jobs", b"{")[0] == 422
+    for depth in (200, 900, 100_000):
+        nested = b'{"shapes": [{"kernel": "double", "shape": {"n": %s}}]}' % (b"[" * depth + b"]" * depth)
+        assert server.call("/v1/jobs", nested)[0] in (400, 422)
+    for kernel, shape in (("attn-sparse", "h=32,s=1e9,d=128"), ("attn-varlen", "h=2,d=32,tokens=9,seqs=3,cv=1e300")):
+        assert server.submit(kernel, shape)[0] == server.call(f"/v1/best?kernel={kernel}&shape={shape}")[0] == 400
+    assert server.submit("double", {"n": 10**400})[0] == 400
+    assert server.call("/v1/best?kernel=attn-sparse&shape=h=32,s=524288,d=128")[0] == 404
     assert server.call("/v1/jobs/999")[0] == server.call("/v1/best?kernel=double&shape=n=7")[0] == 404
     assert "/v1/jobs/{id}/cancel" in server.call("/openapi.json")[1]["paths"]
     result = tuner("search", "--server", server.url, "--kernel", "double", "--shape", "m=8")
@@ -178,10 +185,10 @@ def test_cancel_kills_a_job_and_the_queue_has_a_limit(server):
 
     result = tuner("search", "--server", server.url, "--kernel", "logged", "--shape", "n=8", "--set", "M=1")
     assert result.exit_code == 2 and "unknown knob 'M'" in result.stderr
-    for options in ({}, {"settings": {"M": ["1"]}}):
-        status, again = server.submit("logged", "n=8", **options)
-        assert status == 201
-        server.call(f"/v1/jobs/{again['id']}/cancel", b"")
+    assert server.submit("logged", "n=8", settings={"M": ["1"]})[0] == 400
+    status, again = server.submit("logged", "n=8")
+    assert status == 201
+    server.call(f"/v1/jobs/{again['id']}/cancel", b"")
 
 
 def test_a_job_outlives_its_server_and_is_run_by_one_at_a_time(tmp_path):

@@ -1,6 +1,7 @@
 """The job queue and the service, with no child process."""
 
 import contextlib
+import hashlib
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ from tests.support import store_winner
 from tuner.errors import BadInput
 from tuner.server import service
 from tuner.server.device import DeviceOptions, ServerDevice
-from tuner_db import Store, connection
+from tuner_db import Store, canonical, connection
 from tuner_db.connection import Database
 from tuner_db.jobs import JobQueue, QueueFull
 
@@ -85,3 +86,33 @@ def test_a_job_may_ask_only_for_the_servers_own_timer(tmp_path, monkeypatch):
         assert (first.id, "timer" in first.request) == (second.id, False)
         with pytest.raises(BadInput, match="timer is profiler, not events"):
             served.submit(asked | {"timer": "events"})
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    device = ServerDevice("xpu", ("xpu:0",), "Card", False, "profiler", (), b"")
+    catalogue = mock.Mock(device=device, entries=lambda given, _: given, versions=lambda _: ["1"])
+    monkeypatch.setattr(service, "Catalogue", lambda *_: catalogue)
+    with contextlib.closing(service.Service(str(tmp_path / "t.db"), DeviceOptions("xpu", None), [])) as served:
+        yield served
+
+
+def search_of(*sizes):
+    entries = [{"kernel": "gemm", "shape": {"m": m}, "count": 1} for m in sizes]
+    return {"shapes": entries, "settings": {}, "retry": None}
+
+
+def test_the_same_shapes_in_another_order_are_the_same_job(served, tmp_path):
+    job, _ = served.submit(search_of(2, 1, 3) | {"device": "auto"})
+    assert served.submit(search_of(3, 2, 1) | {"device": "auto"}) == (job, False)
+    studies = [store_winner(tmp_path / "t.db", {"m": m}, {"B": 1}) for m in (2, 1, 3)]
+    result = {"versions": ["1"], "studies": studies, "results": [{"default": {"config": {"B": 1}}}] * 3}
+    served.jobs.finish(served.jobs.claim(job), "done", result)
+    again, new = served.submit(search_of(3, 2, 1) | {"device": "auto"})
+    assert (again.id, new, [each["shape"]["m"] for each in again.result["results"]]) == (job.id, False, [3, 2, 1])
+
+
+def test_a_job_whose_key_kept_its_shapes_in_the_order_given_is_recognised(served):
+    key = hashlib.sha256(canonical(search_of(2, 1) | {"device": "Card"}).encode()).hexdigest()
+    job, _ = served.jobs.add(key, "Card", ["gemm"], search_of(2, 1), 1)
+    assert served.submit(search_of(2, 1) | {"device": "auto"}) == (job, False)

@@ -12,16 +12,21 @@ from typing import Self
 import numpy as np
 
 from tuner.errors import BadInput, unknown_name
+from tuner.template_checks import MAX_VALUES, guard
 from tuner_kernels import Hardware, Template
+from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config, Shape, Value
 from tuner_kernels.version import knob_rules_of
 
 # A larger space is searched through a random sample of this size.
 MAX_CONFIGS = 200_000
+_MAX_KNOBS = 100
+_MAX_SET_VALUES = 10_000
 # If a smaller share of the sample is legal, the legal configs around the default are added.
 _MIN_LEGAL_SHARE = 0.005
 
+_COUNT_OPTIONS = set(launch_options.LAUNCH_OPTIONS) - {launch_options.GRF_MODE}
 _WORDS: dict[str, Value] = {"true": True, "false": False, "none": None}
 
 
@@ -130,14 +135,34 @@ def parse_value(knob: str, text: str, like: Iterable[Value]) -> Value:
     for kind in (int, float, str):
         if kind in kinds or kinds == {type(None)}:
             try:
-                return kind(text)
+                value = kind(text)
             except ValueError:
                 continue
+            # This refuses nan too, which equals no stored value.
+            if isinstance(value, str) or abs(value) < 2**63:
+                return value
     raise BadInput(f"{knob} cannot be {text!r}: give values like {', '.join(map(str, like))}")
+
+
+def parse_settings(
+    settings: Mapping[str, Sequence[str]], knobs: Mapping[str, Sequence[Value]], hardware: Hardware
+) -> dict[str, list[Value]]:
+    """Convert the texts of `--set` to values, under the knobs' exact names."""
+    names, parsed = {name.lower(): name for name in knobs}, {}
+    for given, texts in settings.items():
+        if (name := names.get(str(given).lower())) is None:
+            raise unknown_name("knob", str(given), knobs)
+        if len(texts) > _MAX_SET_VALUES:
+            raise BadInput(f"--set {name} is over the limit of {_MAX_SET_VALUES:,} values: list fewer")
+        values = texts if name == launch_options.GRF_MODE else [parse_value(name, text, knobs[name]) for text in texts]
+        parsed[name] = [normalize({name: value}, hardware)[name] for value in values]
+    return parsed
 
 
 def build(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> SearchSpace:
     """Build a template's space for a shape and a device. `settings` replaces some knobs' values, as `--set` does."""
+    # A built-in's functions can fail too, on a value from --set.
+    template = guard(template) if TEMPLATES.get(template.name) is template else template
     knobs = {name: list(values) for name, values in template.space_for(shape, hardware).items()}
     default = normalize(template.default_for(shape, hardware), hardware)
     if not hardware.grf_modes:
@@ -146,20 +171,17 @@ def build(template: Template, shape: Shape, hardware: Hardware, settings: Mappin
         raise BadInput(f"the default of template {template.name} lacks {', '.join(sorted(missing))}: add it")
     # A knob that only the default names is held at that value.
     knobs |= {name: [value] for name, value in default.items() if name not in knobs}
-    names = {name.lower(): name for name in knobs}
     # A copy of a built-in may add knobs of its own.
     rules = replace(knob_rules_of(template), complete=False)
-    for given, texts in settings.items():
-        if given.lower() not in names:
-            raise unknown_name("knob", given, knobs)
-        name = names[given.lower()]
-        knobs[name] = (
-            list(texts) if name == launch_options.GRF_MODE else [parse_value(name, text, knobs[name]) for text in texts]
-        )
+    knobs |= parse_settings(settings, knobs, hardware)
+    if len(knobs) > _MAX_KNOBS or sum(map(len, knobs.values())) > MAX_VALUES:
+        raise BadInput(f"the space is over the limit of {_MAX_KNOBS} knobs, or {MAX_VALUES:,} values in all: narrow it")
     for name, values in knobs.items():
         values = [normalize({name: value}, hardware)[name] for value in values]
         if not values or not all(isinstance(value, Value) for value in (*values, default[name])):
             raise BadInput(f"knob {name} of template {template.name} needs a list of numbers, strings, bools or None")
+        if name in _COUNT_OPTIONS and not all(value is None or isinstance(value, int) for value in values):
+            raise BadInput(f"knob {name} of template {template.name} needs whole numbers: fix its values")
         if len({(type(value), value) for value in values}) > len(set(values)):
             raise BadInput(
                 f"knob {name} of template {template.name} has equal values of different types, such as 1, 1.0 and "

@@ -87,7 +87,7 @@ def create_app(service: Service, token: str | None, hosts: Collection[str] = ())
     def table(
         format: schemas.Format = "py",
         kernel: schemas.Name | None = None,
-        max_configs: Annotated[int | None, Query(ge=1)] = None,
+        max_configs: Annotated[int | None, Query(ge=1, lt=2**63)] = None,
         allow_interpreter: bool = False,
     ) -> Response:
         """Downloads the table as a file, from stored results only."""

@@ -137,7 +137,7 @@ class Client:
             raise BadInput(f"{self.url} redirects, and is not followed: give --server the final address")
         try:
             body = response.json()
-        except ValueError:
+        except (ValueError, RecursionError):
             body = None
         if not isinstance(body, dict) or (status >= 400 and "error" not in body):
             raise TunerError(f"{self.url} gave status {status}, and no tuner's answer: check --server, and its log")

@@ -42,6 +42,7 @@ def serve(
     import uvicorn
 
     from tuner.server import app
+    from tuner.server.connection import LimitedConnection
     from tuner.server.device import DeviceOptions
     from tuner.server.service import Service
 
@@ -51,6 +52,7 @@ def serve(
         settings = uvicorn.Config(
             app.create_app(service, token, names),
             log_level="warning",
+            http=LimitedConnection,
             ws="none",
             lifespan="off",
             timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_S,

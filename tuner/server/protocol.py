@@ -13,6 +13,9 @@ TOKEN_VARIABLE = "TUNER_TOKEN"
 MAX_BODY_BYTES = 2**20
 MAX_SHAPES = 1000
 MAX_OPEN_JOBS = 100
+MAX_CONNECTIONS = 500
+CLIENT_TIMEOUT_S = 30
+_MAX_TOKEN_LENGTH = 4096
 
 
 class Refused(BadInput):
@@ -26,8 +29,10 @@ class Refused(BadInput):
 def read_token() -> str | None:
     """Returns the shared secret from the environment, or None if there is none."""
     text = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if not re.fullmatch(r"[ -~]*", text):
-        raise BadInput(f"${TOKEN_VARIABLE} cannot be sent in a header: use printable ASCII")
+    if not re.fullmatch(r"[ -~]*", text) or len(text) > _MAX_TOKEN_LENGTH:
+        raise BadInput(
+            f"${TOKEN_VARIABLE} cannot be sent in a header: use printable ASCII, at most {_MAX_TOKEN_LENGTH} characters"
+        )
     return text or None
 
 

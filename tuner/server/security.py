@@ -1,5 +1,6 @@
 """The checks that every request must pass before it reaches a route."""
 
+import asyncio
 import base64
 import hmac
 import re
@@ -34,10 +35,24 @@ class RequestGuard:
             challenge = {"WWW-Authenticate": 'Basic realm="tuner"'} if refusal.status == 401 else None
             return await JSONResponse({"error": str(refusal)}, refusal.status, challenge)(scope, receive, send)
 
+        if unread[0]["type"] == "http.disconnect":
+            return
+        started = False
+
         async def replay_body() -> Message:
             return unread.pop() if unread else await receive()
 
-        await self._app(scope, replay_body, send)
+        async def send_and_record(message: Message) -> None:
+            nonlocal started
+            await send(message)
+            started = True
+
+        try:
+            await self._app(scope, replay_body, send_and_record)
+        except asyncio.CancelledError:
+            # uvicorn cancels a request that outlasts its shutdown, and would log a traceback.
+            if not started:
+                await JSONResponse({"error": "the server is stopping: try again"}, 503)(scope, receive, send)
 
     def _check_host(self, headers: Headers, scope: Scope) -> None:
         """Refuses an unknown Host header. That stops DNS rebinding, where a web page points its name at this server."""

@@ -20,7 +20,7 @@ from tuner.server.job_worker import MAX_WAIT_S, JobDispatcher, WarningCollector
 from tuner.server.protocol import Refused
 from tuner.tables.export import export_table
 from tuner_db import Store, canonical
-from tuner_db.jobs import Job, JobQueue, QueueFull
+from tuner_db.jobs import OPEN, Job, JobQueue, QueueFull
 
 _MAX_EXPORT_WORKERS = 4
 
@@ -58,9 +58,13 @@ class Service:
         request = {name: value for name, value in search.items() if name not in ("device", "timer")}
         request["shapes"] = self.catalogue.entries(search["shapes"], search["settings"])
         model = self.catalogue.device.model
-        key = hashlib.sha256(canonical(request | {"device": model}).encode()).hexdigest()
+        key = _job_key(request | {"shapes": sorted(request["shapes"], key=canonical)}, model)
+        # An older server's key kept the shapes in the order given.
+        last = self.jobs.latest(key) or self.jobs.latest(_job_key(request, model))
+        if last and last.state in OPEN:
+            return last, False
         # --retry asks to measure again, so a finished job cannot answer it.
-        if not request["retry"] and (last := self.jobs.latest(key)) and (reused := self._reuse(last)):
+        if last and not request["retry"] and (reused := self._reuse(last, request["shapes"])):
             return reused, False
         kernels = list(dict.fromkeys(entry["kernel"] for entry in request["shapes"]))
         try:
@@ -121,8 +125,8 @@ class Service:
         """Removes the database's URL, which may hold a password, from a message for a client."""
         return message.replace(self._db, "the server's database") if "://" in self._db else message
 
-    def _reuse(self, job: Job) -> Job | None:
-        """Returns a finished job with its current results, or None if they are stale or a version has changed."""
+    def _reuse(self, job: Job, entries: Sequence[Mapping[str, Any]]) -> Job | None:
+        """Returns a finished job with its current results in the order of `entries`, or None if they are outdated."""
         if job.state != "done" or job.result["versions"] != self.catalogue.versions(job.kernels):
             return None
         studies = [self._store.summary(study_id) for study_id in job.result["studies"]]
@@ -132,6 +136,12 @@ class Service:
             api.SearchResult.of(study, stored["default"]["config"], measured=0)
             for study, stored in zip(studies, job.result["results"], strict=True)
         ]
+        # As from a search, the results are by kernel, then model, then shape.
+        kernels = [entry["kernel"] for entry in entries]
+        places = {(entry["kernel"], canonical(entry["shape"])): place for place, entry in enumerate(entries)}
+        found.sort(
+            key=lambda x: (kernels.index(x.kernel), x.device, places.get((x.kernel, canonical(x.study.shape)), 0))
+        )
         return dataclasses.replace(job, updates={}, result=protocol.job_result(found))
 
     def _check_device(self, wanted: str) -> None:
@@ -156,6 +166,10 @@ class Service:
             raise Refused(503, "the server is stopping: try again") if self._closed else TunerError(error) from error
         finally:
             self._export_slots.release()
+
+
+def _job_key(request: Mapping[str, Any], model: str) -> str:
+    return hashlib.sha256(canonical({**request, "device": model}).encode()).hexdigest()
 
 
 class ExportWorker:

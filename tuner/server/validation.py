@@ -21,7 +21,7 @@ from tuner_db import canonical
 from tuner_kernels import Hardware, Key, Template
 from tuner_kernels.backends import BACKENDS
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.runtime import launch_options
+from tuner_kernels.runtime.launch_options import GRF_MODE
 from tuner_kernels.template import Shape
 from tuner_kernels.version import template_version
 
@@ -134,18 +134,14 @@ def parse_shape(template: Template, given: str | Mapping[str, Any]) -> Shape:
 
 
 def check_settings(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> None:
-    """Raises BadInput if --set gives a knob a text value that the template does not list. New numbers are allowed."""
+    """Raises BadInput for an unknown knob in --set, or a text that the template does not list. New numbers pass."""
     if not settings:
         return
     known = space.build(template, shape, hardware, {}).knobs
-    for given, texts in settings.items():
-        # The search itself refuses an unknown knob, and a GRF mode that the device lacks.
-        for name in (name for name in known if name.lower() == given.lower() and name != launch_options.GRF_MODE):
-            for text in texts:
-                value = space.parse_value(name, text, known[name])
-                if isinstance(value, str) and value not in known[name]:
-                    listed = ", ".join(map(str, known[name]))
-                    raise BadInput(f"a server takes no new text for knob {name}: choose from {listed}")
+    for name, values in space.parse_settings(settings, known, hardware).items():
+        if any(isinstance(value, str) and value not in known[name] for value in values) and name != GRF_MODE:
+            listed = ", ".join(map(str, known[name]))
+            raise BadInput(f"a server takes no new text for knob {name}: choose from {listed}")
 
 
 def _check_value(template: Template, name: str, key: Key, given: Any) -> None:
