@@ -10,6 +10,7 @@ $TUNER_DB, and then to tuner.db. Only the functions that use a device import tor
 """
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -53,6 +54,7 @@ ShapeLike: TypeAlias = "PathLike | Mapping[str, Any] | Entry"
 
 TABLE_SUFFIXES = (".py", ".json")
 REPORT_FORMATS = ("html", "csv", "md")
+_MAX_ITEMS = 1_000_000
 
 
 def search(
@@ -243,4 +245,8 @@ def _kernel_list(kernel: Kernels) -> list[Kernel]:
 
 def _as_list(value: Any) -> list[Any]:
     """Accept one item in place of a list of them."""
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+    if not isinstance(value, Iterable) or isinstance(value, str | Mapping):
+        return [value]
+    if len(items := list(itertools.islice(value, _MAX_ITEMS + 1))) > _MAX_ITEMS:
+        raise BadInput(f"a list of shapes or values is over the limit of {_MAX_ITEMS:,} items: give fewer")
+    return items

@@ -1,12 +1,16 @@
 """Reads users' text files, and writes output files atomically."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
+import signal
+import threading
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tuner.errors import BadInput
 
@@ -25,6 +29,7 @@ _OUTPUT_PATTERNS = {
     "landscape": r"\A\W*shape\W+status\W+us\W",
 }
 _OUTPUT_HEAD_BYTES = 4096
+_MAX_JSON_DEPTH = 100
 
 
 def read_text(path: Path, formats: str, max_bytes: int, size_advice: str) -> str:
@@ -34,7 +39,7 @@ def read_text(path: Path, formats: str, max_bytes: int, size_advice: str) -> str
     """
     try:
         # A pipe has no size, so read one byte past the limit.
-        with path.expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             content = file.read(max_bytes + 1)
     except OSError as error:
         raise BadInput(f"cannot read {path} ({error.strerror}): name a file") from error
@@ -46,8 +51,21 @@ def read_text(path: Path, formats: str, max_bytes: int, size_advice: str) -> str
     return text.translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n")
 
 
+def check_depth(value: Any, where: str) -> None:
+    """Raises BadInput for parsed JSON so deep that printing or comparing it could overflow the stack."""
+    level = [value]
+    for _ in range(_MAX_JSON_DEPTH + 1):
+        containers = (each for each in level if isinstance(each, dict | list | tuple))
+        if not (level := [x for each in containers for x in (each.values() if isinstance(each, dict) else each)]):
+            return
+    raise BadInput(f"{where}: this JSON is nested too deeply: give at most {_MAX_JSON_DEPTH} levels")
+
+
 def check_replaceable(path: Path, kind: Literal["table", "report", "landscape"]) -> None:
-    """Raises BadInput if writing this kind of output to `path` would destroy a file of another kind."""
+    """Raises BadInput if `path` cannot be written, or is a file of another kind than this output."""
+    folder = os.path.dirname(os.path.realpath(path))
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
+        raise BadInput(f"cannot write {path} ({folder} is not a folder that you may write in): choose another --out")
     try:
         if not path.is_file():
             return
@@ -62,18 +80,36 @@ def check_replaceable(path: Path, kind: Literal["table", "report", "landscape"])
 def write_atomically(path: Path, text: str) -> None:
     """Replaces a file's content in one step, so that a failure or a concurrent reader never sees half of it."""
     # Resolve symlinks, so that the file they point to is replaced and they survive.
-    target = path.resolve()
+    target = Path(os.path.realpath(path))
     scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    with _termination_deferred():
+        try:
+            with scratch.open("x", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, scratch)
+            scratch.replace(target)
+        except OSError as error:
+            raise BadInput(f"cannot write {path} ({error.strerror}): choose another --out") from error
+        finally:
+            with contextlib.suppress(OSError):
+                scratch.unlink()
+
+
+@contextlib.contextmanager
+def _termination_deferred() -> Iterator[None]:
+    """Delays SIGTERM and SIGHUP until the block ends. Their default action would skip its `finally` clauses."""
+    # Only the main thread may set handlers, and a program's own are left alone.
+    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    deferred, received = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL], []
+    for number in deferred:
+        signal.signal(number, lambda caught, _: received.append(caught))
     try:
-        with scratch.open("x", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, scratch)
-        scratch.replace(target)
-    except OSError as error:
-        raise BadInput(f"cannot write {path} ({error.strerror}): choose another --out") from error
+        yield
     finally:
-        if scratch.exists():
-            scratch.unlink()
+        for number in deferred:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])

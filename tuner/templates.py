@@ -10,6 +10,7 @@ import inspect
 import io
 import linecache
 import marshal
+import os
 import pickle
 import sys
 import textwrap
@@ -87,7 +88,7 @@ def load(spec: TemplateSpec) -> Template:
         if spec.lower() not in TEMPLATES:
             raise unknown_name("kernel", spec, [*TEMPLATES, "FILE.py:NAME"])
         return TEMPLATES[spec.lower()]
-    path = Path(file if colon else spec).expanduser()
+    path = Path(os.path.expanduser(file if colon else spec))
     found = {key: value for key, value in vars(_import_file(path)).items() if isinstance(value, Template)}
     if not found:
         raise BadInput(f"{path} defines no Template: see docs/templates.md")
@@ -107,7 +108,7 @@ def _check_name(template: Template) -> None:
 
 
 def _import_file(path: Path) -> types.ModuleType:
-    if not path.is_file() or path.suffix != ".py":
+    if not os.path.isfile(path) or path.suffix != ".py":
         raise BadInput(f"there is no Python file at {path}: give --kernel as FILE.py:NAME")
     path = path.resolve()
     # As for a script, the modules beside it can be imported. They must not shadow what the tuner imports later.

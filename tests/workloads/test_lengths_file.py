@@ -35,5 +35,5 @@ def test_a_file_without_lengths_is_refused(lengths_in, content, words):
 
 
 def test_a_missing_file_is_refused(tmp_path):
-    with pytest.raises(BadInput, match="is not a file of up to 16 MiB"):
+    with pytest.raises(BadInput, match="is not a file"):
         shapes.parse(TEMPLATES["attn-varlen"], f"h=2,d=16,lengths={tmp_path / 'none'}")

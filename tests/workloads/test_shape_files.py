@@ -198,3 +198,28 @@ def test_sources_add_up(read):
     assert "m=16,n=4096,k=1024" in tuner("shapes", "--kernel", "gemm", "--shapes", "f.csv").stdout
     assert "cannot read none.csv" in read(CLEAN, "gemm", "--shapes", "none.csv").stderr
     assert "add --shape" in tuner("search", "--kernel", "gemm", "--device", "cpu").stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        (
+            "a8w8_tuned_gemm.csv",
+            "B,M,N,K,kernelName\n1,2,3,4,x",
+            "file's name says a8w8: add a dtype column, with fp8 or",
+        ),
+        ("dsv3_A4W4_blockscale.csv", "M,N,K\n2,3,4", "says a4w4: no built-in kernel takes 4 bits"),
+        ("llama70B_untuned_gemm.csv", "M,N,K\n2,3,4", "states no dtype"),
+        ("gemm-fp16.txt", "2x3x4", "read as bf16, but the file's name says fp16"),
+        ("f.csv", "M,N,K,kernelName\n2,3,4,a8w8_rowwise_256x32", "kernel's name says a8w8"),
+        ("a8w8_blockscale.csv", "M,N,K,q_dtype_w\n2,3,4,torch.int8", "says blockscale"),
+        ("a8w8_tuned_gemm.csv", "M,N,K,dtype\n2,3,4,int8", None),
+        ("bf16_gemm_fp32_out.csv", "M,N,K,kernelName\n2,3,4,bf16gemm_fp32bf16", None),
+        ("print8.csv", "M,N,K\n2,3,4", None),
+    ],
+)
+def test_a_name_that_suggests_another_dtype_gets_a_note(tmp_path, name, content, words):
+    (tmp_path / name).write_text(content)
+    result = tuner("shapes", "--kernel", "gemm", "--shapes", tmp_path / name, "--json")
+    assert len(rows(result)) == 1
+    assert words in result.stderr if words else not result.stderr

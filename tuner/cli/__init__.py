@@ -13,6 +13,7 @@ from tuner.errors import TunerError, describe_error
 from tuner_db import StoreError
 
 _INTERRUPTED = 130
+_MAX_MESSAGE_LENGTH = 4000
 
 
 class _Tuner(click.Group):
@@ -36,7 +37,7 @@ class _Tuner(click.Group):
             if debug:
                 traceback.print_exc()
             message, status = _message_and_status(error)
-            click.echo(f"error: {' '.join(message.split())}", err=True)
+            click.echo(f"error: {_shortened(' '.join(message.split()))}", err=True)
             sys.exit(status)
         sys.exit(0)
 
@@ -46,7 +47,13 @@ class _WarningPrinter(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, because the progress display redirects it.
-        print(record.getMessage(), file=sys.stderr)
+        print(_shortened(record.getMessage()), file=sys.stderr)
+
+
+def _shortened(message: str) -> str:
+    """Drops the middle of a message that quotes a huge input. The cause is at its start, and the fix at its end."""
+    half = _MAX_MESSAGE_LENGTH // 2
+    return message if len(message) <= _MAX_MESSAGE_LENGTH else f"{message[:half]} ... {message[-half:]}"
 
 
 def _message_and_status(error: Exception) -> tuple[str, int]:

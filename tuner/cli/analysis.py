@@ -95,7 +95,7 @@ def screen_configs(as_json: bool, **given: Any) -> None:
 @click.argument("file", type=click.Path(path_type=Path), metavar="FILE.csv")
 @click.option("--trials", type=click.IntRange(min=1), help="Configs per shape, invalid ones included.")
 @options.effort
-@click.option("--seeds", type=click.IntRange(min=1), default=10, show_default=True, help="Searches of each shape.")
+@click.option("--seeds", type=click.IntRange(1, 10_000), default=10, show_default=True, help="Searches of each shape.")
 @click.option("--kernel", metavar="NAME|FILE.py:NAME", help="Use this template's cost model.")
 @click.option("--target", default="cuda:90", show_default=True, help="The device that the cost model assumes.")
 @click.option("--warm", is_flag=True, help="Warm-start each shape from the file's other shapes.")

@@ -7,7 +7,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ _RESERVED = (*_REQUIRED, "compile_s", *_METADATA)
 _HEADER = re.compile("^" + "".join(rf"(?=.*\b{name}\b)" for name in _REQUIRED), re.IGNORECASE | re.MULTILINE)
 _WORDS = {"true": True, "false": False, "none": None}
 _MAX_BYTES = 64 * 2**20
+_MAX_LINES = 1_000_000
+_MAX_LINE_LENGTH = 2**20
 
 
 class Row(NamedTuple):
@@ -33,14 +35,14 @@ class Row(NamedTuple):
 def read(path: Path) -> dict[str, list[Row]]:
     """Returns a landscape's rows, by the text of their shape. Raises BadInput, with the line, for a bad file."""
     lines = _lines(path)
-    header = [_column_name(name) for name in lines[0][1]] if lines else []
+    header = [_column_name(name) for name in next(lines, (0, []))[1]]
     if missing := [name for name in _REQUIRED if name not in header]:
         raise BadInput(f"{path} has no column {missing[0]}: a landscape has shape, status, us and one column per knob")
     knobs = [name for name in header if name and name not in _RESERVED]
     if not knobs or len(set(filter(None, header))) < len(list(filter(None, header))):
         raise BadInput(f"{path} needs a column for each knob, and each name once: fix its header")
     shapes: dict[str, dict[str, Row]] = {}
-    for number, cells in lines[1:]:
+    for number, cells in lines:
         try:
             if len(cells) != len(header):
                 raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
@@ -99,20 +101,23 @@ def _column_name(heading: str) -> str:
     return name if name in _RESERVED else heading
 
 
-def _lines(path: Path) -> list[tuple[int, list[str]]]:
-    """Returns the line number and the stripped cells of each non-blank row, from the header on."""
+def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yields the line number and the stripped cells of each non-blank row, from the header on."""
     text = read_text(path, "CSV", _MAX_BYTES, "split it by shape")
+    if text.count("\n") > _MAX_LINES or max(map(len, text.split("\n"))) > _MAX_LINE_LENGTH:
+        raise BadInput(f"{path} is over the limit of {_MAX_LINES:,} lines of up to 1 MiB: split it by shape")
     # Titles above the header are skipped.
     start = found.start() if (found := _HEADER.search(text)) else 0
     skipped, text = text.count("\n", 0, start), text[start:]
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        # In Excel's plain CSV, a non-breaking space is undecodable.
-        rows = [(skipped + reader.line_num, [cell.strip().strip(f" {UNDECODABLE}") for cell in row]) for row in reader]
+        for row in reader:
+            # In Excel's plain CSV, a non-breaking space is undecodable.
+            if any(cells := [cell.strip().strip(f" {UNDECODABLE}") for cell in row]):
+                yield skipped + reader.line_num, cells
     except csv.Error as error:
         raise BadInput(f"cannot read {path} ({error}): give a CSV file") from error
-    return [(number, cells) for number, cells in rows if any(cells)]
 
 
 def _row(fields: dict[str, str], knobs: list[str]) -> Row:

@@ -127,15 +127,17 @@ def check_count(name: str, value: Any) -> None:
     """Raise BadInput unless an option is None or a positive whole number."""
     if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= 1):
         raise BadInput(f"{name} is {value!r}: give a whole number, 1 or more")
+    if value is not None and int(value) >= 2**63:
+        raise BadInput(f"{name} is too large: give a number below 2^63")
 
 
 def parse_duration(duration: str | float) -> float:
     """Return the seconds in a duration, which is a number of seconds or a text such as "90s", "5m" or "1h"."""
     if isinstance(duration, int | float):
-        seconds = float(duration)
+        seconds = duration
     else:
         found = re.fullmatch(r"(\d*\.?\d+)\s*([a-z]*)", str(duration).strip().lower())
         seconds = float(found[1]) * _SECONDS.get(found[2], 0) if found else 0
     if not seconds > 0:
         raise BadInput(f"{duration!r} is not a duration: give one such as 90s, 5m or 1h")
-    return min(seconds, _MAX_SECONDS)
+    return float(min(seconds, _MAX_SECONDS))

@@ -31,6 +31,8 @@ _ALIASES = {
 }
 _KEY_OF_ALIAS = {alias: key for key, aliases in _ALIASES.items() for alias in aliases.split()}
 
+_MAX_NAME_LENGTH = 200
+
 COUNT_COLUMNS = ("count", "counts", "calls", "frequency", "occurrences")
 _IGNORABLE_COLUMN = re.compile(
     r"|unnamed\d*|index|id|name|label|notes?|comments?|gfx|cunum|libtype|solidx|splitk|kernel(id|name)|errratio|bw|[um]s"
@@ -56,6 +58,8 @@ def is_ignorable(name: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def key_for(template: Template, name: str) -> str | None:
     """Returns the template's shape key that a column name refers to, if any."""
+    if len(name) > _MAX_NAME_LENGTH:
+        return None
     keys = shapes.accepted(template)
     if exact := [key for key in keys if key.lower() == name.strip().lower()]:
         return exact[0]

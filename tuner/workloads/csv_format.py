@@ -101,9 +101,11 @@ def _rows(file: InputFile, records: Iterator[tuple[int, list[str]]], delimiter: 
         filled = [cell for cell in record if cell]
         if not filled:
             continue
+        file.check_columns(line, len(filled))
         # Concatenated files each bring their own header.
         if not header or filled == header or (not any(map(cells.is_number, filled)) and sum(map(is_key, filled)) > 1):
             header, widths = record[: max(at for at, cell in enumerate(record) if cell) + 1], {}
+            file.check_columns(line, len(header))
             several_keys = sum(map(is_key, header)) > 1
             if any(name.lower().endswith("-tflops") for name in header):
                 file.note(line, "what the benchmark fixes, such as dtype, takes our default: add it as a column")

@@ -4,6 +4,7 @@ Projections are fused as inference servers fuse them: q with k and v, and the ga
 """
 
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.errors import BadInput
+from tuner.files import check_depth
 from tuner.workloads.input_file import InputFile
 from tuner_kernels.attention.shapes import MAX_HEAD_SIZE
 from tuner_kernels.common.operands import cdiv
@@ -91,17 +93,21 @@ def load_config(spec: str) -> dict[str, Any]:
         found = json.loads(file.text)
     except json.JSONDecodeError as error:
         raise file.error(error.lineno, f"not valid JSON ({error.msg}): give a model's {_CONFIG}") from error
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{file.path} is nested too deeply, or has too long a number: give a {_CONFIG}") from error
+    check_depth(found, str(file.path))
     if not isinstance(found, dict):
         raise BadInput(f"{file.path} is not a model's {_CONFIG}: give a list of shapes to --shapes")
     return found
 
 
 def _config_path(spec: str) -> Path:
-    path = Path(spec).expanduser()
-    if path.is_dir():
+    path = Path(os.path.expanduser(spec))
+    if os.path.isdir(path):
         return path / _CONFIG
     # A mistyped path must not be sent to the Hub.
-    if path.exists() or path.suffix.lower() == ".json" or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", spec, re.ASCII):
+    like_hub_id = path.suffix.lower() != ".json" and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", spec, re.ASCII)
+    if os.path.exists(path) or not like_hub_id:
         return path
     try:
         import huggingface_hub
@@ -131,6 +137,8 @@ def calls(
     depth, overrides = model.size("num_hidden_layers"), model.mapping("per_layer_config")
     if depth > _MAX_LAYERS:
         raise ValueError(f"num_hidden_layers is {depth}: give at most {_MAX_LAYERS}")
+    if not all(isinstance(fields, dict) for fields in overrides.values()):
+        raise ValueError("per_layer_config must give an object for each layer: fix it")
     own = {int(index): fields for index, fields in overrides.items()}
     layers = [_Model(model.fields | own.get(index, {}), tp, notes) for index in range(depth)]
     counts: Counter[tuple[str, tuple[tuple[str, Any], ...]]] = Counter()
@@ -169,6 +177,9 @@ class _Model:
 
     def __init__(self, fields: dict[str, Any], tp: int, notes: list[str]) -> None:
         self.fields, self._tp, self._notes = fields, tp, notes
+        for name in ("dtype", "layout", "attn_logit_softcapping"):
+            if isinstance(fields.get(name), list | dict):
+                raise ValueError(f"{name} is {fields[name]!r}: give one value")
         self._hidden, self._dtype = self.size("hidden_size"), fields.get("dtype", "bf16")
         self._causal = fields.get("is_causal", True) and fields.get("use_bidirectional_attention") is not True
         self._weights = {"layout": fields.get("layout", "nt")} | self._quantisation_keys()
@@ -334,9 +345,9 @@ class _Model:
         method = scheme.get("quant_method")
         if method in ("fp8", "fbgemm_fp8") and not scheme.get("weight_block_size"):
             return {"dtype": "fp8", "scales": "tensor" if method == "fp8" else "row", "out": self._dtype}
-        match list((scheme.get("config_groups") or {}).values()):
+        match list(groups.values()) if isinstance(groups := scheme.get("config_groups"), dict) else []:
             case [{"weights": {"num_bits": 8} as weights, "input_activations": {"num_bits": 8} as inputs}]:
-                strategies = {weights.get("strategy"), inputs.get("strategy")}
+                strategies = {str(weights.get("strategy")), str(inputs.get("strategy"))}
                 if strategies <= {"tensor", "channel", "token"}:
                     scales = "tensor" if strategies == {"tensor"} else "row"
                     return {

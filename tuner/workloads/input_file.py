@@ -9,6 +9,7 @@ from tuner.files import read_text
 
 MAX_BYTES = 16 * 2**20
 MAX_LINES = 500_000
+MAX_COLUMNS = 1000
 
 _SIZE_ADVICE = "list each shape once, with a count"
 
@@ -39,6 +40,11 @@ class InputFile:
     def error(self, line: int, message: object) -> BadInput:
         """Returns an error that names this file and the line."""
         return BadInput(f"{self.path}, line {line}: {message}")
+
+    def check_columns(self, line: int, count: int) -> None:
+        """Refuses a row of over MAX_COLUMNS cells or fields."""
+        if count > MAX_COLUMNS:
+            raise self.error(line, f"this row is over the limit of {MAX_COLUMNS:,} columns: keep those of the shape")
 
     def note(self, line: int, message: str) -> None:
         """Records that something on a line was skipped or ignored."""

@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tuner.files import check_depth
 from tuner.workloads import cells
-from tuner.workloads.input_file import InputFile, Pairs, Row
+from tuner.workloads.input_file import MAX_LINES, InputFile, Pairs, Row
 
 _JSON_START = re.compile(r"""^[ \t]*(\{\s*["'}]|\[\s*[\[{"\]])""", re.MULTILINE)
 # What may lie between values: white space, commas, comments and Markdown fences.
-_GAP = re.compile(r"(?:[\s,]|(?:#|//|```).*)*")
+_GAP = re.compile(r"(?:[\s,]|(?:#|//|```).*)*+")
 # Objects become tuples of pairs, so that a repeated name can be detected.
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple)
 
@@ -31,7 +32,7 @@ def rows(file: InputFile) -> Iterator[Row]:
     def line(offset: int) -> int:
         return bisect.bisect_left(line_ends, offset) + 1
 
-    at = _skip_gap(text, 0)
+    at, count = _skip_gap(text, 0), itertools.count(1)
     if not text.startswith(("[", "{"), at) and (start := _JSON_START.search(text, at)):
         file.note(line(at), "skipped as a title")
         at = start.start(1)
@@ -44,7 +45,10 @@ def rows(file: InputFile) -> Iterator[Row]:
             raise file.error(error.lineno - truncated, f"not valid JSON ({error.msg}): fix or delete it") from error
         except (ValueError, RecursionError) as error:
             raise file.error(line(at), "this JSON is nested too deeply, or has too long a number: fix it") from error
+        check_depth(value, f"{file.path}, line {line(at)}")
         for offset, item, shared in _items(text, at, value):
+            if next(count) > MAX_LINES:
+                raise file.error(line(offset), f"the file is over the limit of {MAX_LINES:,} rows: count the repeats")
             yield _row(file, line(offset), item, shared)
         at = _skip_gap(text, end)
 
@@ -87,6 +91,7 @@ def _skip_gap(text: str, at: int) -> int:
 
 
 def _row(file: InputFile, line: int, item: Any, shared: Pairs) -> Row:
+    file.check_columns(line, len(shared) + (len(item) if isinstance(item, tuple) else 0))
     if isinstance(item, str):
         return Row(line, shared, item)
     if not isinstance(item, tuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tuner.errors import BadInput, unknown_name
-from tuner.workloads import cells, csv_format, json_format, miss_log, shapes, tunableop
+from tuner.workloads import cells, csv_format, dtype_hints, json_format, miss_log, shapes, tunableop
 from tuner.workloads.input_file import InputFile, Pairs, Row
 from tuner_kernels import Key, Template
 from tuner_kernels.registry import TEMPLATES
@@ -142,6 +142,8 @@ def _shape_and_count(
     # A trace repeats a few shapes many times, so each is completed only once.
     if (text := f"{template.name}{given}") not in cache:
         cache[text] = _complete(template, given, row.delimiter)
+    if doubt := dtype_hints.doubt(template, cache[text], given, file.path.name, row.fields):
+        file.note(row.line, doubt)
     return cache[text], counts.pop() if counts else 1
 
 

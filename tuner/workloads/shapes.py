@@ -14,6 +14,10 @@ from tuner_kernels.template import Shape
 # The sign between sizes. Saved as cp1252, a multiplication sign is undecodable.
 TIMES = f"[xX\u00d7{UNDECODABLE}]"
 
+MAX_TEXT_LENGTH = 2**20
+# Numbers are read as floats, which hold every integer below this.
+_MAX_INTEGER = 2**53
+
 _DTYPE_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 _SHORT_DTYPES = {"f16": "fp16", "f32": "fp32", "i8": "int8"}
 _BOOLEANS = {"true": 1, "false": 0}
@@ -31,7 +35,9 @@ def parse(template: Template, text: str) -> Shape:
 
 def pairs(template: Template, text: str) -> list[tuple[str, str]]:
     """Splits a shape's text into names and values, without validating them."""
-    parts = [part for part in re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", _normalize_sizes(text))) if part]
+    _check_length("a shape", text)
+    plain = _normalize_sizes(" ".join(text.split()))
+    parts = [part for part in re.split(r"[, ]+", re.sub(" ?= ?", "=", plain)) if part]
     found = _short_form(template, parts.pop(0)) if parts and "=" not in parts[0] else []
     for part in parts:
         name, equals, value = part.partition("=")
@@ -51,7 +57,7 @@ def complete(template: Template, given: Mapping[str, Any]) -> Shape:
     """Validates the given keys, and returns the shape with derived and default values filled in. Raises BadInput."""
     keys, kinds = template.keys, accepted(template)
     names = {name.lower(): name for name in kinds}
-    for name in given:
+    for name in map(str, given):
         if name.lower() not in names:
             raise unknown_name(f"{template.name} shape key", name, names.values())
     values = {names[name.lower()]: value for name, value in given.items()}
@@ -91,6 +97,11 @@ def _fill_defaults(template: Template, values: Shape) -> Shape:
     return shape
 
 
+def _check_length(what: str, text: str) -> None:
+    if len(text) > MAX_TEXT_LENGTH:
+        raise BadInput(f"{what} is over the limit of {MAX_TEXT_LENGTH:,} characters: shorten it")
+
+
 def _normalize_sizes(text: str) -> str:
     """Rewrites leading sizes such as `8 X 16` as `8x16`."""
     sizes = re.match(rf"(?:[-\d\s]|{TIMES})*\d", text)
@@ -111,7 +122,9 @@ def _short_form(template: Template, text: str) -> list[tuple[str, str]]:
 
 def value_of(name: str, key: Key, given: Any) -> Any:
     """Converts one value to its key's type and standard spelling, and checks its range. Raises BadInput."""
-    text = str(given).strip()
+    # Python refuses to print an integer of thousands of digits.
+    text = "inf" if isinstance(given, int) and given.bit_length() > 1024 else str(given).strip()
+    _check_length(name, text)
     value: Any
     if key.type is str:
         plain = text.lower().removeprefix("torch.")
@@ -136,6 +149,8 @@ def _parse_number(name: str, key: Key, text: str) -> Any:
         raise BadInput(f"{name}={text} is not a flag: give 0 or 1")
     if not math.isfinite(number) or (key.type is int and not number.is_integer()):
         raise BadInput(f"{name}={text} is not valid: give a {'whole ' if key.type is int else ''}number")
+    if key.type is int and abs(number) >= _MAX_INTEGER:
+        raise BadInput(f"{name}={text} is too large: give a number below 2^53")
     if key.minimum is not None and number < key.minimum:
         raise BadInput(f"{name}={text} is too small: give {key.minimum} or more")
     if key.minimum is None and key.type is int and not key.choices and number < 1:

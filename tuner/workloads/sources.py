@@ -20,6 +20,9 @@ from tuner_kernels.template import Shape
 log = logging.getLogger(__name__)
 
 MAX_SHAPES = 10_000
+_MAX_TOKEN_COUNTS = 1024
+# Of all distinct shapes' text values. A short row can stand for a long list of sequence lengths.
+_MAX_TEXT_LENGTH = 16 * 2**20
 
 CountedShape = tuple[Template, Shape, int]
 
@@ -88,11 +91,15 @@ def gather(sources: Sources) -> list[Entry]:
         specs[template.name] = spec
     entries: dict[tuple[object, ...], Entry] = {}
     notes: list[str] = []
+    text_length = 0
     for origin, template, shape, count in _read_all(sources, chosen, notes):
         key = template.name, *shape.values()
         if key not in entries:
             if len(entries) == MAX_SHAPES:
                 raise BadInput(f"{origin} passes the limit of {MAX_SHAPES:,} distinct shapes: keep the commonest")
+            text_length += sum(len(value) for value in shape.values() if isinstance(value, str))
+            if text_length > _MAX_TEXT_LENGTH:
+                raise BadInput(f"{origin} passes the limit of 16 MiB of lengths and other text: give fewer shapes")
             entries[key] = Entry(specs.get(template.name, template.name), template, shape)
         entries[key].count += count
     if not entries:
@@ -116,6 +123,8 @@ def _check_options(sources: Sources) -> None:
     for name in ("tp", "tokens", "context"):
         if getattr(sources, name) and not sources.model:
             raise BadInput(f"--{name} is for a model's shapes: add --model, or drop it")
+    if len(sources.tokens or ()) > _MAX_TOKEN_COUNTS:
+        raise BadInput(f"--tokens is over the limit of {_MAX_TOKEN_COUNTS:,} counts: list fewer")
 
 
 def _keep_frequent(rows: Iterator[CountedShape], path: Path, notes: list[str]) -> Iterator[CountedShape]:
