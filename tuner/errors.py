@@ -27,7 +27,7 @@ class TimerError(TunerError):
 def unknown_name(what: str, name: str, known: Iterable[str]) -> BadInput:
     """Returns the error for a name that is not among `known`. It suggests the closest one, and lists them all."""
     names = {option.lower(): option for option in known}
-    close = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    close = difflib.get_close_matches(name[:200].lower(), names, n=1, cutoff=0.5)
     guess = f"did you mean {names[close[0]]}? " if close else ""
     return BadInput(f"unknown {what} {name!r}: {guess}Choose from {', '.join(names.values()) or 'nothing yet'}")
 

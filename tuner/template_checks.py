@@ -76,11 +76,8 @@ def _bad_input(template: Template, field: str, error: BaseException) -> BadInput
         return BadInput(str(error))
     if isinstance(error, torch.OutOfMemoryError | MemoryError) and field in (*_HASHED, "sample", "peers"):
         return BadInput(f"the shape's {field} cannot fit the device: use a smaller shape, or free its memory")
-    function = getattr(template, field)
-    if (getattr(function, "__module__", None) or "").startswith("tuner_kernels."):
-        return BadInput(f"`{field}` of {template.name} failed ({describe_error(error)}): check the shape and the knobs")
     problem = str(error) if isinstance(error, _WrongResult) else f"failed ({describe_error(error)}): fix it"
-    return BadInput(f"{_location(function, error)}`{field}` of template {template.name} {problem}")
+    return BadInput(f"{_location(getattr(template, field), error)}`{field}` of template {template.name} {problem}")
 
 
 def _location(function: Any, error: BaseException) -> str:

@@ -26,7 +26,7 @@ OWN = "search", "--device", "cpu", "--shape", "n=8", "--kernel"
         ((*GEMM, "m=8,n=8,k=8,bais=1"), "did you mean bias"),
         ((*GEMM, "8x0x8"), "must be positive"),
         ((*GEMM, "4096x4096x4096"), "too large for Triton's interpreter"),
-        ((*GEMM, f"{10**15}x{10**15}x8"), "cannot fit"),
+        ((*GEMM, f"{10**15}x{10**15}x{10**15}"), "cannot fit"),
         ((*GEMM, "8x8x8", "--trials", 0), "--trials"),
         ((*GEMM, "8x8x8", "--time", "soon"), "such as 90s"),
         ((*GEMM, "8x8x8", "--set", "BLOCK_M"), "KNOB=a,b"),

@@ -150,7 +150,7 @@ def test_the_api_refuses_huge_values(tmp_path, options):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"BLOCK_M": ["0"]}, "check the shape and the knobs"),
+        ({"BLOCK_M": ["0"]}, "BLOCK_M is 0"),
         ({"BLOCK_M": ["9" * 30]}, "BLOCK_M cannot be"),
         ({"BLOCK_M": ["32"] * 10_001}, "10,000 values"),
     ],

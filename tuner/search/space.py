@@ -12,10 +12,10 @@ from typing import Self
 import numpy as np
 
 from tuner.errors import BadInput, unknown_name
-from tuner.template_checks import MAX_VALUES, guard
+from tuner.template_checks import MAX_VALUES
 from tuner_kernels import Hardware, Template
-from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import launch_options
+from tuner_kernels.runtime.knob_rules import KnobRules
 from tuner_kernels.template import Config, Shape, Value
 from tuner_kernels.version import knob_rules_of
 
@@ -145,7 +145,7 @@ def parse_value(knob: str, text: str, like: Iterable[Value]) -> Value:
 
 
 def parse_settings(
-    settings: Mapping[str, Sequence[str]], knobs: Mapping[str, Sequence[Value]], hardware: Hardware
+    template: Template, settings: Mapping[str, Sequence[str]], knobs: Mapping[str, Sequence[Value]], hardware: Hardware
 ) -> dict[str, list[Value]]:
     """Convert the texts of `--set` to values, under the knobs' exact names."""
     names, parsed = {name.lower(): name for name in knobs}, {}
@@ -156,13 +156,19 @@ def parse_settings(
             raise BadInput(f"--set {name} is over the limit of {_MAX_SET_VALUES:,} values: list fewer")
         values = texts if name == launch_options.GRF_MODE else [parse_value(name, text, knobs[name]) for text in texts]
         parsed[name] = [normalize({name: value}, hardware)[name] for value in values]
+        for value in parsed[name]:
+            if problem := _rules_of(template).problem({name: value}):
+                raise BadInput(problem)
     return parsed
+
+
+def _rules_of(template: Template) -> KnobRules:
+    # A copy of a built-in may add knobs of its own.
+    return replace(knob_rules_of(template), complete=False)
 
 
 def build(template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]) -> SearchSpace:
     """Build a template's space for a shape and a device. `settings` replaces some knobs' values, as `--set` does."""
-    # A built-in's functions can fail too, on a value from --set.
-    template = guard(template) if TEMPLATES.get(template.name) is template else template
     knobs = {name: list(values) for name, values in template.space_for(shape, hardware).items()}
     default = normalize(template.default_for(shape, hardware), hardware)
     if not hardware.grf_modes:
@@ -171,9 +177,8 @@ def build(template: Template, shape: Shape, hardware: Hardware, settings: Mappin
         raise BadInput(f"the default of template {template.name} lacks {', '.join(sorted(missing))}: add it")
     # A knob that only the default names is held at that value.
     knobs |= {name: [value] for name, value in default.items() if name not in knobs}
-    # A copy of a built-in may add knobs of its own.
-    rules = replace(knob_rules_of(template), complete=False)
-    knobs |= parse_settings(settings, knobs, hardware)
+    rules = _rules_of(template)
+    knobs |= parse_settings(template, settings, knobs, hardware)
     if len(knobs) > _MAX_KNOBS or sum(map(len, knobs.values())) > MAX_VALUES:
         raise BadInput(f"the space is over the limit of {_MAX_KNOBS} knobs, or {MAX_VALUES:,} values in all: narrow it")
     for name, values in knobs.items():
@@ -187,7 +192,7 @@ def build(template: Template, shape: Shape, hardware: Hardware, settings: Mappin
                 f"knob {name} of template {template.name} has equal values of different types, such as 1, 1.0 and "
                 "True: keep one, or name them with strings"
             )
-        if name in rules.knobs or name.lower() in map(str.lower, settings):
+        if name in rules.knobs:
             for problem in filter(None, (rules.problem({name: value}) for value in values)):
                 raise BadInput(problem)
         knobs[name] = ordered(values)

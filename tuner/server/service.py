@@ -140,7 +140,7 @@ class Service:
         kernels = [entry["kernel"] for entry in entries]
         places = {(entry["kernel"], canonical(entry["shape"])): place for place, entry in enumerate(entries)}
         found.sort(
-            key=lambda x: (kernels.index(x.kernel), x.device, places.get((x.kernel, canonical(x.study.shape)), 0))
+            key=lambda x: (kernels.index(x.kernel), x.device, places.get((x.kernel, canonical(x.shape | x.sample)), 0))
         )
         return dataclasses.replace(job, updates={}, result=protocol.job_result(found))
 

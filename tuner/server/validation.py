@@ -138,7 +138,7 @@ def check_settings(template: Template, shape: Shape, hardware: Hardware, setting
     if not settings:
         return
     known = space.build(template, shape, hardware, {}).knobs
-    for name, values in space.parse_settings(settings, known, hardware).items():
+    for name, values in space.parse_settings(template, settings, known, hardware).items():
         if any(isinstance(value, str) and value not in known[name] for value in values) and name != GRF_MODE:
             listed = ", ".join(map(str, known[name]))
             raise BadInput(f"a server takes no new text for knob {name}: choose from {listed}")
