@@ -67,6 +67,9 @@ class Database:
             if getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_CORRUPT"):
                 raise damaged(self.dialect.name, cause) from error
             raise kind(f"cannot use {self.dialect.name} ({cause}): fix that, or name another with --db") from error
+        except UnicodeDecodeError as error:
+            # SQLite's message quotes the damaged bytes of the schema, which its driver then fails to decode.
+            raise damaged(self.dialect.name, "its schema cannot be read") from error
 
     def run(self, work: Callable[[sa.Connection], T], *, write: bool) -> T:
         """Runs `work` in a transaction, and retries it if the connection drops.

@@ -60,6 +60,7 @@ def overwrite_the_tables():
         cut(-4096),
         cut(-1),
         overwrite_the_tables,
+        lambda: Path("bad.db").write_bytes(Path("bad.db").read_bytes().replace(b"CREATE TABLE", b"CREATE T\x95BLE")),
         lambda: sql("bad.db", "UPDATE trials SET config = '{\"B'"),
     ],
 )
