@@ -22,17 +22,20 @@ _SUMMARY_LABELS = ("total", "totals", "subtotal", "grand total", "sum", "average
 _OFF = ("0", "0.0", "false", "no", "none")
 
 
-def read(file: InputFile, chosen: Template | None, wanted: Sequence[str] = ()) -> Iterator[tuple[Template, Shape, int]]:
+def read(
+    file: InputFile, chosen: Template | None, wanted: Sequence[Template] = ()
+) -> Iterator[tuple[Template, Shape, int]]:
     """Yields the template, shape and count of each row for `chosen`, or if that is None, for any built-in kernel.
 
-    `wanted` names all the kernels that the file is being read for, whose rows are skipped without a note.
+    `wanted` has all the kernels that the file is being read for, whose rows are skipped without a note.
     """
     # A kernel name in a file is only looked up, never imported as FILE.py:NAME.
     templates = {chosen.name.lower(): chosen} if chosen else TEMPLATES
-    rows = iter(_parse_rows(file, list(templates.values())))
+    wanted_names = [each.name.lower() for each in wanted]
+    rows = iter(_parse_rows(file, list(wanted or templates.values())))
     first_rows = list(itertools.islice(rows, _ROWS_SAMPLED))
     ours, named = (
-        {*TEMPLATES, *templates, *map(str.lower, wanted)},
+        {*TEMPLATES, *templates, *wanted_names},
         {_kernel_name(row, chosen) for row in first_rows} - {""},
     )
     # Profilers and benchmarks also have a `kernel` column, which holds their own kernels' names.
@@ -47,7 +50,7 @@ def read(file: InputFile, chosen: Template | None, wanted: Sequence[str] = ()) -
         if not (name or chosen):
             raise file.error(row.line, "this row names no kernel: give --kernel")
         if (template := templates.get(name) if name else chosen) is None:
-            if name not in map(str.lower, wanted):
+            if name not in wanted_names:
                 other_kernels.append((row.line, name))
             continue
         try:
@@ -63,7 +66,7 @@ def read(file: InputFile, chosen: Template | None, wanted: Sequence[str] = ()) -
     listed = ", ".join(list(dict.fromkeys(name for _, name in other_kernels))[:8])
     reason = "only built-in kernels are tuned without --kernel FILE.py:NAME"
     if chosen:
-        reason = f"--kernel is {' and '.join(wanted) or chosen.name}"
+        reason = f"--kernel is {' and '.join(each.name for each in wanted) or chosen.name}"
     for line, _ in other_kernels:
         file.note(line, f"left out the rows of {listed}, as {reason}")
 

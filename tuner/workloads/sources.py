@@ -151,7 +151,7 @@ def _read_all(
             yield "--shape", template, shape, 1
     for path in sources.files:
         file, empty = InputFile(path), True
-        rows = (row for each in chosen.values() or [None] for row in shape_file.read(file, each, list(chosen)))
+        rows = (row for each in chosen.values() or [None] for row in shape_file.read(file, each, [*chosen.values()]))
         for found in _keep_frequent(rows, path, notes) if miss_log.matches(file) else rows:
             empty = False
             yield str(path), *found
