@@ -13,8 +13,11 @@ from tuner_kernels.runtime.row_index import RowIndex
 from tuner_kernels.runtime.table_file import Row
 
 
-def indexed(shapes_and_near):
-    rows = [Row("k", "d", shape, {}, {"id": n}, {}, 1, 1, near) for n, (shape, near) in enumerate(shapes_and_near)]
+def indexed(shapes_and_near, configs):
+    shared, host = [{"id": n} for n in range(configs)], {}
+    rows = [
+        Row("k", "d", each, {}, shared[n % configs], host, 1, 1, near) for n, (each, near) in enumerate(shapes_and_near)
+    ]
     return rows, RowIndex([(row.shape, row) for row in rows], lambda row: row.near)
 
 
@@ -33,8 +36,17 @@ def scan(rows, shape):
     return [row for _, row in sorted(found, key=lambda each: each[0])]
 
 
+def first_of_each_config(rows):
+    first = {}
+    for row in rows:
+        first.setdefault(row.config["id"], row)
+    return list(first.values())
+
+
+@pytest.mark.parametrize("configs", [9, 301])
 @pytest.mark.parametrize("seed", range(12))
-def test_the_nearest_rows_are_those_of_a_scan(seed):
+def test_the_nearest_rows_are_those_of_a_scan(seed, configs, monkeypatch):
+    monkeypatch.setattr(row_index, "_MASKED_CONFIGS", 7)
     rng = random.Random(seed)
     names = ("a", "b", "c", "d")[: 1 + seed % 4]
     # Sizes with equal ratios give ties, and rows right at the limits.
@@ -44,19 +56,21 @@ def test_the_nearest_rows_are_those_of_a_scan(seed):
     def shape():
         return {name: rng.choice(sizes) for name in names} | {"dtype": rng.choice("xxxy")}
 
-    rows, index = indexed([(shape(), rng.choice(nears)) for _ in range(300)] + [(shape() | {"a": 0}, names)])
+    rows, index = indexed([(shape(), rng.choice(nears)) for _ in range(300)] + [(shape() | {"a": 0}, names)], configs)
     wanted = [shape() for _ in range(15)]
-    expected = [scan(rows, each) for each in wanted]
+    expected = [first_of_each_config(scan(rows, each)) for each in wanted]
     assert any(expected)
-    assert [list(index.nearest(each)) for each in wanted] == expected
+    assert [first_of_each_config(index.nearest(each)) for each in wanted] == expected
 
 
 def test_a_lookup_in_a_dense_table_looks_at_few_rows(monkeypatch):
-    _, index = indexed([({"m": m, "n": n}, ("m", "n")) for m in range(100, 170) for n in range(100, 170)])
+    _, index = indexed([({"m": m, "n": n}, ("m", "n")) for m in range(100, 170) for n in range(100, 170)], 3)
     calls, distance = [], row_index._distance
     monkeypatch.setattr(row_index, "_distance", lambda *args: calls.append(args) or distance(*args))
     assert next(index.nearest({"m": 130, "n": 99})).shape == {"m": 130, "n": 100}
     assert len(calls) < 100
+    assert len(list(index.nearest({"m": 130, "n": 99}))) == 3
+    assert len(calls) < 200
 
 
 def test_a_new_lookup_does_not_block_another_threads_cached_ones(tmp_path, monkeypatch):

@@ -140,13 +140,11 @@ def _find_config(
     if (row := index.exact(shape)) and (config := legal_config(row)):
         return "exact", config
     reason = "illegal" if row else "out of range" if index.has_compatible_row(shape) else "no row"
-    illegal = set()
     for row in index.nearest(shape):
-        if row.knobs_id not in illegal and (config := legal_config(row)):
+        if config := legal_config(row):
             # Only the nearest legal row is checked. Further ones seldom pass, and there may be thousands.
             return ("near", config) if passes_cost_check(row, config) else ("unsuited", None)
         reason = "illegal"
-        illegal.add(row.knobs_id)
     return reason, None
 
 

@@ -13,16 +13,18 @@ from typing import Any
 
 MAX_AST_CHARACTERS = 2**20
 
+# A row is about 12 pieces, so this bounds only the time spent on a file that is no table.
+_MAX_PIECES = 5_000_000
 _ROWS_START = re.compile(r"^ROWS *= *(?=\[)", re.MULTILINE)
 _GAP = r"(?:\s|\#.*\n){0,1000}"
 _TOKEN = re.compile(
     rf"""
     # A run that is JSON but for its quotes. It is bounded, since the regex engine keeps state for each repeat.
       (?P<plain> (?: '[^'"\\\n]*' | "[^'"\\\n]*" | [\s\d:.{{}}+-]+ | (?<=\d)e | ,(?!{_GAP}[\]}})]) ){{1,1000}} )
-    | (?P<option> \w+ ) \s* =
+    | (?P<option> \w{{1,99}} ) \ {{0,9}} =
     | (?P<word> [\[\]),] | None | True | False | triton\.Config\( )
     | (?P<text> '(?:[^'\\\n]|\\.){{0,9999}}' | "(?:[^"\\\n]|\\.){{0,9999}}" )
-    | \#.*
+    | (?P<comment> \#.* )
     """,
     re.VERBOSE | re.ASCII,
 )
@@ -69,11 +71,13 @@ def _parse_list(source: str, start: int, object_hook: _ObjectHook) -> tuple[list
 def _as_json(source: str, at: int) -> tuple[str, int]:
     """Rewrite a list as JSON, up to its end or the first thing that JSON has no form for. Also return that offset."""
     pieces, depth = [], 0
-    while token := _TOKEN.match(source, at):
+    while len(pieces) < _MAX_PIECES and (token := _TOKEN.match(source, at)):
         at, piece = token.end(), token[0]
         match token.lastgroup:
             case "plain":
                 pieces.append(piece.replace("'", '"'))
+            case "comment":
+                pieces.append("")
             case "option":
                 pieces.append(f'"{token["option"]}":')
             case "text":

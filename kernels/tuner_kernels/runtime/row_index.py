@@ -1,5 +1,6 @@
 """Finds a shape's row in a table: the exact one through a dict, and the nearest ones through k-d trees."""
 
+import functools
 import heapq
 import math
 import operator
@@ -22,9 +23,11 @@ _DIGITS = 9
 _TOLERANCE = 10**-_DIGITS
 _MAX_LOG2_GAP = math.log2(MAX_FACTOR) + _TOLERANCE
 _LEAF_ROWS = 8
+# Each of this many configs has a bit in the nodes' masks. Any others share bit 0, and are never skipped.
+_MASKED_CONFIGS = 2048
 
 _Point: TypeAlias = tuple[float, ...]  # the log2 of a shape's sizes
-_Entry: TypeAlias = tuple[_Point, int, Row]  # the int is the row's place in the table
+_Entry: TypeAlias = tuple[_Point, int, int, Row]  # the point, the row's place in the table, and its config's bit
 
 
 class _Node(NamedTuple):
@@ -32,6 +35,7 @@ class _Node(NamedTuple):
 
     low: _Point
     high: _Point
+    configs: int  # a mask of the configs of all the rows in the box
     children: Sequence["_Node"]
     entries: Sequence[_Entry]
 
@@ -46,10 +50,11 @@ class RowIndex:
         self._exact = {shape_key(shape): row for shape, row in rows}
         # Grouped by the keys that may differ, and then by the values of all the other keys.
         groups: dict[tuple[str, ...], dict[Hashable, list[_Entry]]] = defaultdict(lambda: defaultdict(list))
+        bits: dict[Hashable, int] = defaultdict(lambda: 2 << len(bits) if len(bits) < _MASKED_CONFIGS else 1)
         for place, (key, row) in enumerate(self._exact.items()):
             shape, sizes = dict(zip(*key, strict=True)), tuple(size_keys(row))
             if point := _log_sizes(shape, sizes):
-                groups[sizes][shape_key(shape, without=sizes)].append((point, place, row))
+                groups[sizes][shape_key(shape, without=sizes)].append((point, place, bits[row.knobs_id], row))
         self._trees = {
             sizes: {others: _build_tree(entries) for others, entries in group.items()}
             for sizes, group in groups.items()
@@ -64,7 +69,10 @@ class RowIndex:
         return next(self._compatible_trees(shape), None) is not None
 
     def nearest(self, shape: Shape) -> Iterator[Row]:
-        """Yield the compatible rows that are in range, nearest first. A tie goes to the larger shape."""
+        """Yield the compatible rows that are in range, nearest first. A tie goes to the larger shape.
+
+        A row may be skipped if a nearer one had the same config, so that rejecting every config does not take a scan.
+        """
         # Rows at the same distance and point come in the order of their trees, and then of the table.
         searches = [_search(tree, wanted, rank) for rank, (wanted, tree) in enumerate(self._compatible_trees(shape))]
         return (found[-1] for found in heapq.merge(*searches))
@@ -88,11 +96,12 @@ def _build_tree(entries: list[_Entry]) -> _Node:
     axes = list(zip(*[entry[0] for entry in entries], strict=True))
     low, high = tuple(map(min, axes)), tuple(map(max, axes))
     if len(entries) <= _LEAF_ROWS:
-        return _Node(low, high, (), entries)
+        return _Node(low, high, functools.reduce(operator.or_, [entry[2] for entry in entries]), (), entries)
     axis = max(range(len(axes)), key=lambda each: high[each] - low[each])
     entries.sort(key=lambda entry: entry[0][axis])
     half = len(entries) // 2
-    return _Node(low, high, (_build_tree(entries[:half]), _build_tree(entries[half:])), ())
+    left, right = _build_tree(entries[:half]), _build_tree(entries[half:])
+    return _Node(low, high, left.configs | right.configs, (left, right), ())
 
 
 def _search(tree: _Node, wanted: _Point, rank: int) -> Iterator[tuple[Any, ...]]:
@@ -102,19 +111,23 @@ def _search(tree: _Node, wanted: _Point, rank: int) -> Iterator[tuple[Any, ...]]
     """
     nodes: list[tuple[float, int, _Node]] = [(0.0, id(tree), tree)]
     found: list[tuple[Any, ...]] = []
+    unseen = -1
     while nodes or found:
         if found and not (nodes and nodes[0][0] <= found[0][0] + _TOLERANCE):
             nearest = heapq.heappop(found)
-            if _in_range(wanted, nearest[2]):
+            point, bit = nearest[2], nearest[-2]
+            if bit & unseen and _in_range(wanted, point):
+                unseen = unseen & ~bit | 1
                 yield nearest
             continue
         node = heapq.heappop(nodes)[-1]
-        if _in_range(wanted, tuple(map(min, map(max, wanted, node.low), node.high))):
+        if node.configs & unseen and _in_range(wanted, tuple(map(min, map(max, wanted, node.low), node.high))):
             for child in node.children:
                 heapq.heappush(nodes, (_distance(wanted, child.low, child.high), id(child), child))
-            for point, place, row in node.entries:
-                distance = round(_distance(wanted, point, point), _DIGITS)
-                heapq.heappush(found, (distance, -sum(point), point, rank, place, row))
+            for point, place, bit, row in node.entries:
+                if bit & unseen:
+                    distance = round(_distance(wanted, point, point), _DIGITS)
+                    heapq.heappush(found, (distance, -sum(point), point, rank, place, bit, row))
 
 
 def _distance(wanted: _Point, low: _Point, high: _Point) -> float:

@@ -15,8 +15,8 @@ FORMAT = 1
 MAX_ROWS = 200_000
 MAX_BYTES = 128 * 2**20
 
-# A row has five dicts and one list.
-_MAX_BRACKETS_PER_ROW = 7
+# A row has five dicts and one list, with about 40 values in all.
+_MAX_BRACKETS_PER_ROW, _MAX_COMMAS_PER_ROW = 7, 64
 _SCALARS = {int, float, str, bool, type(None)}
 _SIZE_ADVICE = "export fewer shapes, or one --kernel to a table"
 _MALFORMED = (KeyError, OverflowError, SyntaxError, TypeError, ValueError)
@@ -96,8 +96,9 @@ def _read_within_limits(path: Path) -> bytes:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a table: {_SIZE_ADVICE}")
-    # Parsing takes memory for each dict and list, so they are counted first.
-    if content.count(b"{") + content.count(b"[") > _MAX_BRACKETS_PER_ROW * MAX_ROWS:
+    # Parsing takes memory for each dict, list and value, so they are counted first.
+    brackets, commas = content.count(b"{") + content.count(b"["), content.count(b",")
+    if brackets > _MAX_BRACKETS_PER_ROW * MAX_ROWS or commas > _MAX_COMMAS_PER_ROW * MAX_ROWS:
         raise _too_many_rows(path)
     return content
 
