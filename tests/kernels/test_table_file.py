@@ -116,6 +116,7 @@ def test_a_row_takes_a_few_kilobytes_to_load(tmp_path, name):
         ("t.py", "#" * 2**21, "no list named ROWS"),
         ("t.py", python_format.render(table({}, {})).partition("\n]\n\n_INDEX")[0], "never closed"),
         ("t.json", "[]" * 1_500_000, "limit of 200,000 rows"),
+        ("t.json", '{"format": "1"}', "its format is '1'"),
         ("t.json", "," * 13_000_000, "limit of 200,000 rows"),
         ("t.py", "ROWS = [" + "None" * 20_000, "never closed"),
         ("t.json", json.dumps(table({}, {"config": {"B": [1]}})), r"row 2: B is \[1\]"),

@@ -70,7 +70,8 @@ def _parse_list(source: str, start: int, object_hook: _ObjectHook) -> tuple[list
 
 def _as_json(source: str, at: int) -> tuple[str, int]:
     """Rewrite a list as JSON, up to its end or the first thing that JSON has no form for. Also return that offset."""
-    pieces, depth = [], 0
+    pieces: list[str] = []
+    depth = 0
     while len(pieces) < _MAX_PIECES and (token := _TOKEN.match(source, at)):
         at, piece = token.end(), token[0]
         match token.lastgroup:

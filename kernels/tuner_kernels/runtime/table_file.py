@@ -64,7 +64,8 @@ def read(path: Path) -> Table:
     try:
         parse = json.loads if path.suffix.lower() == ".json" else python_table.loads
         table = parse(content, object_hook=parser.row_or_dict)
-        version = table["format"]
+        if not isinstance(version := table["format"], int | float):
+            raise TypeError(f"its format is {version!r:.40}, and not a number")
         parsed = _parse_table(path, table, parser) if version <= FORMAT else None
     except RecursionError as error:
         raise ValueError(f"{path} is not a table from `tuner export` (it is nested too deeply)") from error
