@@ -13,11 +13,11 @@ from tuner_kernels.backends import hardware_of
 from tuner_kernels.version import check_version, template_version
 
 CPU = torch.device("cpu")
-SOURCE = """import dataclasses, sys
+SOURCE = """from dataclasses import replace; import sys
 def faulty(*args):
     {body}
 from tuner import templates
-mine = dataclasses.replace(templates.load({double!r}), **{{"sample": None, "flops": lambda _: 1e13, {field!r}: faulty}})
+mine = replace(templates.load({double!r}), **{{"sample": None, "flops": lambda _: {flops}, {field!r}: faulty}})
 """
 WRONG_RESULTS = {
     "space": ["None", "{'BLOCK': 64}", "{'BLOCK': range(10**12)}", "{1: [2]}"],
@@ -37,7 +37,9 @@ WRONG_RESULTS = {
 
 
 def write(tmp_path, field, body):
-    (path := tmp_path / "mine.py").write_text(SOURCE.format(body=body, double=DOUBLE, field=field))
+    # Only a huge shape is sampled.
+    flops = 1e13 if field == "sample" else 8
+    (path := tmp_path / "mine.py").write_text(SOURCE.format(body=body, double=DOUBLE, field=field, flops=flops))
     return f"{path}:mine"
 
 
@@ -84,3 +86,11 @@ def test_guarding_changes_no_version():
     guarded = templates.load(DOUBLE)
     assert template_version(guarded, "cpu") == template_version(plain, "cpu")
     assert check_version(guarded) == check_version(plain)
+
+
+@pytest.mark.service
+def test_an_exit_in_a_worker_is_one_line_too(tmp_path):
+    kernel = write(tmp_path, "peers", "sys.exit(0)")
+    options = "--shape", "n=8", "--device", "cpu", "--trials", 1, "--peers", "--db", tmp_path / "t.db"
+    result = tuner("search", "--kernel", kernel, *options)
+    assert (result.exit_code, "mine.py:3: `peers`" in result.stderr.splitlines()[-1]) == (2, True), result.stderr

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.support import DOUBLE, ROOT, python, tuner
+from tests.tuner.test_loop import configs
 from tuner import api
 from tuner.benchmark.compile_worker import meta_inputs
 from tuner.errors import BadInput
@@ -134,6 +135,7 @@ def test_files_and_lists_past_a_limit_are_refused(tmp_path, monkeypatch):
     assert "100,000 lengths" in of_file("1\n" * 300_000, *lengths)
     assert "line 1" in of_file("9" * 5000, *lengths)
     assert "1,000,000 lines" in of_file("\n" * 1_000_001, "replay", "{}")
+    assert "100 knobs" in of_file("shape,status,us," + ",".join(f"k{i}" for i in range(101)), "replay", "{}")
     assert "1,024 counts" in refusal("shapes", "--model", MODEL, "--tokens", ",".join(map(str, range(1, 1026))))
     monkeypatch.setattr(sources, "_MAX_TEXT_LENGTH", 100)
     assert "lengths and other text" in refusal(*lengths[:-1], "h=2,d=16,tokens=99,seqs=99")
@@ -159,3 +161,22 @@ def test_bad_knob_values_for_a_built_in_are_refused(settings, words):
     template = TEMPLATES["attn-sparse"]
     with pytest.raises(BadInput, match=words):
         space.build(template, shapes.complete(template, template.example), hardware_of(CPU), settings)
+
+
+def test_a_files_notes_are_cut_short(tmp_path):
+    (file := tmp_path / "f.jsonl").write_text("".join(f'{{"m": 1, "n": 1, "k": 1, "x{i}": 1}}\n' for i in range(150)))
+    notes = tuner("shapes", "--kernel", "gemm", "--shapes", file).stderr.splitlines()
+    assert (len(notes), notes[-1]) == (101, f"{file}, line 101 and 49 more: more notes are not shown")
+
+
+@pytest.mark.parametrize(
+    ("knobs", "words"),
+    [
+        ({f"K{i}": [1] for i in range(101)}, "100 knobs"),
+        ({"A": range(150_000), "B": range(150_000)}, "200,000 values in all"),
+        ({"num_warps": ["4"]}, "needs whole numbers"),
+    ],
+)
+def test_a_space_past_a_limit_is_refused(knobs, words):
+    with pytest.raises(BadInput, match=words):
+        configs(knobs)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tuner.errors import BadInput
 from tuner.files import UNDECODABLE, read_text
+from tuner.search.options import MAX_KNOBS
 from tuner_db import STATUSES, Study, canonical, format_kv
 
 _REQUIRED = ("shape", "status", "us")
@@ -41,6 +42,8 @@ def read(path: Path) -> dict[str, list[Row]]:
     knobs = [name for name in header if name and name not in _RESERVED]
     if not knobs or len(set(filter(None, header))) < len(list(filter(None, header))):
         raise BadInput(f"{path} needs a column for each knob, and each name once: fix its header")
+    if len(knobs) > MAX_KNOBS:
+        raise BadInput(f"{path} is over the limit of {MAX_KNOBS} knobs: drop the columns that are not knobs")
     shapes: dict[str, dict[str, Row]] = {}
     for number, cells in lines:
         try:

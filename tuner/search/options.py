@@ -22,6 +22,7 @@ ProgressFactory = Callable[[str], Progress]
 
 SAMPLER_NAMES = ("guided", "tpe", "random")
 RETRY_MODES = ("failed", "all")
+MAX_KNOBS = 100
 
 _INTERPRETER_TRIALS = 8
 _SECONDS = {"ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}

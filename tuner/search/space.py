@@ -12,6 +12,7 @@ from typing import Self
 import numpy as np
 
 from tuner.errors import BadInput, unknown_name
+from tuner.search.options import MAX_KNOBS
 from tuner.template_checks import MAX_VALUES
 from tuner_kernels import Hardware, Template
 from tuner_kernels.runtime import launch_options
@@ -21,7 +22,6 @@ from tuner_kernels.version import knob_rules_of
 
 # A larger space is searched through a random sample of this size.
 MAX_CONFIGS = 200_000
-_MAX_KNOBS = 100
 _MAX_SET_VALUES = 10_000
 # If a smaller share of the sample is legal, the legal configs around the default are added.
 _MIN_LEGAL_SHARE = 0.005
@@ -179,8 +179,8 @@ def build(template: Template, shape: Shape, hardware: Hardware, settings: Mappin
     knobs |= {name: [value] for name, value in default.items() if name not in knobs}
     rules = _rules_of(template)
     knobs |= parse_settings(template, settings, knobs, hardware)
-    if len(knobs) > _MAX_KNOBS or sum(map(len, knobs.values())) > MAX_VALUES:
-        raise BadInput(f"the space is over the limit of {_MAX_KNOBS} knobs, or {MAX_VALUES:,} values in all: narrow it")
+    if len(knobs) > MAX_KNOBS or sum(map(len, knobs.values())) > MAX_VALUES:
+        raise BadInput(f"the space is over the limit of {MAX_KNOBS} knobs, or {MAX_VALUES:,} values in all: narrow it")
     for name, values in knobs.items():
         values = [normalize({name: value}, hardware)[name] for value in values]
         if not values or not all(isinstance(value, Value) for value in (*values, default[name])):

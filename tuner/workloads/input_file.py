@@ -11,6 +11,7 @@ MAX_BYTES = 16 * 2**20
 MAX_LINES = 500_000
 MAX_COLUMNS = 1000
 
+_MAX_NOTES = 100
 _SIZE_ADVICE = "list each shape once, with a count"
 
 # Names and values. Unlike a dict, this keeps a name that is given twice.
@@ -48,6 +49,8 @@ class InputFile:
 
     def note(self, line: int, message: str) -> None:
         """Records that something on a line was skipped or ignored."""
+        if len(self._notes) >= _MAX_NOTES and message not in self._notes:
+            message = "more notes are not shown"
         self._notes.setdefault(message, set()).add(line)
 
     @property
