@@ -48,6 +48,7 @@ def store_winner(db, shape, config, *, us=10.0, default=None, kernel_metadata=No
         study = store.begin_study(dataclasses.replace(SETUP, **setup), rules, shape)
         for each, time_us in entries:
             store.record(study, each, Outcome("ok", "run", us=time_us * 0.9, kernel_metadata=kernel_metadata or {}))
+        store.add_metadata(study, config, {"stress_tested": True})
         finalists = [Finalist(each, t, t * 0.99, t * 1.01) for each, t in entries]
         store.record_rebenchmark(study, Rebenchmark(finalists, default or config, time.time()))
     return study

@@ -20,6 +20,15 @@ class NoDevice(BadInput):
     """torch does not see the device that was asked for."""
 
 
+class HostFault(TunerError):
+    """The machine failed, as when its disk is full. That says nothing about the config that was being measured."""
+
+    @classmethod
+    def of(cls, cause: str, fix: str) -> "HostFault":
+        """Returns the error with its usual wording."""
+        return cls(f"{cause}: {fix}, and run the command again. No config was marked as failed for it")
+
+
 class TimerError(TunerError):
     """A timer gave no usable time. That says nothing about the config that was being timed."""
 

@@ -19,7 +19,8 @@ from tuner.backends.base import USAGE_FIELDS, Target, Usage
 from tuner.backends.triton_hooks import intercepted, main_launch
 from tuner.benchmark.compile_pool import CompilePool, max_workers
 from tuner.benchmark.compile_worker import meta_inputs, shared_memory_error
-from tuner.errors import BadInput, describe_with_causes
+from tuner.benchmark.kernel_errors import describe_launch_error
+from tuner.errors import BadInput
 from tuner.search import space
 from tuner.template_checks import checked
 from tuner.workloads import shapes
@@ -119,7 +120,7 @@ class ScreenWorker:
             with intercepted(build):
                 self._template.launch(launch_options.to_triton(dict(config), triton.__version__), *self._inputs)
         except Exception as error:
-            return Outcome("invalid", "compile", describe_with_causes(error))
+            return Outcome("invalid", "compile", describe_launch_error(error, config))
         if not built:
             return Outcome("invalid", "compile", "`launch` started no Triton kernel")
         problem = shared_memory_error(max(usage.shared for _, usage in built), self._target.hardware.shared_bytes)

@@ -62,6 +62,7 @@ class KernelMetadata(TypedDict, total=False):
     # From the accuracy check.
     check: str  # the version of the template's inputs, reference and tolerance
     seed: int  # the seed of the inputs
+    stress_tested: bool  # whether it has passed the check of many launches, which only winners get
 
     # From export, which checks a winning config on the shapes around its own.
     near: list[str] | None  # the size keys along which nearest-shape fallback may use this config
@@ -100,6 +101,11 @@ class Trial:
     config: Config
     outcome: Outcome
     finished_at: float  # Unix time
+
+    @property
+    def stress_tested(self) -> bool:
+        """Whether the config has passed the check of many launches. No winner of an earlier release has had it."""
+        return self.outcome.kernel_metadata.get("stress_tested", False)
 
     @property
     def host_knobs(self) -> Config:

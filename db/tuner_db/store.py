@@ -102,6 +102,10 @@ class Store:
 
         self.database.run(add, write=True)
 
+    def correct_time(self, study_id: int, config: Config, us: float) -> None:
+        """Replaces the time of a trial that is `ok`, and keeps the rest of it."""
+        self._write(sa.update(TrialRow).filter_by(study_id=study_id, key=self._key(config), status="ok").values(us=us))
+
     def record_rebenchmark(self, study_id: int, rebenchmark: Rebenchmark) -> None:
         """Stores a study's re-benchmark, replacing any earlier one, and the totals of its trials."""
 

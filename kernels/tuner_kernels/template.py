@@ -57,6 +57,8 @@ class Template:
     host_knobs: Sequence[str] = ()
     sample: Callable[..., tuple[Sequence[Any], Callable[[Any], Any]]] | None = None
     tolerance: float | None = None
+    # The positions of inputs that are workspaces, which a config may write anywhere.
+    scratch: Sequence[int] = ()
     flops: Callable[[Shape], float] | None = None
     bytes: Callable[[Shape], float] | None = None
     # Baselines, such as the vendor's library, to compare speed against.
@@ -71,6 +73,8 @@ class Template:
         for name, key in self.keys.items():
             if key.type not in (int, float, bool, str):
                 raise TypeError(f"template {self.name}: shape key {name} must be int, float, bool or str")
+        if not (isinstance(self.scratch, Sequence) and all(type(at) is int and at >= 0 for at in self.scratch)):
+            raise TypeError(f"template {self.name}: `scratch` must list positions of inputs, such as [0, 2]")
         if len({name.lower() for name in self.shape}) < len(self.shape):
             raise ValueError(f"template {self.name}: shape keys must differ by more than letter case")
 

@@ -60,10 +60,10 @@ def template_version(template: Template, backend: str) -> str:
 
 
 def check_version(template: Template) -> str:
-    """Return the version of the template's accuracy check: its inputs, reference and tolerance."""
+    """Return the version of the template's accuracy check: its inputs, reference, tolerance and scratch inputs."""
     unchanged = _is_builtin(template.inputs) and _is_builtin(template.reference) and template.tolerance is None
-    if not (isinstance(template, BuiltinTemplate) and unchanged):
-        return digest((template.inputs, template.reference, template.tolerance))
+    if not (isinstance(template, BuiltinTemplate) and unchanged) or template.scratch:
+        return digest((template.inputs, template.reference, template.tolerance, *template.scratch))
     if template.check_version == 1 and template.original_name in _VERSION_1:
         return _VERSION_1[template.original_name][2]
     return str(template.check_version)

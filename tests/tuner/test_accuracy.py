@@ -85,7 +85,7 @@ def test_huge_shapes_check_sampled_rows_and_that_all_were_written(monkeypatch, k
 def test_inputs_are_restored_and_safe_from_the_reference():
     check = problem_of("gemm", "8x8x8,dtype=fp32", reference=lambda a, *_: a.mul_(2))
     assert check.mismatch(check.inputs[0].mul_(2)) is None
-    check.restore_inputs()
+    check.guarded_inputs.restore()
     assert check.mismatch(check.inputs[0].mul_(2)) is None
 
 

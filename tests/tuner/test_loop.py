@@ -52,7 +52,10 @@ class ScriptedBenchmarker:
         future.set_result(self.recheck(config))
         return future
 
-    def recheck(self, config):
+    def stress_test(self, config):
+        return Outcome("ok", "run")
+
+    def recheck(self, config, best_us=0.0):
         result = self.script(config)
         return result if isinstance(result, Outcome) else Outcome("ok", "run", us=self.sample(config))
 
@@ -267,19 +270,22 @@ def test_a_power_limited_cards_dips_neither_hide_a_gain_nor_make_one(gain, low, 
 
 def test_the_reported_time_is_the_rebenchmarks(search):
     class Lucky(ScriptedBenchmarker):
-        def recheck(self, config):
+        def recheck(self, config, best_us=0.0):
             return Outcome("ok", "run", us=9.0 if config["A"] == 4 else bowl(config))
 
     best = search(SMALL, Lucky()).best
     assert (best.config, best.us) == ({"A": 3, "B": 2}, 10)
 
 
-@pytest.mark.parametrize("stage", ["recheck", "timing"])
+@pytest.mark.parametrize("stage", ["recheck", "timing", "stress test"])
 def test_a_leader_that_fails_in_the_rebenchmark_is_recorded_and_replaced(search, stage):
     leader, failure = {"A": 3, "B": 2}, Outcome("wrong", "run", "only sometimes")
 
     class Flaky(ScriptedBenchmarker):
-        def recheck(self, config):
+        def stress_test(self, config):
+            return failure if stage == "stress test" and config == leader else super().stress_test(config)
+
+        def recheck(self, config, best_us=0.0):
             again = stage == "recheck" and len(self.tried) == 12 and config == leader != self.tried[-1]
             return failure if again else super().recheck(config)
 
@@ -332,3 +338,70 @@ def test_a_huge_space_with_few_legal_configs_is_searched_from_its_default(monkey
 def test_bad_spaces(arguments, words):
     with pytest.raises(BadInput, match=words):
         configs(SMALL, **arguments)
+
+
+@pytest.mark.parametrize("pause_s", [0, 60])
+@pytest.mark.parametrize("place", range(5))
+def test_a_card_that_starts_slow_does_not_decide_the_winner(search, monkeypatch, place, pause_s):
+    knobs, now = {"A": [*range(12)]}, [0.0]
+    monkeypatch.setattr("tuner_db.store.time.time", lambda: now[0])
+
+    class SlowAtFirst(ScriptedBenchmarker):
+        """28% slow for its first 150 ms of work, and again after a pause. A trial takes 35 ms."""
+
+        busy_s = 0.0
+
+        def submit(self, config, best_us):
+            if pause_s and len(self.tried) == 6:
+                self.busy_s, now[0] = 0.0, now[0] + pause_s
+            return super().submit(config, best_us)
+
+        def recheck(self, config, best_us=0.0):
+            slowdown = 1.28 if self.busy_s < 0.15 else 1
+            self.busy_s, now[0] = self.busy_s + 0.035, now[0] + 0.035
+            return Outcome("ok", "run", us=slowdown * self.script(config))
+
+    best = place + 6 * bool(pause_s)
+    card = SlowAtFirst(lambda config: 8790 * (0.95 if config["A"] == best else 1))
+    study = search(configs(knobs, picks=lambda s, h: [{"A": a} for a in knobs["A"]]), card)
+    assert study.best.config == {"A": best}
+    assert study.trial({"A": best}).outcome.us == pytest.approx(0.95 * 8790)
+
+
+def test_a_winner_from_a_release_with_no_stress_test_gets_one(search, tmp_path):
+    class Racing(ScriptedBenchmarker):
+        def stress_test(self, config):
+            return Outcome("wrong" if config == winner else "ok", "run")
+
+    winner = search(SMALL, ScriptedBenchmarker()).best.config
+    assert search(SMALL, Racing()).best.config == winner
+    with Store(str(tmp_path / "t.db")) as store:
+        store.add_metadata(1, winner, {"stress_tested": False})
+    assert search(SMALL, Racing()).best.config != winner
+
+
+def test_a_full_disk_that_an_earlier_release_stored_is_measured_again(search):
+    full = Outcome("invalid", "compile", "OSError: [Errno 28] No space left on device")
+    assert search(SMALL, ScriptedBenchmarker(lambda config: full)).best is None
+    assert search(SMALL, ScriptedBenchmarker()).counts["ok"] == 12
+
+
+@pytest.mark.parametrize(
+    ("message", "budget", "tried"),
+    [
+        ("NameError: name 'x' is not defined", {}, range(3, 16)),
+        ("RuntimeError: unsupported", {"trials": 50}, [16]),
+        ("RuntimeError: unsupported", {}, [40]),
+        ("RuntimeError: A is {A}", {"trials": 50}, [40]),
+    ],
+)
+def test_configs_that_all_fail_alike_end_the_search(search, message, budget, tried):
+    benchmarker = ScriptedBenchmarker(lambda config: Outcome("invalid", "run", message.format(**config)))
+    search({"A": [*range(20)], "B": [1, 2]}, benchmarker, **budget)
+    assert len(benchmarker.tried) in tried
+
+
+def test_a_mistake_behind_one_knobs_value_does_not_end_the_search(search):
+    mistake = Outcome("invalid", "run", "NameError: name 'x' is not defined")
+    built = configs(SMALL, picks=lambda s, h: [{"A": a, "B": 1} for a in (2, 3, 4)])
+    assert search(built, ScriptedBenchmarker(lambda config: mistake if config["B"] == 1 else 5)).counts["ok"] == 8

@@ -37,7 +37,7 @@ def test_an_invalid_config_costs_a_trial_and_untried_rows_stay_unseen(tiny, monk
     seen = []
     recheck = RecordedBenchmarker.recheck
     monkeypatch.setattr(
-        RecordedBenchmarker, "recheck", lambda self, config: seen.append(config) or recheck(self, config)
+        RecordedBenchmarker, "recheck", lambda self, config, *_: seen.append(config) or recheck(self, config)
     )
     found = tuner_json("replay", tiny, "--trials", 1, "--seeds", 12)
     first = [config["A"] for config in seen if config["A"] == 4]

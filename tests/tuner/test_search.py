@@ -175,7 +175,9 @@ def test_a_stopped_search_leaves_no_process_and_repeats_no_trial(tmp_path, monke
     assert [outcome.status for outcome in finished.values()] == ["ok"] * 60
     monkeypatch.setenv("HANG_AT", "0")
     assert tuner_json(*command)["results"][0]["measured"] == 10
-    assert finished.items() <= outcomes("N").items()
+    # The re-benchmark may correct a time, and marks the winner. A repeated trial would have its own durations.
+    now = outcomes("N")
+    assert all((now[n].check_s, now[n].time_s) == (before.check_s, before.time_s) for n, before in finished.items())
 
 
 def test_an_edit_makes_results_stale_and_the_old_winner_a_hint(tmp_path):

@@ -59,6 +59,9 @@ class Device(Protocol):
     def synchronize(self) -> None:
         """Waits until the device has finished all queued work."""
 
+    def delay_queue(self) -> None:
+        """Queues some milliseconds of other work, so that the launches queued meanwhile run back to back."""
+
     def time(self, call: Call, count: int, reset: Call) -> list[float]:
         """Returns the microseconds of `count` runs of `call`, each with a cold L2. `reset` runs untimed before each."""
 

@@ -34,6 +34,11 @@ class GpuTimer:
         """Evicts the L2 cache by overwriting a buffer that is larger than it."""
         self.flush_buffer.zero_()
 
+    def delay_queue(self) -> None:
+        """Keeps the GPU busy with flushes while the host queues what follows."""
+        for _ in range(_FLUSH_COUNTS[-1]):
+            self.flush_l2()
+
     def time(self, call: Call, count: int, reset: Call) -> list[float]:
         """Returns `count` times in microseconds. If the device was idle, first runs `call` to raise its clocks."""
         if time.monotonic() - self._busy_until > _IDLE_S:

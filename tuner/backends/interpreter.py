@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tuner.backends import interpreter_bf16
 from tuner.backends.base import Call, DeviceInfo
 from tuner.errors import BadInput
 from tuner_db import KernelMetadata
@@ -31,6 +32,9 @@ class Interpreter:
         return {"TRITON_INTERPRET": "1"}
 
     def open(self) -> DeviceInfo:
+        interpreter_bf16.patch()
+        # The tensors are small, and on a busy host each parallel op would wait milliseconds for its threads.
+        torch.set_num_threads(1)
         return DeviceInfo(
             hardware=hardware_of(torch.device("cpu")),
             variant="Triton's interpreter",
@@ -42,6 +46,9 @@ class Interpreter:
         )
 
     def synchronize(self) -> None:
+        pass
+
+    def delay_queue(self) -> None:
         pass
 
     def time(self, call: Call, count: int, reset: Call) -> list[float]:

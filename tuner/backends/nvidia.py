@@ -61,6 +61,9 @@ class CudaDevice:
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
+    def delay_queue(self) -> None:
+        self.gpu_timer.delay_queue()
+
     def time(self, call: Call, count: int, reset: Call) -> list[float]:
         return self.gpu_timer.time(call, count, reset)
 

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from tuner.benchmark.compile_worker import as_tuple
+from tuner.benchmark.stray_writes import GuardedInputs, same_bits
+from tuner.errors import BadInput
 from tuner.template_checks import checked, template_errors
 from tuner_kernels.template import Shape, Template
 
@@ -31,9 +33,10 @@ class AccuracyCheck:
 
     def __init__(self, template: Template, shape: Shape, device: torch.device, seed: int, float64: bool) -> None:
         torch.manual_seed(seed)
-        self.inputs = as_tuple(checked(template, "inputs")(dict(shape), device))
-        storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors_in(self.inputs)}
-        self._saved = [(storage, storage.clone()) for storage in storages.values()]
+        make = checked(template, "inputs")
+        with template_errors(template, "inputs"):
+            self.guarded_inputs = GuardedInputs(template, lambda: as_tuple(make(dict(shape), device)), device)
+        self.inputs = self.guarded_inputs.values
 
         inputs, self._select_rows = self.inputs, None
         if template.sample and is_huge(template, shape, self.inputs):
@@ -44,8 +47,7 @@ class AccuracyCheck:
             exact = as_tuple(template.reference(*_copies(inputs, precise)))
             if not exact or not all(isinstance(x, Tensor) for x in exact):
                 raise TypeError("it must return a tensor or a tuple of tensors")
-            if any(x.numel() and x.isnan().all() for x in exact):
-                raise ValueError("an output is all NaN on these inputs, so an unwritten output would match it")
+            _refuse_empty_check(template, exact)
             native = _reference_in_own_dtype(template.reference, inputs) or [None] * len(exact)
             # An output narrower than every input and the reference would be faster, and get a looser limit.
             floats = [x for x in tensors_in((inputs, native)) if x.is_floating_point()]
@@ -56,16 +58,6 @@ class AccuracyCheck:
                 ExpectedOutput(x.to(precise) if x.is_floating_point() else x, in_own_dtype, template.tolerance)
                 for x, in_own_dtype in zip(exact, native, strict=True)
             ]
-
-    def restore_inputs(self) -> None:
-        """Undo whatever a kernel wrote into the inputs."""
-        for storage, saved in self._saved:
-            storage.copy_(saved)
-
-    def changed_inputs_restorer(self) -> Callable[[], object]:
-        """Return a function that restores only the inputs which have been changed so far."""
-        changed = [pair for pair in self._saved if not torch.equal(*map(_as_bytes, pair))]
-        return lambda: [storage.copy_(saved) for storage, saved in changed]
 
     def mismatch(self, result: Any) -> str | None:
         """Describe what is wrong with a launch's result, or return None if it is correct."""
@@ -82,6 +74,20 @@ class AccuracyCheck:
                 return f"output {index}: {mismatch}" if len(outputs) > 1 else mismatch
         if self._select_rows and any(x.isnan().any() for x in as_tuple(result)):
             return "rows outside the checked sample are unwritten or NaN"
+        return None
+
+    def mismatch_of_repeat(self, result: Any, passed: Any) -> str | None:
+        """Like `mismatch`, but first compare with a result that has passed, which is far cheaper if they are equal."""
+        now, before = tensors_in(result), tensors_in(passed)
+        if len(now) == len(before) and all(map(same_bits, now, before)):
+            return None
+        if (mismatch := self.mismatch(result)) or not self._select_rows:
+            return mismatch
+        # The reference covers only some rows. In the others, two correct results differ by at most both their errors.
+        for x, earlier in zip(now, before, strict=True):
+            limit = 2 * max(each.worst_allowed(x.dtype) for each in self._expected) if x.is_floating_point() else None
+            if mismatch := ExpectedOutput(earlier if limit is None else earlier.float(), None, limit).mismatch(x):
+                return f"against an earlier launch, {mismatch}"
         return None
 
 
@@ -144,6 +150,10 @@ class ExpectedOutput:
             return rest.mismatch(value.where(~outliers, 0).to(actual.dtype))
         return None
 
+    def worst_allowed(self, dtype: torch.dtype) -> float:
+        """Return the largest scaled error that an element of this dtype may have."""
+        return self._limits(dtype)[0]
+
     def _limits(self, dtype: torch.dtype) -> tuple[float, float]:
         """Return the limits on the worst scaled error and on the RMS scaled error."""
         if self._tolerance is not None:
@@ -193,8 +203,17 @@ def is_huge(template: Template, shape: Shape, inputs: Any) -> bool:
     return flops > _HUGE_FLOPS or max(moved, sum(x.numel() for x in tensors_in(inputs))) > _HUGE_ELEMENTS
 
 
-def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+def _refuse_empty_check(template: Template, exact: tuple[Tensor, ...]) -> None:
+    """Raise if a kernel that computes nothing could match this reference."""
+    if any(x.numel() and x.isnan().all() for x in exact):
+        raise ValueError("an output is all NaN on these inputs, so an unwritten output would match it")
+    if not any(x.float().isfinite().any() if x.itemsize == 1 else x.isfinite().any() for x in exact):
+        raise ValueError("it returns no finite value on these inputs, so it checks nothing")
+    if template.tolerance is not None and not template.tolerance < 1:
+        raise BadInput(
+            f"template {template.name} has a tolerance of {template.tolerance}, which an output of zeros would meet: "
+            "make it less than 1"
+        )
 
 
 def _copies(inputs: tuple[Any, ...], precise: torch.dtype | None) -> tuple[Any, ...]:

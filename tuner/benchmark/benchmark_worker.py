@@ -1,5 +1,6 @@
 """The benchmark worker: the one process that uses a device. It checks configs there, and times those that pass."""
 
+import contextlib
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,13 +12,14 @@ import triton
 from tuner import templates
 from tuner.backends.base import Call, Device, DeviceInfo
 from tuner.backends.triton_hooks import intercepted, main_launch
-from tuner.benchmark import timing
-from tuner.benchmark.accuracy import AccuracyCheck, nan_filled_allocations
+from tuner.benchmark import host_faults, kernel_errors, timing
+from tuner.benchmark.accuracy import AccuracyCheck
 from tuner.benchmark.interface import PeakRates, PeerRounds, RoundTimes
+from tuner.benchmark.launch_check import LaunchChecker
 from tuner.benchmark.process import report_phase
-from tuner.errors import BadInput, TimerError, describe_with_causes
+from tuner.errors import BadInput, HostFault, TimerError, describe_with_causes
 from tuner.templates import TemplateSpec
-from tuner_db import KernelMetadata, Outcome, Setup
+from tuner_db import KernelMetadata, Outcome, Setup, canonical
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config, Shape
 from tuner_kernels.version import check_version, template_version
@@ -27,6 +29,11 @@ _CLEARLY_SLOWER = 1.3
 _TRIAL_S, _MAX_TRIAL_SAMPLES = 0.015, 15
 # A triton.Config has other defaults for these than a bare launch, so a table always states them.
 _PINNED_OPTIONS = ("num_warps", "num_stages")
+# The share of the device's memory that a stress test may fill with results which it has yet to check.
+_BURST_MEMORY_SHARE = 1 / 8
+
+# The phase in which the default config runs during another config's check.
+DEFAULT_PHASE = "run of the default"
 
 
 class BenchmarkWorker:
@@ -56,15 +63,22 @@ class BenchmarkWorker:
         )
         return setup, info, self._check_version
 
-    def prepare(self, shape: Shape, seed: int) -> str:
+    def prepare(self, shape: Shape, seed: int, default_crashes: bool = False) -> str:
         """Make a shape's inputs and reference output. Return the template's version, which shows if it was edited."""
+        self._default_crashes = default_crashes
         if self._prepared != (shape, seed):
             self._prepared = None
             # The last shape's memory is freed before the next one's is taken.
-            for name in ("_check", "_reset_inputs"):
+            for name in ("_accuracy", "_checker"):
                 vars(self).pop(name, None)
-            device = torch.device(self._device.torch_device)
-            self._check = AccuracyCheck(self._template, shape, device, seed, self._info.float64)
+            device, hardware = torch.device(self._device.torch_device), self._info.hardware
+            try:
+                self._accuracy = AccuracyCheck(self._template, shape, device, seed, self._info.float64)
+            except BadInput as error:
+                self._check_memory(describe_with_causes(error))
+                raise
+            self._checker = LaunchChecker(self._accuracy, self._device, self._run_default)
+            self._default = launch_options.normalize(self._template.default_for(shape, hardware), hardware)
             self._prepared, self._seed = (shape, seed), seed
         return self._version
 
@@ -73,15 +87,14 @@ class BenchmarkWorker:
         start, recorder = time.perf_counter(), LaunchRecorder(self._set_phase)
         try:
             self._set_phase("run")
-            self._check.restore_inputs()
-            with nan_filled_allocations(), intercepted(recorder):
-                result = self._launcher(config)()
-            self._device.synchronize()
-            mismatch = self._check.mismatch(result)
-            del result
+            self._accuracy.guarded_inputs.restore()
+            with intercepted(recorder):
+                launch = self._checker.launch(self._launcher(config))
+            mismatch = self._checker.fault(launch, is_default=config == self._default)
+            del launch
             checked = time.perf_counter()
             metadata = recorder.kernel_metadata(config, self._template.host_knobs, self._device)
-            metadata.update({"check": self._check_version, "seed": self._seed})
+            metadata.update(self._check_metadata())
             common: dict[str, Any] = {
                 "compile_s": recorder.compile_s,
                 "check_s": checked - start - recorder.compile_s,
@@ -91,28 +104,47 @@ class BenchmarkWorker:
                 # A wrong kernel may have written over the reference too.
                 self._prepared = None
                 return Outcome("wrong", "run", mismatch, **common)
-            self._reset_inputs = self._check.changed_inputs_restorer()
             us = self._quick_time(self._launcher(config), best_us)
             return Outcome("ok", "run", us=us, time_s=time.perf_counter() - checked, **common)
         except Exception as error:
-            return self._failure(error)
+            return self._failure(error, config)
+
+    def stress_test(self, config: Config, launches: int) -> Outcome:
+        """Check many launches of a config. Those that `time_interleaved` has checked on these inputs count too."""
+        checker, name = self._checker, canonical(config)
+        try:
+            mismatch = checker.faults.get(name)
+            if not mismatch and (left := launches - checker.passed[name]) > 0:
+                memory = int(_BURST_MEMORY_SHARE * self._info.memory_bytes)
+                mismatch = checker.stress_test(self._launcher(config), left, memory, lambda: self._set_phase("run"))
+        except Exception as error:
+            return self._failure(error, config)
+        if not mismatch:
+            return Outcome("ok", "run")
+        self._prepared = None
+        message = f"only some launches are wrong, as in a race. In one, {mismatch}"
+        return Outcome("wrong", "run", message, kernel_metadata=self._check_metadata())
 
     def time_interleaved(self, configs: Sequence[Config]) -> RoundTimes | Outcome:
-        """Time several configs in alternating rounds."""
+        """Time several configs in alternating rounds. The interpreter checks each launch too, for `stress_test`."""
         try:
             calls = [self._launcher(config) for config in configs]
             for call in calls:
-                self._check.restore_inputs()
+                self._accuracy.guarded_inputs.restore()
                 call()
-            self._reset_inputs = self._check.changed_inputs_restorer()
-            return timing.time_interleaved(self._time, calls, timing.REBENCHMARK)
+                self._checker.note_changed_inputs()
+            if self._device.timing == "interpreter":
+                calls = list(map(self._checker.checking, map(canonical, configs), calls))
+            times = timing.time_interleaved(self._time, calls, timing.REBENCHMARK)
+            self._checker.reset()
+            return times
         except Exception as error:
             return self._failure(error)
 
     def time_with_peers(self, config: Config) -> PeerRounds | Outcome:
         """Time a config in alternating rounds with those of the template's peers that run."""
         try:
-            inputs, ours = self._check.inputs, self._launcher(config)
+            inputs, ours = self._accuracy.inputs, self._launcher(config)
             peers, errors = dict(self._template.peers(*inputs) if self._template.peers else {}), {}
             for name, call in peers.items():
                 try:
@@ -121,7 +153,7 @@ class BenchmarkWorker:
                     errors[name] = describe_with_causes(error)
             working = {name: call for name, call in peers.items() if name not in errors}
             ours()
-            self._reset_inputs = self._check.changed_inputs_restorer()
+            self._checker.note_changed_inputs()
             own, *theirs = timing.time_interleaved(self._time, [ours, *working.values()], timing.PEERS)
             return PeerRounds(own, dict(zip(working, theirs, strict=True)), errors)
         except BadInput:
@@ -136,7 +168,27 @@ class BenchmarkWorker:
     def _launcher(self, config: Config) -> Callable[[], Any]:
         """Return a function that launches the template's kernel with this config."""
         config = launch_options.to_triton(config, triton.__version__)
-        return lambda: self._template.launch(dict(config), *self._check.inputs)
+        return lambda: self._template.launch(dict(config), *self._accuracy.inputs)
+
+    def _run_default(self) -> bool:
+        """Launch the default config on fresh inputs, and return whether its result is correct."""
+        if self._default_crashes:
+            return False
+        self._set_phase(DEFAULT_PHASE)
+        self._accuracy.guarded_inputs.restore()
+        try:
+            launch = self._checker.launch(self._launcher(self._default))
+            self._device.synchronize()
+            correct = not self._checker.output_fault(launch)
+        except Exception as error:
+            if self._failure(error).status == "crash":
+                raise
+            correct = False
+        self._set_phase("run")
+        return correct
+
+    def _check_metadata(self) -> KernelMetadata:
+        return {"check": self._check_version, "seed": self._seed}
 
     def _quick_time(self, call: Call, best_us: float) -> float:
         samples = self._time(call, 1)
@@ -146,19 +198,32 @@ class BenchmarkWorker:
 
     def _time(self, call: Call, count: int) -> list[float]:
         self._set_phase("run")
-        return self._device.time(call, count, self._reset_inputs) if count else []
+        return self._device.time(call, count, self._checker.reset) if count else []
 
     def _set_phase(self, phase: str) -> None:
         self._phase = phase
         report_phase(phase)
 
-    def _failure(self, error: Exception) -> Outcome:
-        """Turn an exception into the config's outcome. A timer's error is not the config's, and is raised."""
+    def _failure(self, error: Exception, config: Config | None = None) -> Outcome:
+        """Turn an exception into the config's outcome. An error of the timer or the host is raised instead."""
+        if isinstance(error, HostFault):
+            raise error
         if self._device.is_fault(error):
             return Outcome("crash", self._phase, describe_with_causes(error))
         if isinstance(error, TimerError):
             raise TimerError(f"{error}: try the other --timer, and run `tuner doctor`") from error
-        return Outcome("invalid", self._phase, describe_with_causes(error))
+        self._check_memory(describe_with_causes(error))
+        return Outcome("invalid", self._phase, kernel_errors.describe_launch_error(error, config or {}))
+
+    def _check_memory(self, message: str) -> None:
+        """Raise HostFault if the message is of an out-of-memory error that another process caused."""
+        if host_faults.OUT_OF_MEMORY.search(message):
+            held_by_others, gpu = 0, torch.get_device_module(self._device.torch_device)
+            # The CPU has no such query, nor have some of Intel's cards.
+            with contextlib.suppress(AttributeError, RuntimeError):
+                free, total = gpu.mem_get_info()
+                held_by_others = total - free - gpu.memory_reserved()
+            host_faults.check_device_memory(message, self._info.memory_bytes, held_by_others)
 
 
 class LaunchRecorder:
@@ -178,9 +243,11 @@ class LaunchRecorder:
             self._argument_names |= {*kernel.arg_names, *kwargs}
             self._set_phase("compile")
             start = time.perf_counter()
-            compiled = run(warmup=True)
-            # Reading `run` loads the binary, which on some backends is when native code is made.
-            getattr(compiled, "run", None)
+            try:
+                compiled = _compile_and_load(run)
+            except Exception as error:
+                kernel_errors.check_toolchain(error, kernel, lambda: _compile_and_load(run))
+                raise
             self.compile_s += time.perf_counter() - start
             self._launches.append((kwargs, compiled))
             self._set_phase("run")
@@ -196,3 +263,10 @@ class LaunchRecorder:
         loaded = device.kernel_metadata(compiled)
         options = {name: getattr(compiled.metadata, name) for name in _PINNED_OPTIONS} | loaded.get("options", {})
         return {"host": host, **loaded, "shared": compiled.metadata.shared, "options": options}
+
+
+def _compile_and_load(run: Callable[..., Any]) -> Any:
+    compiled = run(warmup=True)
+    # Reading `run` loads the binary, which on some backends is when native code is made.
+    getattr(compiled, "run", None)
+    return compiled

@@ -64,8 +64,11 @@ class Benchmarker(Protocol):
     def cancel_pending(self) -> None:
         """Keep submitted trials that have not reached the device from running."""
 
-    def recheck(self, config: Config) -> Outcome:
-        """Check a config again, on other random inputs than its trial's."""
+    def recheck(self, config: Config, best_us: float = 0.0) -> Outcome:
+        """Run a config's trial again, on other random inputs."""
+
+    def stress_test(self, config: Config) -> Outcome:
+        """Check a config on enough launches to find a race. The outcome has no time."""
 
     def time_interleaved(self, configs: Sequence[Config]) -> RoundTimes | Outcome:
         """Time several configs in alternating rounds. Return their times, or the failure that stopped the rounds."""

@@ -11,20 +11,24 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
 from tuner.backends.base import TIMERS, Device, DeviceInfo
-from tuner.benchmark.benchmark_worker import BenchmarkWorker
+from tuner.benchmark.benchmark_worker import DEFAULT_PHASE, BenchmarkWorker
 from tuner.benchmark.compile_pool import CompileCache, CompilePool, max_workers
 from tuner.benchmark.compile_worker import CompileWorker
 from tuner.benchmark.device_lock import DeviceLock
 from tuner.benchmark.interface import PeakRates, PeerRounds, RoundTimes
+from tuner.benchmark.launch_check import ENOUGH_LAUNCHES
 from tuner.benchmark.process import START_TIMEOUT_S, RestartingWorker, SearchEnded
 from tuner.errors import TunerError
 from tuner.templates import TemplateSpec
-from tuner_db import Outcome, Setup
+from tuner_db import Outcome, Setup, canonical
 from tuner_kernels.template import Config, Shape
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+# A stress test's launches on each set of inputs. The interpreter is slow, so it makes no more than a re-benchmark does.
+_STRESS_LAUNCHES = {"device": (ENOUGH_LAUNCHES // 2,) * 2, "interpreter": (8,)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +102,7 @@ class LocalSession:
         self.worker_lock = threading.Lock()
         self._device, self._shared = device, shared
         self._device_lock, self._closed = DeviceLock("", self.label), False
+        self._default_crashes_on: set[str] = set()  # shapes
         factory = functools.partial(BenchmarkWorker, kernel, device)
         self._worker = RestartingWorker(factory, {**device.environment(), **environment})
 
@@ -158,12 +163,17 @@ class LocalSession:
         """Run `work` in the benchmark worker, on that shape's inputs. The caller holds `worker_lock`."""
 
         def prepare(worker: BenchmarkWorker) -> None:
-            if worker.prepare(shape, seed) != self.setup.template:
+            if worker.prepare(shape, seed, canonical(shape) in self._default_crashes_on) != self.setup.template:
                 raise TunerError("the template's source changed during the search: run it again")
 
         self.lock_device()
         timeout_s = timeout_s or self._shared.timeout_s
-        return self._worker.try_config(work, timeout_s=timeout_s, phase="run", prepare=prepare)
+        result = self._worker.try_config(work, timeout_s=timeout_s, phase="run", prepare=prepare)
+        if isinstance(result, Outcome) and result.phase == DEFAULT_PHASE:
+            # That failure was not this config's, so it is checked again without the default.
+            self._default_crashes_on.add(canonical(shape))
+            return self.run(shape, seed, work, timeout_s)
+        return result
 
 
 class LocalBenchmarker:
@@ -191,10 +201,19 @@ class LocalBenchmarker:
         self._session.compile_cache.finish_shape(self._shape)
         self._cancelled = True
 
-    def recheck(self, config: Config) -> Outcome:
-        """Check a config again, on different random inputs from those of its trial."""
+    def recheck(self, config: Config, best_us: float = 0.0) -> Outcome:
+        """Run a config's trial again, on different random inputs."""
         with self._session.worker_lock:
-            return self._session.run(self._shape, self._seed + 1, lambda worker: worker.run_trial(config, 0.0))
+            return self._session.run(self._shape, self._seed + 1, lambda worker: worker.run_trial(config, best_us))
+
+    def stress_test(self, config: Config) -> Outcome:
+        """Check many launches of a config: on the inputs of `recheck`, and on a GPU on a third set too."""
+        with self._session.worker_lock:
+            for seed, launches in enumerate(_STRESS_LAUNCHES[self._session.setup.timing], self._seed + 1):
+                work = functools.partial(_stress_test, config, launches)
+                if (outcome := self._session.run(self._shape, seed, work)).status != "ok":
+                    break
+        return outcome
 
     def time_interleaved(self, configs: Sequence[Config]) -> RoundTimes | Outcome:
         """Time several configs in alternating rounds, on the inputs of `recheck`."""
@@ -224,3 +243,7 @@ class LocalBenchmarker:
             outcome = self._session.run(self._shape, self._seed, lambda worker: worker.run_trial(config, best_us))
             self._fastest_us = min(self._fastest_us, outcome.us or math.inf)
         return dataclasses.replace(outcome, compile_s=outcome.compile_s + (compiled.compile_s if compiled else 0))
+
+
+def _stress_test(config: Config, launches: int, worker: BenchmarkWorker) -> Outcome:
+    return worker.stress_test(config, launches)

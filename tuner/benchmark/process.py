@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import re
 import resource
 import signal
 import subprocess
@@ -23,6 +22,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, Generic, TypeVar, cast
 
+from tuner.benchmark import host_faults
 from tuner.errors import TunerError, describe_error
 from tuner_db import Outcome
 
@@ -33,7 +33,6 @@ START_TIMEOUT_S = 600
 _LOG_TAIL_BYTES = 1500
 # Compiled kernels pile up in a process, so a worker is replaced before that can matter.
 _MAX_TRIALS_PER_PROCESS = 5000
-_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|bad_alloc|Cannot allocate|OUT_OF_\w*MEMORY", re.I)
 
 _parent: Connection | None = None  # set in a child
 
@@ -170,7 +169,8 @@ class RestartingWorker(Generic[W]):
     ) -> T | Outcome:
         """Run `work` on the worker's proxy, and return a crash or a timeout as the config's Outcome.
 
-        `prepare` runs first, outside the deadline, and again if the worker has to be replaced.
+        `prepare` runs first, outside the deadline, and again if the worker has to be replaced. A failure that the host
+        caused raises HostFault.
         """
         while True:
             self.call(prepare)
@@ -188,12 +188,16 @@ class RestartingWorker(Generic[W]):
             crashed = False
             if isinstance(result, Outcome):
                 result, crashed = dataclasses.replace(result, timeout_s=timeout_s), result.status == "crash"
-                out_of_memory |= result.status != "ok" and bool(_OUT_OF_MEMORY.search(result.message))
+                out_of_memory |= result.status != "ok" and bool(host_faults.OUT_OF_MEMORY.search(result.message))
             # Earlier configs may have leaked the memory. Only a fresh process can tell.
             retry = out_of_memory and reused
             if crashed or retry or self._trials >= _MAX_TRIALS_PER_PROCESS:
                 process.close()
+            if isinstance(result, Outcome):
+                host_faults.check_files(result)
             if not retry:
+                if out_of_memory:
+                    host_faults.check_host_memory()
                 return result
 
     def interrupt(self) -> None:

@@ -178,9 +178,13 @@ class RayBenchmarker:
         """Keep submitted trials from reaching the device."""
         self._call(LocalBenchmarker.cancel_pending)
 
-    def recheck(self, config: Config) -> Outcome:
-        """Check a config again, on other inputs."""
-        return self._call(lambda remote: remote.recheck(config))
+    def recheck(self, config: Config, best_us: float = 0.0) -> Outcome:
+        """Run a config's trial again, on other inputs."""
+        return self._call(lambda remote: remote.recheck(config, best_us))
+
+    def stress_test(self, config: Config) -> Outcome:
+        """Check many launches of a config."""
+        return self._call(lambda remote: remote.stress_test(config))
 
     def time_interleaved(self, configs: Sequence[Config]) -> RoundTimes | Outcome:
         """Time several configs in alternating rounds."""

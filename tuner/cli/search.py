@@ -55,7 +55,11 @@ def _search_locally(
         )
     display.print_results(found, as_json)
     if error := results.search_error(found):
-        raise TunerError(error)
+        failure = TunerError(error)
+        # --debug prints these whole errors.
+        for trials in (trials for result in found if result.best is None for trials in result.study.failures):
+            failure.add_note(trials[0].outcome.message)
+        raise failure
 
 
 def _search_on_server(url: str, sources: dict[str, Any], request: dict[str, Any], as_json: bool) -> None:

@@ -1,6 +1,7 @@
 """The search of one shape: choose a config, measure it, store the result, and at the end re-benchmark the best."""
 
 import itertools
+import logging
 import math
 import time
 from collections.abc import Sequence
@@ -8,20 +9,23 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 import numpy as np
 
+from tuner.benchmark import host_faults
 from tuner.benchmark.interface import Benchmarker
 from tuner.search import rebenchmark
 from tuner.search.options import Budget, Progress
 from tuner.search.samplers import make_proposer
 from tuner.search.space import SearchSpace, within
-from tuner.search.stopping import EarlyStopping, already_converged
+from tuner.search.stopping import EarlyStopping, RepeatedFailure, already_converged
 from tuner.search.warm_start import WarmStart
 from tuner_db import Outcome, Store, Study, canonical
 from tuner_kernels.template import Config
 
+log = logging.getLogger(__name__)
+
 # One precompiled config is timed while the next waits. More would be chosen before their results are known.
 _MAX_PRECOMPILED_IN_FLIGHT = 2
 _INITIAL_PROPOSALS = 12
-# Earlier releases could store this timer error as a config's failure, so such trials are measured again.
+# Earlier releases could store this timer error, or a full disk, as a config's failure. Those are measured again.
 _OLD_TIMER_ERROR = "RuntimeError: the device keeps giving times that are missing or not positive"
 
 
@@ -37,7 +41,7 @@ def search_shape(
     """Search a study's shape, going on from its stored trials. Return how many configs were measured."""
     trials = TrialQueue(space, store.study(study_id), budget, warm_start)
     pending: dict[Future[Outcome], Config] = {}
-    measured = 0
+    measured, failures = 0, RepeatedFailure(space, budget)
     # Even with no time left the default must be measured, or there would be nothing to compare with.
     needs_default = trials.default_unmeasured
     while True:
@@ -60,7 +64,11 @@ def search_shape(
             trials.tell(config, outcome.us)
             needs_default &= config != space.default
             measured += 1
+            failures.add(config, outcome)
             progress(measured, measured + len(pending) + trials.remaining, trials.best_us)
+        if trials.best_us == math.inf and failures.conclusive and not needs_default and (pending or trials.remaining):
+            log.warning("Stopped after %d configs that all fail alike. Run it again to try more.", measured)
+            break
     benchmarker.cancel_pending()
     if measured and (pending or trials.remaining):
         progress(measured, measured, trials.best_us)
@@ -176,7 +184,7 @@ def _seed_configs(space: SearchSpace, winners: Sequence[Config]) -> list[Config]
 
 
 def _needs_retry(outcome: Outcome, budget: Budget) -> bool:
-    if outcome.message == _OLD_TIMER_ERROR:
+    if outcome.message == _OLD_TIMER_ERROR or host_faults.is_system_error(outcome.message):
         return True
     if outcome.status == "timeout" and (outcome.timeout_s or 0) < budget.timeout_s:
         return True

@@ -1,9 +1,11 @@
 """Chooses a shape's winner: the fastest configs and the default are checked on new inputs and timed side by side.
 
-A trial's time is a quick estimate. Only the times from here are reported and exported.
+A trial's time is a quick estimate. Only the times from here are reported and exported. The winner must also pass a
+stress test of many launches, or the next fastest takes its place.
 """
 
 import dataclasses
+import itertools
 import logging
 import math
 import statistics
@@ -32,6 +34,9 @@ _MIN_GAIN = 0.01
 _STANDARD_ERRORS = 6
 # The share of a config's rounds, from the fastest, that count as free of power throttling.
 _UNTHROTTLED_SHARE = 0.7
+# A card may run slowly when it starts, and again after a pause this long. A trial that is now faster by the first
+# factor was timed then. One that is slower than the best by the second cannot have lost by that alone.
+_IDLE_S, _SLOW_START, _MAX_SLOW_START = 2.0, 1.05, 2.0
 
 
 def choose_winner(
@@ -47,14 +52,18 @@ def choose_winner(
         if coverage != stored.coverage:
             store.record_rebenchmark(study.id, dataclasses.replace(stored, coverage=coverage))
         return
+    trials = [trial for trial in study.trials if space.allows(trial.config)]
+    trials, rechecked = _retime_slow_starts(store, study.id, benchmarker, trials)
     finalists = rebenchmark(
         benchmarker,
-        [trial for trial in study.trials if space.allows(trial.config)],
+        trials,
         space.default,
         record_failure=lambda config, outcome: store.record(study.id, config, outcome),
         max_finalists=effort.finalists if effort and best_us > SHORT_KERNEL_US else MAX_FINALISTS,
+        rechecked=rechecked,
     )
     if finalists:
+        store.add_metadata(study.id, finalists[0].config, {"stress_tested": True})
         seen_until = study.trials[-1].finished_at
         store.record_rebenchmark(study.id, Rebenchmark(finalists, space.default, seen_until, coverage))
 
@@ -65,8 +74,12 @@ def rebenchmark(
     default: Config,
     record_failure: Callable[[Config, Outcome], None],
     max_finalists: int = MAX_FINALISTS,
+    rechecked: Sequence[Config] = (),
 ) -> list[Finalist]:
-    """Return the finalists, winner first. If one fails, that is recorded and the next fastest takes its place."""
+    """Return the finalists, winner first. If one fails, that is recorded and the next fastest takes its place.
+
+    The configs in `rechecked` have passed on new inputs already.
+    """
     correct = [(trial.outcome.us, trial.config) for trial in trials if trial.outcome.us is not None]
     waiting = sorted(correct, key=lambda entry: (entry[1] != default, entry[0]))
     finalists: list[tuple[float, Config]] = []
@@ -85,14 +98,17 @@ def rebenchmark(
             and all(waiting[0][0] < _MAX_SLOWDOWN * us for us, _ in finalists)
         ):
             us, config = waiting.pop(0)
-            if passes(config, benchmarker.recheck(config)):
+            if config in rechecked or passes(config, benchmarker.recheck(config)):
                 finalists.append((us, config))
         if not finalists:
             return []
         configs = [config for _, config in finalists]
         result = _rank(benchmarker, configs, default)
         if not isinstance(result, Outcome):
-            return result
+            if passes(winner := result[0].config, benchmarker.stress_test(winner)):
+                return result
+            finalists = [(us, config) for us, config in finalists if config != winner]
+            continue
         # Launches are asynchronous, so only running each config alone shows which one failed.
         finalists = [(us, config) for us, config in finalists if passes(config, benchmarker.time_interleaved([config]))]
         unexplained_failures += len(finalists) == len(configs)
@@ -119,10 +135,37 @@ def summarize(config: Config, times: Sequence[float]) -> Finalist:
     return Finalist(config, statistics.median(ordered), ordered[edge], ordered[-1 - edge])
 
 
+def _retime_slow_starts(
+    store: Store, study_id: int, benchmarker: Benchmarker, trials: Sequence[Trial]
+) -> tuple[list[Trial], list[Config]]:
+    """Run trials again that may have been timed on a card which had not reached its speed, and store any change.
+
+    From the first trial, and from each one after a pause, that goes on until a trial is no faster than it was.
+    Returns all the trials as they now stand, and the configs that passed again.
+    """
+    best_us = min((trial.outcome.us or math.inf for trial in trials), default=math.inf)
+    updated, rechecked, suspect = [], [], True
+    for previous, trial in itertools.pairwise([*trials[:1], *trials]):
+        suspect |= trial.finished_at - previous.finished_at - trial.outcome.time_s - trial.outcome.check_s > _IDLE_S
+        if suspect and (us := trial.outcome.us) and best_us < us < _MAX_SLOW_START * best_us:
+            again = benchmarker.recheck(trial.config, best_us)
+            if again.us is None:
+                store.record(study_id, trial.config, again)
+                continue
+            rechecked.append(trial.config)
+            if suspect := again.us * _SLOW_START < us:
+                store.correct_time(study_id, trial.config, again.us)
+                trial = dataclasses.replace(trial, outcome=dataclasses.replace(trial.outcome, us=again.us))
+        updated.append(trial)
+    return updated, rechecked
+
+
 def _is_up_to_date(study: Study, space: SearchSpace) -> bool:
     """Return whether the stored re-benchmark saw every correct trial and this default, and its winner is legal."""
     stored, best = study.rebenchmark, study.best
     if not (stored and best and stored.default == space.default and space.allows(best.config)):
+        return False
+    if not ((winner := study.trial(best.config)) and winner.stress_tested):
         return False
     correct = [trial for trial in study.trials if trial.outcome.us]
     # Merging databases can add trials that ended before the re-benchmark, and that it never saw.

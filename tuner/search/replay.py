@@ -74,7 +74,10 @@ class RecordedBenchmarker:
         future.set_result(self.recheck(config))
         return future
 
-    def recheck(self, config: Config) -> Outcome:
+    def stress_test(self, config: Config) -> Outcome:
+        return Outcome("ok", "run")
+
+    def recheck(self, config: Config, best_us: float = 0.0) -> Outcome:
         us = self._times[canonical(config)]
         return Outcome("ok" if us else "invalid", "run", us=us)
 

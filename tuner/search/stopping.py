@@ -1,18 +1,26 @@
 """Early stopping: a search ends when the expected improvement of one more trial falls below its effort's threshold."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tuner.search.options import EFFORTS, Budget
 from tuner.search.space import SearchSpace, within
-from tuner_db import Study, Trial
+from tuner_db import Outcome, Study, Trial, summarize_error
 from tuner_kernels.template import Config
 
 # The threshold scales with a trial's cost. Timing a binary that exists is far cheaper than compiling one.
 _PRECOMPILED_COST = 0.1
 # Once the likeliest configs are precompiled, one more compile leaves the device and the other cores waiting for it.
 _LONE_COMPILE_COST = 2
+
+# Errors that come from a mistake in the code, and seldom from a config's values.
+_MISTAKE = re.compile(
+    r"\b(Attribute|Import|Key|ModuleNotFound|Name|Syntax|Type|UnboundLocal)Error|UnsupportedLanguage|@triton\.autotune"
+)
+# How many configs must fail alike to end a search, for such an error and for any other.
+_MIN_MISTAKES, _MIN_FAILURES = 3, 16
 
 
 class EarlyStopping:
@@ -66,6 +74,32 @@ class EarlyStopping:
             mostly_precompiled = sum(config in precompiled for config in likely) > len(likely) / 2
             self._min_compiles = 0 if mostly_precompiled else min_trials / 4
         return self._min_compiles is not None and self._compiles >= self._min_compiles
+
+
+class RepeatedFailure:
+    """Notices when every config fails with the same error, so that trying more is pointless."""
+
+    def __init__(self, space: SearchSpace, budget: Budget) -> None:
+        self._untested = {name for name, values in space.knobs.items() if len(values) > 1}
+        self._exhaustive = not budget.effort and budget.trials == budget.deadline == math.inf
+        self._configs: list[Config] = []
+        self._errors: set[str] = set()
+
+    def add(self, config: Config, outcome: Outcome) -> None:
+        """Count a finished trial."""
+        self._configs.append(config)
+        self._untested = {name for name in self._untested if config.get(name) == self._configs[0].get(name)}
+        self._errors.add(summarize_error(outcome.message) if outcome.status == "invalid" else "")
+
+    @property
+    def conclusive(self) -> bool:
+        """Whether enough configs have failed alike. Until a knob has had two values, its value may be the cause."""
+        error, *others = self._errors
+        if others or not error:
+            return False
+        if _MISTAKE.search(error) and not self._untested and len(self._configs) >= _MIN_MISTAKES:
+            return True
+        return len(self._configs) >= _MIN_FAILURES and not self._exhaustive
 
 
 def already_converged(study: Study, space: SearchSpace, budget: Budget) -> bool:

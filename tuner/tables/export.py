@@ -52,7 +52,8 @@ def export_table(
             for name in names:
                 kernel = templates.get(name) or given.get(name, name)
                 _validate(db, kernel, name, device.lower(), must_check, max_configs, progress)
-            selected = select.winners(store.summaries(*given, counted=False), allow_interpreter)
+            if not (selected := select.winners(store.summaries(*given, counted=False), allow_interpreter)):
+                raise TunerError("every row failed its check on the device: fix the kernel, and search again")
         reductions = list(select.limit_configs(store, selected, max_configs)) if max_configs else []
     if reductions:
         selected = [row for reduction in reductions for row in reduction.kept]
@@ -65,6 +66,8 @@ def export_table(
     for row in selected:
         if failure := row.trial.outcome.kernel_metadata.get("near_fault"):
             log.warning("The row for %s serves only that shape, since its config is %s", row.study.title, failure)
+    if untested := sum(not row.trial.stress_tested for row in selected):
+        log.warning("%d row(s) have not had the stress test for races: export on their device to run it.", untested)
 
     table = build_table(selected)
     as_python = out.suffix.lower() == ".py"
@@ -94,8 +97,8 @@ def _kernels_to_validate(selected: list[Selection], device: str, max_configs: in
     if device == "none" or (device == "auto" and not has_gpu):
         return []
     here = [row for row in selected if row.study.setup.interpreted == device.startswith("cpu")]
-    due = [row for row in here if max_configs or "near" not in row.trial.outcome.kernel_metadata]
-    return sorted({row.study.setup.kernel for row in due})
+    checked = [row.trial.stress_tested and "near" in row.trial.outcome.kernel_metadata for row in here]
+    return sorted({row.study.setup.kernel for row, done in zip(here, checked, strict=True) if max_configs or not done})
 
 
 def _validate(

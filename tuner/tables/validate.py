@@ -1,6 +1,7 @@
 """The part of an export that needs a device: checks each row on shapes near its own, and stores what it finds.
 
-At run time a row also serves nearby shapes that have none, so its config must be correct there too.
+At run time a row also serves nearby shapes that have none, so its config must be correct there too. A row whose config
+has not had a winner's stress test gets that here.
 """
 
 import heapq
@@ -15,7 +16,8 @@ from tuner.backends.base import Device
 from tuner.benchmark.interface import DeviceSession
 from tuner.benchmark.local import open_session
 from tuner.errors import BadInput
-from tuner.search.options import Progress, ProgressFactory, no_progress
+from tuner.search import rebenchmark, space
+from tuner.search.options import Budget, Progress, ProgressFactory, no_progress
 from tuner.search.plan import check_fits, check_interpretable
 from tuner.tables import select
 from tuner.tables.select import Selection
@@ -132,7 +134,13 @@ def _validate_with(
         return False
     if max_configs and len({canonical(row.trial.device_knobs) for row in selected}) > max_configs:
         _cross_time(store, session, template, selected, progress(f"{template.name} winners on each other's shapes"))
-        selected = [row for reduction in select.limit_configs(store, winners(), max_configs) for row in reduction.kept]
+    while True:
+        selected = winners()
+        if max_configs:
+            selected = [row for each in select.limit_configs(store, selected, max_configs) for row in each.kept]
+        if not (untested := [row for row in selected if not row.trial.stress_tested]):
+            break
+        _stress_test(store, session, template, untested, progress(f"{template.name} rows on many launches"))
     unchecked = [row for row in selected if "near" not in row.trial.outcome.kernel_metadata]
     checks = [NeighborShapeCheck(session, template, row.study.key, row.trial.config) for row in unchecked]
     update = progress(f"{template.name} rows on odd shapes")
@@ -141,6 +149,27 @@ def _validate_with(
         store.add_metadata(row.study.id, row.trial.config, {"near": safe_sizes, "near_fault": failure})
         update(done, len(checks), math.inf)
     return True
+
+
+def _stress_test(
+    store: Store, session: DeviceSession, template: Template, rows: list[Selection], progress: Progress
+) -> None:
+    """Stress-test the rows' configs, and store the outcomes. A shape whose winner fails gets a new one."""
+    benchmarkers = [session.benchmarker(row.study.shape, seed=0) for row in rows]
+    # Running a trial first lets the configs compile in parallel.
+    trials = [each.submit(row.trial.config, best_us=0.0) for each, row in zip(benchmarkers, rows, strict=True)]
+    for done, (row, benchmarker, trial) in enumerate(zip(rows, benchmarkers, trials, strict=True), 1):
+        study, config = row.study, row.trial.config
+        outcome = benchmarker.stress_test(config) if trial.result().status == "ok" else trial.result()
+        if outcome.status == "ok":
+            store.add_metadata(study.id, config, {"stress_tested": True})
+        else:
+            store.record(study.id, config, outcome)
+            log.warning("%s is %s on %s: %s", format_kv(config), outcome.status, study.title, outcome.message)
+            if study.best and study.best.config == config:
+                configs = space.build(template, study.shape, session.info.hardware, {})
+                rebenchmark.choose_winner(store, store.study(study.id), configs, benchmarker, Budget(), row.us)
+        progress(done, len(rows), math.inf)
 
 
 def _cross_time(

@@ -133,6 +133,8 @@ class RowVerifier:
         configs = self._configs if default_works else [self._config]
         if isinstance(times := self._benchmarker.time_interleaved(configs), Outcome):
             return _result(row, setup.timing, "wrong", _describe_failure(times))
+        if (stressed := self._benchmarker.stress_test(self._config)).status != "ok":
+            return _result(row, setup.timing, "wrong", _describe_failure(stressed))
         self._finalists = [rebenchmark.summarize(config, each) for config, each in zip(configs, times, strict=True)]
         us = self._finalists[0].us
         default_us = self._finalists[-1].us if configs[-1] == self._default else None
@@ -153,6 +155,7 @@ class RowVerifier:
             if store.study(study_id).best is None:
                 for config, trial in zip(self._configs, self._trials, strict=True):
                     store.record(study_id, config, trial.result())
+                store.add_metadata(study_id, self._config, {"stress_tested": True})
                 seen_until = store.study(study_id).trials[-1].finished_at
                 store.record_rebenchmark(study_id, Rebenchmark(self._finalists, self._default, seen_until))
 

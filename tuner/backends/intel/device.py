@@ -73,6 +73,9 @@ class XpuDevice:
     def synchronize(self) -> None:
         torch.xpu.synchronize()
 
+    def delay_queue(self) -> None:
+        self.gpu_timer.delay_queue()
+
     def time(self, call: Call, count: int, reset: Call) -> list[float]:
         return self.gpu_timer.time(call, count, reset)
 

@@ -1,0 +1,84 @@
+"""Tells a fault of the host, such as a full disk, from a config's own failure. It imports neither torch nor Triton."""
+
+import errno
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from tuner.errors import HostFault
+from tuner_db import Outcome
+
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|MemoryError|bad_alloc|Can(not|'t) allocate|OUT_OF_\w*MEMORY", re.IGNORECASE
+)
+
+# Python, ptxas, ocloc and LLVM all quote these in the C library's words.
+_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO, errno.EMFILE, errno.ENFILE)
+_SYSTEM_ERROR = re.compile(rf"^.*({'|'.join(map(os.strerror, _ERRNOS))}).*$", re.MULTILINE)
+# More than one compile writes.
+_PROBE_BYTES = 4 * 2**20
+
+# The figures in the message of torch's CUDA and XPU allocators.
+_SIZE = r"([\d.]+) (bytes|KiB|MiB|GiB)"
+_CAPACITY = re.compile(rf"Tried to allocate {_SIZE}.*total capacity of {_SIZE}", re.DOTALL)
+_OWN_USE = re.compile(rf"{_SIZE} is (?:allocated|reserved) by PyTorch")
+_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+# The driver's context and fragmentation take the rest.
+_USABLE_SHARE = 0.9
+
+
+def is_system_error(message: str) -> bool:
+    """Return whether an error's text names a failure of the file system, which no config causes."""
+    return bool(_SYSTEM_ERROR.search(message))
+
+
+def check_files(outcome: Outcome) -> None:
+    """Raise HostFault if a config failed because files could not be written or read."""
+    if outcome.status not in ("invalid", "crash"):
+        return
+    if found := _SYSTEM_ERROR.search(outcome.message):
+        raise HostFault.of(f"a worker cannot use its files ({found[0].strip()})", "free space or fix the permissions")
+    # A compiler that cannot write its output does not always say why.
+    for folder in (triton_cache_folder(), Path(tempfile.gettempdir())) if outcome.phase == "compile" else ():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder) as file:
+                os.posix_fallocate(file.fileno(), 0, _PROBE_BYTES)
+        except OSError as error:
+            raise HostFault.of(
+                f"the compiler cannot write to {folder} ({error.strerror})",
+                "free space, or set TRITON_CACHE_DIR and TMPDIR",
+            ) from error
+
+
+def check_host_memory() -> None:
+    """Raise HostFault if the host is still short of memory, now that the worker which ran out of it has ended."""
+    kib = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/meminfo").read_text()))
+    if int(kib["MemAvailable"]) < (1 - _USABLE_SHARE) * int(kib["MemTotal"]):
+        raise HostFault.of(f"the host has only {int(kib['MemAvailable']) / 2**20:.1f} GiB of memory free", "free some")
+
+
+def check_device_memory(message: str, total: int, held_by_others: int) -> None:
+    """Raise HostFault if an out-of-memory error would not have happened on a device that no other process used.
+
+    torch's own message says how much this process needed. For other messages, the two figures decide.
+    """
+    if found := _CAPACITY.search(message):
+        needed = _bytes(*found.group(1, 2)) + sum(_bytes(*size) for size in _OWN_USE.findall(message))
+        others_at_fault = needed < _USABLE_SHARE * _bytes(*found.group(3, 4))
+    else:
+        others_at_fault = held_by_others > total / 2
+    if others_at_fault:
+        raise HostFault.of("the device is out of memory, because another process holds it", "free it")
+
+
+def triton_cache_folder() -> Path:
+    """Return the folder in which Triton keeps its compiled kernels."""
+    return Path(
+        os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton/cache")
+    )
+
+
+def _bytes(number: str, unit: str) -> float:
+    return float(number) * _UNITS[unit]
