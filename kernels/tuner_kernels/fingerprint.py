@@ -6,6 +6,7 @@ changes with line numbers and knows nothing of host code.
 
 import ast
 import contextlib
+import copy
 import functools
 import hashlib
 import importlib
@@ -48,6 +49,11 @@ def digest(value: Any) -> str:
     return _hash(_SourceWalker().value(value))
 
 
+def kernel_digest(function: types.FunctionType) -> str:
+    """Hash a jit function's plain function like `digest`, but without decorators, which may reach host-side state."""
+    return _hash(_SourceWalker(decorators=False).value(function))
+
+
 def _hash(parts: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
@@ -55,7 +61,8 @@ def _hash(parts: Iterable[str]) -> str:
 class _SourceWalker:
     """Yields the text to hash for each value that it is given, and visits each object once."""
 
-    def __init__(self) -> None:
+    def __init__(self, decorators: bool = True) -> None:
+        self._decorators = decorators
         self._seen: dict[int, object] = {}
         self._attributes: set[str] = set()  # that the visited code reads, of any object
         self._members: set[tuple[type, str]] = set()
@@ -157,6 +164,9 @@ class _SourceWalker:
             # A generated method has no source, so only its name and its closure are hashed.
             yield from self.value((function.__name__, tuple(scope.get(name) for name in function.__code__.co_freevars)))
             return
+        if isinstance(node, ast.FunctionDef) and not self._decorators:
+            node = copy.copy(node)
+            node.decorator_list = []
         yield _normalized_ast(node)
         self._attributes |= {part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute)}
         self._attributes |= {"getattr"} & set(function.__code__.co_names)

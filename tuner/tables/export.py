@@ -11,6 +11,7 @@ from tuner import results
 from tuner.errors import TunerError, describe_error
 from tuner.files import check_replaceable, write_atomically
 from tuner.kernel_names import Kernel, stored_kernels
+from tuner.program import has_gpu
 from tuner.results import ExportResult
 from tuner.search.options import ProgressFactory, no_progress
 from tuner.tables import python_format, select
@@ -20,9 +21,6 @@ from tuner_db import Store, StudySummary
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-
-# NVIDIA's, Intel's and AMD's, and that of Windows' Linux subsystem.
-_GPU_DEVICE_FILES = ("nvidia*", "dri/renderD*", "dxg")
 
 
 def export_table(
@@ -92,9 +90,8 @@ def build_table(selected: list[Selection]) -> dict[str, Any]:
 
 
 def _kernels_to_validate(selected: list[Selection], device: str, max_configs: int | None) -> list[str]:
-    """Return the kernels with rows that need the device. Looking for a GPU's device file saves importing torch."""
-    has_gpu = any(any(Path("/dev").glob(pattern)) for pattern in _GPU_DEVICE_FILES)
-    if device == "none" or (device == "auto" and not has_gpu):
+    """Return the kernels with rows that need the device."""
+    if device == "none" or (device == "auto" and not has_gpu()):
         return []
     here = [row for row in selected if row.study.setup.interpreted == device.startswith("cpu")]
     checked = [row.trial.stress_tested and "near" in row.trial.outcome.kernel_metadata for row in here]

@@ -45,6 +45,11 @@ def normalize(config: Config, hardware: Hardware) -> Config:
     return config | {GRF_MODE: mode}
 
 
+def stored_grf_mode(mode: object) -> str:
+    """Return the stored spelling of a library's `grf_mode`. One that leaves the size to the driver counts as "128"."""
+    return _grf_size(mode) if is_grf_mode(mode) else "128"
+
+
 def to_triton(config: Config, triton_version: str) -> Config:
     """Return the config with `grf_mode` spelled for this Triton. Versions before 3.6 silently ignore the new names."""
     if GRF_MODE in config and version_of(triton_version) < (3, 6):

@@ -14,7 +14,7 @@ from triton.runtime.jit import KernelInterface
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.dtypes import ALL_NAMES
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.runtime import dispatch, knob_rules, launch_options, lookup
+from tuner_kernels.runtime import dispatch, interception, knob_rules, launch_options, lookup
 from tuner_kernels.runtime import table as tables
 from tuner_kernels.runtime.launch_options import LAUNCH_OPTIONS
 from tuner_kernels.runtime.row_index import RowIndex
@@ -58,6 +58,7 @@ class _PinnedKernel(KernelInterface):
         self._key_positions = [self.arg_names.index(argument) for argument in key.values()]
         self._id = len(_kernels)
         _kernels.append(self)
+        interception.mark_configured(self)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Launch the kernel, with the table's config unless the caller passed a knob."""
