@@ -85,6 +85,7 @@ def test_the_order_does_not_matter(new_db, tmp_path):
     assert long.best.us == long.peer_times.ours.us == 4.0
     assert long.trial(long.best.config).outcome.kernel_metadata == {
         "regs": 4.0,
+        "stress_tested": True,
         "near": [],
         "near_fault": "wrong on m=3",
     }
@@ -99,7 +100,12 @@ def test_metadata_added_to_copies_of_a_trial_is_all_kept(db, tmp_path):
         with Store(location) as store:
             store.add_metadata(store.begin_study(SETUP, NO_RULES, {}), {"B": 1}, {name: math.inf})
     merge(db, [source])
-    assert seen(db)[0][0].trials[0].outcome.kernel_metadata == {"regs": 1, "here": math.inf, "there": math.inf}
+    assert seen(db)[0][0].trials[0].outcome.kernel_metadata == {
+        "regs": 1,
+        "stress_tested": True,
+        "here": math.inf,
+        "there": math.inf,
+    }
     assert merge(db, [source]).summary == "nothing new"
 
 
