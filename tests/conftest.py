@@ -34,8 +34,9 @@ def gpu():
 @pytest.fixture(autouse=True)
 def no_tables_left_over():
     yield
-    from tuner_kernels.runtime import lookup
+    from tuner_kernels.runtime import lookup, pinning
 
+    pinning.unpin()
     lookup.forget()
 
 

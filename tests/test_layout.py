@@ -70,7 +70,7 @@ def test_device_code_imports_only_triton_and_other_device_code():
 
 def test_backends_and_shared_code_import_no_kernel():
     found = set().union(*(imports(f"kernels/tuner_kernels/{name}") for name in ("backends", "common", "runtime")))
-    shared = {"backends", "common", "hardware", "runtime", "template", "version"}
+    shared = {"backends", "common", "fingerprint", "hardware", "runtime", "template", "version"}
     assert {name.split(".")[1] for name in found if name.startswith("tuner_kernels.")} == shared
 
 

@@ -18,6 +18,7 @@ from tuner_kernels.hardware import Hardware
 from tuner_kernels.integrations.transformers import register_with_transformers
 from tuner_kernels.runtime.lookup import stats, use_table
 from tuner_kernels.runtime.pinned import pinned
+from tuner_kernels.runtime.pinning import pin_all
 from tuner_kernels.template import Key, Template
 
 interpreter.patch_triton_3_6()
@@ -30,6 +31,7 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "fused_gemm",
+    "pin_all",
     "pinned",
     "register_with_transformers",
     "segment_attention",

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tuner.cli import admin, analysis, output, search
+from tuner.cli import admin, analysis, output, pin, search
 from tuner.errors import TunerError, describe_error
 from tuner_db import StoreError
 
@@ -22,11 +22,13 @@ class _Tuner(click.Group):
     def main(self, args: Any = None, *more: Any, **options: Any) -> Any:
         args = list(sys.argv[1:] if args is None else args)
         # --debug is handled here so that it works before or after the subcommand.
-        debug = "--debug" in args
+        end = args.index("--") if "--" in args else len(args)
+        ours, programs = args[:end], args[end:]
+        debug = "--debug" in ours
         logging.getLogger("tuner").handlers = [_WarningPrinter()]
         options["standalone_mode"] = False
         try:
-            super().main([arg for arg in args if arg != "--debug"], *more, **options)
+            super().main([arg for arg in ours if arg != "--debug"] + programs, *more, **options)
         except click.exceptions.NoArgsIsHelpError as error:
             error.show()
             sys.exit(error.exit_code)
@@ -79,7 +81,7 @@ def main() -> None:
 
 for command in (
     *(search.search, search.shapes, search.best),
-    *(output.export, output.verify, output.report),
+    *(output.export, output.verify, output.report, pin.pin),
     *(analysis.run, analysis.bench_suite, analysis.screen_configs, analysis.replay_search),
     *(admin.kernels, admin.devices, admin.doctor, admin.serve, admin.db_group),
 ):

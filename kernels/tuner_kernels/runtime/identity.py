@@ -67,8 +67,8 @@ def key_names(kernel: Any) -> list[str]:
 def launch_shape(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Shape:
     """Return the shape under which a table holds this launch: the values of its key, and its tensors' dtypes."""
     given = dict(zip(kernel.arg_names, args, strict=False)) | dict(kwargs)
-    shape: Shape = {name: _shape_value(given.get(name)) for name in key_names(kernel)}
-    dtypes = [dtype for name in kernel.arg_names for dtype in _dtypes(given.get(name))]
+    shape: Shape = {name: shape_value(given.get(name)) for name in key_names(kernel)}
+    dtypes = [dtype for name in kernel.arg_names for dtype in dtypes_in(given.get(name))]
     return shape | {DTYPES_KEY: "/".join(map(_dtype_name, dtypes))}
 
 
@@ -87,30 +87,42 @@ def config_with(knobs: Config, configs: Sequence[triton.Config]) -> triton.Confi
 
     A copy keeps that Config's `pre_hook`. A knob that is None counts as absent.
     """
-    wanted = {name: value for name, value in knobs.items() if value is not None and (name, value) != ("num_ctas", 1)}
-
-    def differing(config: triton.Config) -> set[str]:
-        own = knobs_of(config)
-        return {name for name in own | wanted if own.get(name) != wanted.get(name)}
-
-    def distance(config: triton.Config) -> tuple[int, int]:
-        names = differing(config)
-        return len(names - {*launch_options.LAUNCH_OPTIONS}), len(names)
-
-    nearest = min(configs, key=distance)
-    if not (names := differing(nearest)):
+    nearest = most_similar(knobs, configs)
+    if not (names := differing_knobs(knobs, nearest)):
         return nearest
     changed = copy.copy(nearest)
     changed.kwargs = {name: value for name, value in nearest.kwargs.items() if name not in names}
-    for name in names:
+    for name in sorted(names):
+        value = knobs.get(name)
         if name in _CONFIG_ATTRIBUTES:
-            setattr(changed, name, wanted.get(name, 1 if name == "num_ctas" else None))
-        elif name in wanted:
-            changed.kwargs[name] = wanted[name]
+            setattr(changed, name, 1 if value is None and name == "num_ctas" else value)
+        elif name == GRF_MODE and value is not None:
+            changed.kwargs |= launch_options.to_triton({name: value}, triton.__version__)
+        elif value is not None:
+            # A table holds a dtype or a tuple as text, so the value itself comes from a Config that has it.
+            listed = (config.kwargs[name] for config in configs if name in config.kwargs)
+            changed.kwargs[name] = next((each for each in listed if _scalar(each) == value), value)
     return changed
 
 
-def _shape_value(value: Any) -> Value:
+def most_similar(knobs: Config, configs: Sequence[triton.Config]) -> triton.Config:
+    """Return the Config that differs from these knobs in the fewest kernel arguments, and then launch options."""
+
+    def distance(config: triton.Config) -> tuple[int, int]:
+        names = differing_knobs(knobs, config)
+        return len(names - {*launch_options.LAUNCH_OPTIONS}), len(names)
+
+    return min(configs, key=distance)
+
+
+def differing_knobs(knobs: Config, config: triton.Config) -> set[str]:
+    """Return the names of the knobs in which a Config differs from these. A knob that is None counts as absent."""
+    own, wanted = {"num_ctas": 1} | knobs_of(config), knobs | {"num_ctas": knobs.get("num_ctas") or 1}
+    return {name for name in own | wanted if own.get(name) != wanted.get(name)}
+
+
+def shape_value(value: Any) -> Value:
+    """Return a key argument as a shape holds it. A tensor stands for its dtype."""
     if hasattr(value, "data_ptr"):
         return _dtype_name(value.dtype)
     return "None" if value is None else _scalar(value)
@@ -127,9 +139,10 @@ def _scalar(value: Any) -> Value:
     return value if plain else str(value)
 
 
-def _dtypes(value: Any) -> list[Any]:
+def dtypes_in(value: Any) -> list[Any]:
+    """Return the dtypes of the tensors in an argument, which may be a tuple or a tensor descriptor."""
     if isinstance(value, tuple):
-        return [dtype for each in value for dtype in _dtypes(each)]
+        return [dtype for each in value for dtype in dtypes_in(each)]
     tensor = getattr(value, "base", value) if hasattr(value, "block_shape") else value
     return [tensor.dtype] if hasattr(tensor, "data_ptr") else []
 

@@ -39,6 +39,11 @@ def install(handlers: Handlers) -> Handlers:
     return previous
 
 
+def installed() -> Handlers:
+    """Return the handlers in use."""
+    return _handlers
+
+
 def mark_configured(kernel: Any) -> None:
     """Keep the `plain` handler away from a kernel's jit function, since a wrapper chooses its config."""
     setattr(jit_function(kernel), _CONFIGURED, True)

@@ -50,23 +50,32 @@ class Choice:
 
 choices: dict[Hashable, Choice] = {}
 indexes: dict[Hashable, RowIndex] = {}
+# Each is called after a table has been added or dropped.
+table_listeners: list[Callable[[], None]] = []
 _totals: Counter[str] = Counter()
 _unbuffered_misses = 0
 # Held to add or drop choices, indexes and tables. A cached lookup never takes it.
-_choices_lock = threading.RLock()
+choices_lock = threading.RLock()
 # Held briefly to flush a choice's calls. Take it second.
 _counts_lock = threading.RLock()
 
 
 def use_table(path: str | os.PathLike[str], *, aliases: Mapping[str, str] | None = None) -> None:
-    """Make the ops take their configs from this table. Its rows override those of $TUNER_TABLES and earlier calls.
+    """Make ops and pinned kernels take configs from this table. It overrides $TUNER_TABLES and earlier calls.
 
     `aliases` maps the name of a device here to the name of another, whose rows it may then use.
     """
     table = tables.load(Path(path).expanduser().resolve())
-    with _choices_lock:
+    with choices_lock:
         tables.add(table, aliases or {})
-        _clear_choices()
+        _tables_changed()
+
+
+def drop_table(path: str | os.PathLike[str]) -> None:
+    """Stop using a table that was given to `use_table`. Do nothing if it is not in use."""
+    with choices_lock:
+        tables.drop(Path(path).expanduser().resolve())
+        _tables_changed()
 
 
 def stats() -> dict[str, int]:
@@ -100,14 +109,19 @@ def choose(
 
     `legal_config` turns a row into a full config, or None if it cannot run. Only a nearby row needs the cost check.
     """
-    with _choices_lock:
+    with choices_lock:
         served, config = _find_config(index(), shape, legal_config, passes_cost_check)
         log_path = None if served == "exact" else miss_log.current_path()
         next_flush = 1 if log_path else math.inf
         choice = Choice(kernel, dict(shape), hardware, config or default, served, log_path, next_flush=next_flush)
-        if len(choices) >= _MAX_CACHED_CHOICES:
-            flush_calls(choices.pop(next(iter(choices))))
-        return choices.setdefault(key, choice)
+        return remember(key, choice)
+
+
+def remember(key: Hashable, choice: Choice) -> Choice:
+    """Cache a choice, unless the key has one, and return the cached one. Hold `choices_lock`."""
+    if len(choices) >= _MAX_CACHED_CHOICES:
+        flush_calls(choices.pop(next(iter(choices))))
+    return choices.setdefault(key, choice)
 
 
 def flush_calls(choice: Choice) -> None:
@@ -125,7 +139,7 @@ def flush_calls(choice: Choice) -> None:
 
 def forget() -> None:
     """Drop all tables, choices and counts, as if the process had just started."""
-    _clear_choices()
+    clear_choices()
     _totals.clear()
     tables.forget()
 
@@ -204,7 +218,14 @@ def _flush_all() -> None:
         flush_calls(choice)
 
 
-def _clear_choices() -> None:
+def _tables_changed() -> None:
+    clear_choices()
+    for listener in table_listeners:
+        listener()
+
+
+def clear_choices() -> None:
+    """Drop the cached choices and indexes, and keep their counts."""
     _flush_all()
     choices.clear()
     indexes.clear()
@@ -212,14 +233,14 @@ def _clear_choices() -> None:
 
 def _before_fork() -> None:
     # Without this, the child could inherit a held lock, or lose the calls so far from its totals.
-    _choices_lock.acquire()
+    choices_lock.acquire()
     _counts_lock.acquire()
     _flush_all()
 
 
 def _after_fork() -> None:
     _counts_lock.release()
-    _choices_lock.release()
+    choices_lock.release()
 
 
 def _after_fork_in_child() -> None:

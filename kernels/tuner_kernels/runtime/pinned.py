@@ -1,9 +1,6 @@
 """The `@pinned` decorator, which launches a user's own kernel with configs from a table."""
 
-import ast
 import functools
-import inspect
-import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,24 +11,26 @@ from triton.runtime.jit import KernelInterface
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.dtypes import ALL_NAMES
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.runtime import dispatch, interception, knob_rules, launch_options, lookup
+from tuner_kernels.runtime import dispatch, interception, knob_rules, launch_options, lookup, row_checks
 from tuner_kernels.runtime import table as tables
 from tuner_kernels.runtime.launch_options import LAUNCH_OPTIONS
 from tuner_kernels.runtime.row_index import RowIndex
-from tuner_kernels.runtime.table_file import Row, Table
+from tuner_kernels.runtime.table_file import Row
 from tuner_kernels.template import Config, Shape
 
-_BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.For, ast.While)
+# Takes a launch's arguments by name, and returns the value of one shape key.
+ComputedKey = Callable[[dict[str, Any]], Any]
 
 
 def pinned(
-    name: str, *, key: Sequence[str] | Mapping[str, str], default: Config | triton.Config
+    name: str, *, key: Sequence[str] | Mapping[str, str | ComputedKey], default: Config | triton.Config
 ) -> Callable[[Any], KernelInterface]:
     """Launch a kernel with the config that the tables hold for the template `name`. It replaces @triton.autotune.
 
     `key` maps each shape key to the kernel argument that holds it, or lists the arguments if the names are the same.
-    A tensor argument stands for its dtype. A launch that passes any of the kernel's knobs itself is left unchanged,
-    so the template can launch the same kernel.
+    In place of an argument's name, a function may compute the value from a dict of the launch's arguments. A tensor
+    stands for its dtype. A launch that passes any of the kernel's knobs itself is left unchanged, so the template can
+    launch the same kernel.
     """
     if isinstance(key, str):
         raise TypeError(f"key is the string {key!r}: give a list of names")
@@ -39,6 +38,8 @@ def pinned(
         if default.pre_hook:
             raise ValueError("default has a pre_hook, which a table cannot hold: do its work before the launch")
         default = default.all_kwargs()
+    if not isinstance(key, Mapping) and any(map(callable, key)):
+        raise TypeError('a computed key needs a name: write key={"tokens": lambda args: ...}')
     arguments = dict(key) if isinstance(key, Mapping) else {each: each for each in key}
     return lambda kernel: _PinnedKernel(kernel, name, arguments, dict(default))
 
@@ -46,16 +47,17 @@ def pinned(
 class _PinnedKernel(KernelInterface):
     """Wraps a Triton kernel, and adds the table's config to each launch."""
 
-    def __init__(self, fn: Any, name: str, key: dict[str, str], default: Config) -> None:
+    def __init__(self, fn: Any, name: str, key: Mapping[str, str | ComputedKey], default: Config) -> None:
         if not isinstance(fn, KernelInterface):
             raise TypeError("put @pinned above @triton.jit")
         self.fn, self.arg_names = fn, list(fn.arg_names)
-        if unknown := set(key.values()) - set(self.arg_names):
+        if unknown := {str(each) for each in key.values() if not callable(each)} - set(self.arg_names):
             raise ValueError(f"the kernel has no argument {', '.join(sorted(unknown))}: fix `key`")
         self._name, self._key, self._default = name, key, default
         self._knobs = frozenset(default) - {*LAUNCH_OPTIONS}
         self._first_knob = min(map(self.arg_names.index, self._knobs & {*self.arg_names}), default=len(self.arg_names))
-        self._key_positions = [self.arg_names.index(argument) for argument in key.values()]
+        # For each shape key, its argument's position or the function that computes it.
+        self._key_sources: list[Any] = [each if callable(each) else self.arg_names.index(each) for each in key.values()]
         self._id = len(_kernels)
         _kernels.append(self)
         interception.mark_configured(self)
@@ -69,8 +71,11 @@ class _PinnedKernel(KernelInterface):
     def config_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
         """Return the config for a launch with these arguments, and count the call."""
         key: list[Any] = [self, _device_of(args, kwargs)]
-        for position in self._key_positions:
-            value = args[position] if position < len(args) else self._keyword_argument(kwargs, position)
+        for source in self._key_sources:
+            if type(source) is int:
+                value = args[source] if source < len(args) else self._keyword_argument(kwargs, source)
+            else:
+                value = source(dict(zip(self.arg_names, args, strict=False)) | kwargs)
             key.append(value if type(value) is int else _key_value(value))
         if torch.compiler.is_compiling():
             return dict(_config_while_tracing(self._id, *map(dispatch.specialize_int, key[1:])))
@@ -103,21 +108,11 @@ class _PinnedKernel(KernelInterface):
 
     @functools.cached_property
     def _rules(self) -> knob_rules.KnobRules:
-        """Return what the kernel's source shows of its knobs: their names, and which must be powers of two."""
-        anything = knob_rules.Values(lambda value: True, "any value")
-        names = [name for name in (*self._default, *self.arg_names) if name not in LAUNCH_OPTIONS]
-        sizes = _arange_sizes(self.fn)
-        return knob_rules.KnobRules({name: knob_rules.TILE_SIZE if name in sizes else anything for name in names})
+        return row_checks.rules_for(self.fn, self._default)
 
     def _problem(self, row: Row, hardware: Hardware) -> str | None:
         """Say why this kernel cannot run a row's config on the device, or return None."""
-        if problem := self._rules.problem(row.config):
-            return problem
-        try:
-            launch_options.check(launch_options.normalize(self._default | row.config, hardware), hardware)
-        except ValueError as error:
-            return str(error)
-        return None
+        return self._rules.problem(row.config) or row_checks.device_problem(self._default | row.config, hardware)
 
     def _keyword_argument(self, kwargs: dict[str, Any], position: int) -> Any:
         if (name := self.arg_names[position]) not in kwargs:
@@ -128,7 +123,7 @@ class _PinnedKernel(KernelInterface):
         if (key := (self, hardware.name)) not in lookup.indexes:
             rows: list[tuple[Shape, Row]] = []
             for table, found in tables.rows_for(self._name, hardware.name, None):
-                self._warn_of_bad_rows(table, hardware)
+                row_checks.warn_of_bad_rows(table, self._name, hardware, lambda row: self._problem(row, hardware))
                 keyed = [(self._shape_of(row, table.setups[row.kernel, row.device]), row) for row in found]
                 rows += [(shape, row) for shape, row in keyed if shape is not None]
                 if found and all(shape is None for shape, _ in keyed):
@@ -141,16 +136,6 @@ class _PinnedKernel(KernelInterface):
             lookup.indexes[key] = RowIndex(rows, lambda row: [n for n in row.near or () if n in self._key])
         return lookup.indexes[key]
 
-    def _warn_of_bad_rows(self, table: Table, hardware: Hardware) -> None:
-        """Name the rows that this kernel cannot run, except those that were named when the table was loaded."""
-        ours = {(self._name, model) for model in (hardware.name, tables.alias_of(hardware.name))}
-
-        def problem(row: Row) -> str | None:
-            unchecked = (row.kernel, row.device) in ours and not knob_rules.LAUNCH_OPTION_RULES.problem(row.knobs)
-            return self._problem(row, hardware) if unchecked else None
-
-        tables.warn_of_bad_rows(table, f"knobs of {self._name}", problem)
-
     def _shape_of(self, row: Row, setup: dict[str, Any]) -> Shape | None:
         """Return the row's shape with only the decorator's keys, or None if another key is not at its default."""
         shape = setup["defaults"] | row.shape
@@ -159,29 +144,6 @@ class _PinnedKernel(KernelInterface):
         if self._key.keys() <= shape.keys() and others <= implied.items():
             return {name: shape[name] for name in self._key}
         return None
-
-
-def _arange_sizes(kernel: Any) -> set[str]:
-    """Return each NAME for which the kernel always runs `arange(0, NAME)`, and so needs a power of two."""
-    while not hasattr(kernel, "src") and hasattr(kernel, "fn"):
-        kernel = kernel.fn
-    try:
-        # Only the interpreter's kernels do not keep their source.
-        function: Any = ast.parse(getattr(kernel, "src", "") or textwrap.dedent(inspect.getsource(kernel))).body[0]
-    except (OSError, SyntaxError):
-        return set()
-    sizes = set()
-    for statement in function.body:
-        nodes = list(ast.walk(statement))
-        # Triton does not compile the code that a constant condition skips.
-        if any(isinstance(node, ast.Return) for node in nodes):
-            break
-        for node in () if any(isinstance(node, _BRANCHES) for node in nodes) else nodes:
-            match node:
-                case ast.Call(func=ast.Attribute(attr="arange"), args=[ast.Constant(0), ast.Name(name)]):
-                    sizes.add(name)
-    assigned = {node.id for node in ast.walk(function) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
-    return sizes - assigned
 
 
 def _key_value(value: Any) -> Any:

@@ -64,6 +64,10 @@ class RowIndex:
         """Return the row for exactly this shape, if there is one."""
         return self._exact.get(shape_key(shape))
 
+    def rows(self) -> Iterable[Row]:
+        """Return the rows that no later one overrides."""
+        return self._exact.values()
+
     def has_compatible_row(self, shape: Shape) -> bool:
         """Return whether any row differs from the shape only in sizes, by however much."""
         return next(self._compatible_trees(shape), None) is not None

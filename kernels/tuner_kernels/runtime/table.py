@@ -4,9 +4,10 @@ From lowest to highest precedence, they are the shipped tables, those in $TUNER_
 """
 
 import functools
+import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -44,12 +45,22 @@ def add(table: Table, aliases: Mapping[str, str]) -> None:
     _aliases.update(aliases)
 
 
+def drop(path: Path) -> None:
+    """Stop using a table that was added."""
+    _added.pop(path, None)
+
+
+def users_tables() -> list[Table]:
+    """Return the tables in use, other than the shipped ones, from lowest to highest precedence."""
+    return [*_tables_from_environment(), *_added.values()]
+
+
 def rows_for(kernel: str, device: str, version: str | None) -> Iterator[tuple[Table, list[Row]]]:
     """Yield each table with its rows for this kernel and device, from lowest to highest precedence.
 
     It warns of rows that were measured with another Triton, or another `version` of the template if that is given.
     """
-    layers = [*_layers(kernel, device)]
+    layers = [*_layers([kernel], device)]
     current = {"triton": triton.__version__} | ({"template": version} if version else {})
     for index, (table, setup, rows) in enumerate(layers):
         changes = [f"{name} {setup[name]}, not {current[name]}" for name in current if setup[name] != current[name]]
@@ -65,6 +76,30 @@ def rows_for(kernel: str, device: str, version: str | None) -> Iterator[tuple[Ta
                 )
                 warn_once(table, "version", message)
         yield table, rows
+
+
+def rows_for_source(names: Sequence[str], device: str, version: str) -> Iterator[tuple[Table, list[Row]]]:
+    """Yield each table's rows for a captured kernel, like `rows_for`, but only those for this version of its source.
+
+    `names` are the kernel's name and then its unique name, which takes precedence.
+    """
+    layers = [layer for layer in _layers(names, device) if layer[1]["template"] == version]
+    for table, setup, rows in layers:
+        if setup["triton"] != triton.__version__:
+            message = (
+                f"was measured with triton {setup['triton']}, not {triton.__version__}. Its configs are used "
+                "unchecked: run `tuner tune` again."
+            )
+            warn_once(table, "version", message)
+        yield table, rows
+    models = (device, alias_of(device))
+    for table in () if layers else users_tables():
+        if any(kernel.partition("@")[0] == names[0] and model in models for kernel, model in table.setups):
+            message = (
+                f"has rows for {names[0]}, whose source or configs have changed since. They are not used: run "
+                "`tuner tune` again."
+            )
+            warn_once(table, f"source of {names[0]}", message)
 
 
 def alias_of(device: str) -> str:
@@ -102,10 +137,10 @@ def forget() -> None:
         cached.cache_clear()
 
 
-def _layers(kernel: str, device: str) -> Iterator[tuple[Table, Mapping[str, Any], list[Row]]]:
+def _layers(names: Sequence[str], device: str) -> Iterator[tuple[Table, Mapping[str, Any], list[Row]]]:
     """Yield (table, setup, rows) in rising precedence. Within a table, the device's own rows override its alias's."""
     alias = alias_of(device)
-    for table in (*_shipped_tables(), *_tables_from_environment(), *_added.values()):
+    for table in (*_shipped_tables(), *users_tables()):
         models = sorted({model for _, model in table.setups})
         if models and device not in models and alias not in models and table not in _shipped_tables():
             message = (
@@ -113,7 +148,7 @@ def _layers(kernel: str, device: str) -> Iterator[tuple[Table, Mapping[str, Any]
                 f'`tuner search` here, or if they are alike set TUNER_ALIASES="{device}={models[0]}".'
             )
             warn_once(table, "device", message)
-        for model in dict.fromkeys((alias, device)):
+        for model, kernel in itertools.product(dict.fromkeys((alias, device)), names):
             if setup := table.setups.get((kernel, model)):
                 yield table, setup, [row for row in table.rows if (row.kernel, row.device) == (kernel, model)]
 
