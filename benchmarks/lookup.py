@@ -4,6 +4,7 @@ TRITON_INTERPRET=1 python benchmarks/lookup.py
 """
 
 import dataclasses
+import functools
 import json
 import math
 import multiprocessing
@@ -13,6 +14,7 @@ import statistics
 import tempfile
 import time
 import timeit
+import types
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -20,6 +22,8 @@ from typing import Any
 
 import torch
 import triton
+from triton.runtime import Autotuner
+from triton.runtime.interpreter import InterpretedFunction
 
 import tuner_kernels
 from tuner.backends.triton_hooks import intercepted
@@ -28,11 +32,11 @@ from tuner.workloads import shapes
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.gemm.kernel import gemm_kernel
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.runtime import lookup
+from tuner_kernels.runtime import identity, lookup, pinning
 from tuner_kernels.template import Shape, Template
 from tuner_kernels.version import template_version
 
-CALLS, ROUNDS = 20_000, 15
+CALLS, ROUNDS = 2000, 150
 NEW_SHAPES, SCANNED_SHAPES = 1000, 20
 GEMM, HARDWARE = TEMPLATES["gemm"], hardware_of(torch.device("cpu"))
 TUNED = "BLOCK_M", "BLOCK_N", "BLOCK_K", "num_stages", "num_warps"
@@ -138,15 +142,25 @@ def new_lookups(template: Template, sizes: str, count: int, folder: Path) -> Non
     )
 
 
-def cached_lookups(folder: Path) -> None:
-    """Compare cached lookups with @triton.autotune's dispatch, on the GEMM kernel's arguments."""
-    shape = shapes.parse(GEMM, "64x64x64")
+def gemm_launch(shape: Shape) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the positional and keyword arguments of a launch of the GEMM kernel, with its config."""
     config, calls = GEMM.default_for(shape, HARDWARE), []
     with intercepted(lambda _, kwargs, run: calls.append((run.args[1:], kwargs))):
         GEMM.launch(config, *GEMM.inputs(shape, torch.device("cpu")))
     full = calls[0][1] | {"grid": (1,), "warmup": False}
     # A user's launch passes its tensors and sizes by position.
     args = tuple(full.pop(name) for name in gemm_kernel.arg_names[: gemm_kernel.arg_names.index("K") + 1])
+    return args, full
+
+
+def fastest_microseconds(rivals: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    rounds = [{name: timeit.timeit(call, number=CALLS) for name, call in rivals.items()} for _ in range(ROUNDS)]
+    return {name: 1e6 * min(each[name] for each in rounds) / CALLS for name in rivals}
+
+
+def cached_lookups(folder: Path) -> None:
+    """Compare cached lookups with @triton.autotune's dispatch, on the GEMM kernel's arguments."""
+    args, full = gemm_launch(shape := shapes.parse(GEMM, "64x64x64"))
     kwargs = {name: value for name, value in full.items() if name not in TUNED}
     configs = [triton.Config(dict.fromkeys(TUNED[:3], size)) for size in (32, 64)]
 
@@ -164,17 +178,61 @@ def cached_lookups(folder: Path) -> None:
         use_rows(GEMM, keys := [shape | {"m": shape["m"] + n} for n in range(count)], folder / "table.json")
         for each in keys:
             lookup.config_for(GEMM, each, HARDWARE)
-        rounds = [{name: timeit.timeit(call, number=CALLS) for name, call in rivals.items()} for _ in range(ROUNDS)]
-        us = {name: 1e6 * min(each[name] for each in rounds) / CALLS for name in rivals}
+        us = fastest_microseconds(rivals)
         # What the two decorators add to a launch.
         us |= {name: us[name] - us["bare"] for name in ("@triton.autotune", "@pinned")}
         for name in list(rivals)[1:]:
             print(f"{count} rows, {name}: {us[name]:.2f} us, {us[name] / us['@triton.autotune']:.2f} of autotune's")
 
 
+def add_kernel(x: Any, y: Any, out: Any, n: int, BLOCK: int) -> None:
+    """A kernel with few arguments, for which @triton.autotune's dispatch costs least."""
+
+
+def pinned_programs(folder: Path) -> None:
+    """Compare what `pin_all` adds to a launch with what @triton.autotune does.
+
+    The interpreter returns at once from a warm-up, so those launches run every hook and no kernel.
+    """
+    # Pinning leaves this package's own kernels alone, so the GEMM kernel is given another module.
+    gemm = types.FunctionType(gemm_kernel.fn.__code__, gemm_kernel.fn.__globals__ | {"__name__": "library"})
+    x, (gemm_args, gemm_kwargs) = torch.zeros(64), gemm_launch(shapes.parse(GEMM, "64x64x64"))
+    # These are the methods as they are before `pin_all` hooks them.
+    autotuner_run, jit_run = Autotuner.run, InterpretedFunction.run
+    for function, args, full, key, knobs in (
+        (gemm, gemm_args, gemm_kwargs, ["M", "N", "K"], TUNED[:3]),
+        (add_kernel, (x, x, x, 64), {"BLOCK": 32, "grid": (1,)}, ["n"], ("BLOCK",)),
+    ):
+        full |= {"warmup": True, "num_warps": 4, "num_stages": 3}
+        kwargs = {name: value for name, value in full.items() if name not in (*TUNED, *knobs)}
+        configs = [triton.Config(dict.fromkeys(knobs, size)) for size in (32, 64)]
+        tune = triton.autotune(configs, key, do_bench=lambda call, quantiles: [1.0])
+        theirs, ours, other = tune(triton.jit(function)), tune(triton.jit(function)), triton.jit(function)
+        theirs.run, theirs.fn.run = types.MethodType(autotuner_run, theirs), types.MethodType(jit_run, theirs.fn)
+        other.fn = lambda: None
+
+        named = {"kernel": identity.kernel_name(ours), "device": HARDWARE.name}
+        versions = {"template": identity.kernel_version(ours), "triton": triton.__version__, "driver": ""}
+        row = {"shape": identity.launch_shape(ours, args, kwargs), "config": identity.knobs_of(configs[0]), "host": {}}
+        table = {"format": 1, "setups": [named | versions | {"defaults": {}, "same_as": {}}], "rows": [named | row]}
+        (folder / "table.json").write_text(json.dumps(table))
+        tuner_kernels.pin_all(folder / "table.json", on_miss="error")
+        launches = {"bare": (theirs.fn, full), "@triton.autotune": (theirs, kwargs), "pin_all": (ours, kwargs)}
+        launches["pin_all, on a jit function that has no rows"] = (other, full)
+        us = fastest_microseconds(
+            {name: functools.partial(kernel.run, *args, **given) for name, (kernel, given) in launches.items()}
+        )
+        added = {name: us[name] - us["bare"] for name in list(us)[1:]}
+        for name, each in added.items():
+            share = each / added["@triton.autotune"]
+            print(f"{len(ours.arg_names)} arguments, {name}: {each:.2f} us, {share:.2f} of autotune's")
+    pinning.unpin()
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         cached_lookups(Path(scratch))
+        pinned_programs(Path(scratch))
         for rows in (10_000, 100_000):
             loading(rows, Path(scratch))
             new_lookups(GEMM, "m,n,k", rows, Path(scratch))

@@ -1,6 +1,8 @@
 """Prepares a user's command to run with our code inside its Python processes. It imports neither torch nor Triton."""
 
+import itertools
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +26,12 @@ def check_command(command: Sequence[str]) -> None:
     if not shutil.which(command[0]):
         advice = f"write `python {command[0]}`" if command[0].endswith(".py") else "check its name"
         raise BadInput(f"{command[0]} is not a program that can be run: {advice}")
+    if Path(command[0]).name.startswith("python"):
+        for option in itertools.takewhile(
+            lambda word: word.startswith("-") and word[:2] not in ("-c", "-m"), command[1:]
+        ):
+            if re.match(r"-[bBdiOPqsuvx]*[EIS]", option):
+                raise BadInput(f"with {option}, Python does not load the code that reaches the kernels: leave it out")
 
 
 def environment_calling(function: str) -> dict[str, str]:

@@ -63,6 +63,7 @@ def test_signals_reach_the_program(tmp_path, table, sent):
         ("--table t.json", "no command is given"),
         ("-- true", "no table is given"),
         ("--table t.json -- train.py", "write `python train.py`"),
+        (f"--table t.json -- {sys.executable} -uI train.py", "with -uI, Python does not load"),
         ("--table none.json -- true", "does not exist"),
         ("--table bad.json -- true", "is not a table"),
         ("--table a:b.json -- true", "separates tables"),

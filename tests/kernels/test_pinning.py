@@ -203,6 +203,20 @@ def test_a_plain_kernels_row_overrides_its_arguments(pin):
     ]
 
 
+def test_warmup_compiles_only_the_row(pin):
+    kernel = autotuned()
+    kernel.fn.warmup = lambda *args, BLOCK, **kwargs: BLOCK
+    pin(kernel, (40, 128))
+    assert kernel.warmup(torch.float32, torch.zeros(1), 40, grid=(1,)) == [128]
+    assert kernel.warmup(torch.float32, torch.float32, 41, grid=(1,)) == [16, 32, 64]
+
+
+def test_warmup_through_heuristics_resets_nothing(pin):
+    pin(kernel := autotuned(reset_to_zero=["out"]), (40, 32))
+    triton.heuristics({"n": lambda args: 40})(kernel).warmup(torch.float32, torch.float32, grid=(1,))
+    assert kernel.best_config is kernel.configs[1]
+
+
 def test_threads_share_a_kernel(pin):
     launched = []
     kernel = autotuned(do_bench=first_wins, prune_configs_by={"early_config_prune": small_blocks})

@@ -74,6 +74,17 @@ def test_stored_text_stays_text_in_both_formats(tmp_path):
     assert read(tmp_path / "table.json").rows == read(tmp_path / "table.py").rows
 
 
+def test_a_table_that_is_too_large_to_load_gets_a_warning(monkeypatch):
+    from tuner.tables import export
+    from tuner_kernels.runtime import table_file
+
+    assert export.MAX_ROWS == table_file.MAX_ROWS
+    monkeypatch.setattr(export, "MAX_ROWS", 1)
+    for m in (1, 2):
+        store_winner("tuner.db", {"m": m}, {"B": m})
+        assert ("can load at most 1:" in tuner("export", "--out", "table.json").stderr) == (m == 2)
+
+
 def test_interpreter_rows_need_the_flag(tmp_path):
     store_winner("tuner.db", {"m": 1}, {"B": 1}, device="cpu", timing="interpreter")
     refused = tuner("export", "--out", "table.json")

@@ -21,6 +21,8 @@ from tuner_db import Store, StudySummary
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+# The runtime's limit. Importing it from there would import torch.
+MAX_ROWS = 200_000
 
 
 def export_table(
@@ -66,6 +68,11 @@ def export_table(
             log.warning("The row for %s serves only that shape, since its config is %s", row.study.title, failure)
     if untested := sum(not row.trial.stress_tested for row in selected):
         log.warning("%d row(s) have not had the stress test for races: export on their device to run it.", untested)
+    if len(selected) > MAX_ROWS:
+        log.warning(
+            "The table has %s rows, and a program can load at most %s: export one --kernel to a table.",
+            *(f"{count:,}" for count in (len(selected), MAX_ROWS)),
+        )
 
     table = build_table(selected)
     as_python = out.suffix.lower() == ".py"

@@ -2,10 +2,12 @@
 
 import functools
 import gc
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import triton
+from torch._C._dynamo import eval_frame
 from triton.runtime import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 
@@ -14,7 +16,7 @@ from tuner_kernels.runtime.identity import jit_function
 # Takes the kernel, its class's own `run`, and that method's positional and keyword arguments.
 Handler = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
-_CONFIGURED = "_tuner_configured"
+_LEFT_ALONE = "_tuner_left_alone"
 
 
 class Handlers(NamedTuple):
@@ -26,6 +28,8 @@ class Handlers(NamedTuple):
 
 
 _handlers = Handlers()
+# What each hook on a jit function's `run` replaced. Calling that saves passing a launch's arguments on once more.
+unhooked_jit_runs: dict[Any, Callable[..., Any]] = {}
 
 
 def install(handlers: Handlers) -> Handlers:
@@ -46,7 +50,17 @@ def installed() -> Handlers:
 
 def mark_configured(kernel: Any) -> None:
     """Keep the `plain` handler away from a kernel's jit function, since a wrapper chooses its config."""
-    setattr(jit_function(kernel), _CONFIGURED, True)
+    leave_alone(jit_function(kernel))
+
+
+def leave_alone(kernel: Any) -> None:
+    """Keep the handlers away from this autotuner or jit function."""
+    setattr(kernel, _LEFT_ALONE, True)
+
+
+def is_left_alone(kernel: Any) -> bool:
+    """Return whether the handlers never see this kernel. Those of `tuner_kernels` look up their own configs."""
+    return hasattr(kernel, _LEFT_ALONE) or jit_function(kernel).fn.__module__.startswith("tuner_kernels.")
 
 
 @functools.cache
@@ -56,7 +70,12 @@ def _hook_autotuners() -> None:
     @functools.wraps(init)
     def init_and_hook(self: Any, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
-        _hook_autotuner(self)
+        # While it traces a launch, torch calls `triton.autotune` to hold the launch's options or pruned configs.
+        caller = sys._getframe(1).f_back
+        if caller and caller.f_globals.get("__name__", "").startswith("torch._higher_order_ops."):
+            leave_alone(self)
+        else:
+            _hook_autotuner(self)
 
     Autotuner.__init__ = init_and_hook
     _hook_run(Autotuner)
@@ -85,12 +104,12 @@ def _hook_run(kind: Any) -> None:
         return
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if handler := _handlers.autotuned:
+        if (handler := _handlers.autotuned) and not hasattr(self, _LEFT_ALONE):
             return handler(self, original, args, kwargs)
         return original(self, *args, **kwargs)
 
     _hook_codes.add(run.__code__)
-    kind.run = run
+    kind.run = _hidden_from_dynamo(run)
 
 
 _hook_codes: set[object] = set()
@@ -101,11 +120,20 @@ def _hook_jit_functions() -> None:
     def hooked(original: Callable[..., Any]) -> Callable[..., Any]:
         def run(self: Any, *args: Any, **kwargs: Any) -> Any:
             handler = _handlers.plain
-            if not handler or hasattr(self, _CONFIGURED) or self.fn.__module__.startswith("tuner_kernels."):
+            if not handler or hasattr(self, _LEFT_ALONE) or self.fn.__module__.startswith("tuner_kernels."):
                 return original(self, *args, **kwargs)
             return handler(self, original, args, kwargs)
 
-        return run
+        return _hidden_from_dynamo(run)
 
     for kind in (triton.JITFunction, InterpretedFunction):
-        kind.run = hooked(kind.run)
+        original, kind.run = kind.run, hooked(kind.run)
+        unhooked_jit_runs[kind.run] = original
+
+
+def _hidden_from_dynamo(run: Any) -> Any:
+    """Do what `torch.compiler.disable` does, for launches after a graph break. That imports the whole compiler."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(run.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    run._torchdynamo_disable = True
+    return run

@@ -78,7 +78,7 @@ class _PinnedKernel(KernelInterface):
                 value = source(dict(zip(self.arg_names, args, strict=False)) | kwargs)
             key.append(value if type(value) is int else _key_value(value))
         if torch.compiler.is_compiling():
-            return dict(_config_while_tracing(self._id, *map(dispatch.specialize_int, key[1:])))
+            return dict(_config_while_tracing(*map(dispatch.specialize_int, [self._id, *key[1:]])))
         choice = lookup.choices.get(cache_key := tuple(key)) or self.choose(cache_key)
         choice.calls += 1
         if choice.calls >= choice.next_flush:
@@ -168,7 +168,8 @@ def _config_while_tracing(kernel_id: int, *key: Any) -> tuple[tuple[str, Any], .
     kernel = _kernels[kernel_id]
     choice = kernel.choose((kernel, *key))
     choice.calls += 1
-    return tuple(choice.config.items())
+    # Torch refuses `num_ctas` in a launch, and every triton.Config states it.
+    return tuple(item for item in choice.config.items() if item != ("num_ctas", 1))
 
 
 # This is what torch.compiler.assume_constant_result does, but calling that would import the whole compiler.

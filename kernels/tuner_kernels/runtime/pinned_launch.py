@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import MockTensor
 
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime import identity, launch_options, lookup
 from tuner_kernels.runtime.captured_rows import CapturedRows
-from tuner_kernels.runtime.launch_key import LaunchKeys
+from tuner_kernels.runtime.interception import unhooked_jit_runs
+from tuner_kernels.runtime.launch_key import LaunchKeys, device_of
 from tuner_kernels.template import Shape
 
 # The errors for which Triton's autotuner passes over a config.
@@ -38,7 +41,7 @@ class Launcher:
 
     def __init__(self, kernel: Any) -> None:
         self.kernel, self.rows = kernel, CapturedRows(kernel)
-        self._key = LaunchKeys(kernel).key
+        self.key = LaunchKeys(kernel).key
         # The entries of the autotuner's `cache` that came from a table.
         self._cached: dict[Hashable, triton.Config] = {}
         # Triton's autotuner keeps a launch's arguments in an attribute, so two threads must not be in it at once.
@@ -46,14 +49,17 @@ class Launcher:
 
     def run_autotuned(self, run: Callable[..., Any], args: Any, kwargs: dict[str, Any], on_miss: str) -> Any:
         """Launch an autotuner's kernel with its row's Config. A miss goes to `run`, the autotuner's own method."""
-        kernel, key = self.kernel, self._key(args, kwargs)
+        kernel, key = self.kernel, self.key(args, kwargs)
         choice: Any = lookup.choices.get(key) or self._first_launch(key, args, kwargs, on_miss)
         if (config := choice.chosen) is not None:
             kernel.best_config = config
             if config.pre_hook is not None:
                 config.pre_hook(self._named(args, kwargs) | choice.config)
+            launch = kernel.fn.run
+            if unhooked := unhooked_jit_runs.get(getattr(launch, "__func__", None)):
+                launch = MethodType(unhooked, kernel.fn)
             try:
-                result = kernel.fn.run(*args, **kwargs, **choice.config)
+                result = launch(*args, **kwargs, **choice.config)
             except _DOES_NOT_FIT as error:
                 if on_miss == "error":
                     raise
@@ -68,7 +74,7 @@ class Launcher:
 
     def run_plain(self, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Launch a jit function with its row's knobs in place of the caller's, or as written if it has no row."""
-        key = self._key(args, kwargs)
+        key = self.key(args, kwargs)
         choice: Any = lookup.choices.get(key) or self._first_launch(key, args, kwargs, "autotune")
         if choice.chosen is not None:
             new_args, new_kwargs = overridden(self.kernel, args, kwargs, choice.config)
@@ -81,6 +87,12 @@ class Launcher:
                 return result
         choice.calls += 1
         return run(self.kernel, *args, **kwargs)
+
+    def warm_up(self, args: Any, kwargs: dict[str, Any], on_miss: str) -> list[Any] | None:
+        """Compile only the config that a launch with these arguments would run. Return None if it has no row."""
+        mocked = [*map(MockTensor.wrap_dtype, args)]
+        choice = self.choose(hardware_of(device_of([*args, *kwargs.values()])), mocked, kwargs, on_miss)
+        return None if choice.chosen is None else [self.kernel.fn.warmup(*args, **kwargs, **choice.config)]
 
     def choose(self, hardware: Hardware, args: Sequence[Any], kwargs: dict[str, Any], on_miss: str) -> PinnedChoice:
         """Look up a launch's config. If `on_miss` is "error", a miss of an autotuner with a choice raises."""

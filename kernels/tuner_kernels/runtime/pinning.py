@@ -1,10 +1,13 @@
 """`pin_all`, which makes every Triton kernel in the process take its config from the tables."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
-from tuner_kernels.runtime import interception, lookup
+from triton.runtime import Autotuner
+
+from tuner_kernels.runtime import interception, lookup, pinned_tracing
 from tuner_kernels.runtime.captured_rows import captured_kernels
 from tuner_kernels.runtime.pinned_launch import launcher_of
 
@@ -47,12 +50,31 @@ def unpin() -> None:
     """Undo `pin_all`. An autotuner keeps the configs that it has cached."""
     if is_pinning():
         interception.install(interception.Handlers())
+        pinned_tracing.tag_compile_caches(None)
 
 
 def _install() -> None:
     global _captured
     _captured = captured_kernels()
     interception.install(interception.Handlers(_run_autotuned, _run_plain if _captured else None))
+    _hook_warmup()
+    pinned_tracing.hook_torch(_policy)
+    pinned_tracing.tag_compile_caches(_on_miss)
+
+
+def _policy() -> str | None:
+    return _on_miss if is_pinning() else None
+
+
+@functools.cache
+def _hook_warmup() -> None:
+    original = Autotuner.warmup
+
+    def warmup(self: Any, *args: Any, **kwargs: Any) -> Any:
+        pinned = is_pinning() and not interception.is_left_alone(self)
+        return (pinned and launcher_of(self).warm_up(args, kwargs, _on_miss)) or original(self, *args, **kwargs)
+
+    Autotuner.warmup = warmup
 
 
 def _follow_tables() -> None:
