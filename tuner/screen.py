@@ -19,8 +19,8 @@ from tuner.backends.base import USAGE_FIELDS, Target, Usage
 from tuner.backends.triton_hooks import intercepted, main_launch
 from tuner.benchmark.compile_pool import CompilePool, max_workers
 from tuner.benchmark.compile_worker import meta_inputs, shared_memory_error
-from tuner.benchmark.kernel_errors import describe_launch_error
-from tuner.errors import BadInput
+from tuner.benchmark.kernel_errors import check_toolchain, describe_launch_error
+from tuner.errors import BadInput, HostFault
 from tuner.search import space
 from tuner.template_checks import checked
 from tuner.workloads import shapes
@@ -113,12 +113,18 @@ class ScreenWorker:
         built: list[tuple[dict[str, Any], Usage]] = []
 
         def build(kernel: Any, kwargs: dict[str, Any], launch: functools.partial[Any]) -> None:
-            built.append((kwargs, self._target.build(kernel, launch)))
+            try:
+                built.append((kwargs, self._target.build(kernel, launch)))
+            except Exception as error:
+                check_toolchain(error, kernel, lambda: self._target.build(kernel, launch))
+                raise
 
         start = time.perf_counter()
         try:
             with intercepted(build):
                 self._template.launch(launch_options.to_triton(dict(config), triton.__version__), *self._inputs)
+        except HostFault:
+            raise
         except Exception as error:
             return Outcome("invalid", "compile", describe_launch_error(error, config))
         if not built:

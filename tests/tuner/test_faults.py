@@ -78,6 +78,25 @@ def test_memory_that_another_process_holds_is_no_configs_fault(device):
         host_faults.check_device_memory("Triton Error [CUDA]: out of memory", total=80, held_by_others=70)
 
 
+@pytest.mark.parametrize(
+    "state",
+    [
+        "10.92 GiB is free.",
+        "1.00 GiB is free. 2.00 GiB allowed;",
+        "1.00 GiB is free. Including non-PyTorch memory, this process has 10.90 GiB memory in use.",
+    ],
+    ids=["limit on one allocation", "memory fraction", "own memory outside torch"],
+)
+def test_memory_that_runs_out_with_no_other_process_is_not_the_hosts_fault(state):
+    message = (
+        "out of memory. Tried to allocate 5.00 GiB. GPU 0 has a total capacity of 11.93 GiB of which {} Of the "
+        "allocated memory 0 bytes is allocated by PyTorch, and 0 bytes is reserved by PyTorch but unallocated."
+    )
+    host_faults.check_device_memory(message.format(state), total=12, held_by_others=0)
+    with pytest.raises(HostFault):
+        host_faults.check_device_memory(message.format("1.00 GiB is free."), total=12, held_by_others=0)
+
+
 COMPILE = """
 import torch, triton
 from triton.backends.compiler import GPUTarget
@@ -108,6 +127,19 @@ def test_a_broken_cache_is_named(tmp_path):
     for file in tmp_path.glob("*/double_kernel.json"):
         file.write_text(file.read_text()[:40])
     assert f"cache in {tmp_path} is broken" in python(COMPILE.format("fresh"), **environment)
+
+
+@pytest.mark.service
+def test_screening_blames_no_config_for_a_broken_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    command = "screen", "--kernel", f"{UNSOUND}:fresh", "--shape", "n=100", "--target", "cuda:90", "--trials", 1
+    assert tuner(*command, "--db", "first.db").exit_code == 0
+    for file in tmp_path.glob("cache/*/double_kernel.json"):
+        file.write_text(file.read_text()[:40])
+    result = tuner(*command)
+    assert result.exit_code == 1 and "is broken" in result.stderr.splitlines()[-1]
+    with Store("tuner.db") as store:
+        assert not store.screenings("fresh", "cuda:90")
 
 
 @pytest.mark.service

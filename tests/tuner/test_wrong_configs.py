@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tests.tuner import unsound
 from tuner import templates
 from tuner.backends.interpreter import Interpreter
 from tuner.backends.nvidia import CudaDevice
-from tuner.benchmark import accuracy, local
+from tuner.benchmark import accuracy, local, stray_writes
 from tuner.benchmark.benchmark_worker import BenchmarkWorker
 from tuner.errors import BadInput
 from tuner_db import Store
@@ -28,7 +29,8 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def worker_for(device):
     def make(template, n=100):
-        worker = BenchmarkWorker(templates.spec_of(template), Interpreter() if device.type == "cpu" else CudaDevice(0))
+        spec = template if isinstance(template, str) else templates.spec_of(template)
+        worker = BenchmarkWorker(spec, Interpreter() if device.type == "cpu" else CudaDevice(0))
         worker.prepare({"n": n}, 0)
         return worker
 
@@ -51,6 +53,7 @@ def statuses():
         (unsound.fresh, "112 bytes past the end of a new float32 tensor of shape [100]", "4 bytes before the start"),
         (unsound.zeroed, "past the end of a new", "before the start of a new"),
         (unsound.workspace, "past the end of a new", "before the start of a new"),
+        (unsound.from_list, "past the end of a new", "before the start of a new"),
         (unsound.in_place, "past the end of input 0", "before the start of input 0"),
         (unsound.larger_input, "28 values of input 1 that the default config leaves alone", "scratch=[1]"),
         (unsound.in_object, "from offset 108 on", "from offset 7 on"),
@@ -80,6 +83,118 @@ def test_rounding_where_the_default_rewrote_the_same_value_is_no_stray_write(wor
     assert trial(worker_for(template), 1).status == "ok"
 
 
+@pytest.mark.parametrize(("dtype", "change"), [(torch.float32, 1.01), (torch.int32, 1.002)])
+def test_a_small_stray_change_is_not_taken_for_rounding(worker_for, dtype, change):
+    def launch(config, x):
+        end = 100 + config["FAULT"]
+        x[:end] = x[:end] * change
+        return x[:100]
+
+    template = dataclasses.replace(
+        unsound.template("scale", launch, [0, 1]),
+        inputs=lambda shape, device: (torch.full((256,), 600, dtype=dtype, device=device),),
+        reference=lambda x: (x[:100] * change).to(x.dtype),
+    )
+    assert "1 values of input 0" in trial(worker_for(template), 1).message
+
+
+def test_an_output_buffer_from_torch_empty_holds_no_earlier_answer(device):
+    template = unsound.template("out", lambda config, x, out: out, [0], lambda at: (torch.empty(100, device=at),))
+    assert accuracy.AccuracyCheck(template, {"n": 100}, device, 0, True).inputs[1].isnan().all()
+
+
+def assert_passes(worker):
+    for outcome in (trial(worker, 0), trial(worker, 1), worker.stress_test({"FAULT": 1}, 3)):
+        assert (outcome.status, outcome.message) == ("ok", "")
+
+
+def through_sparse_values(x):
+    sparse = torch.ones_like(x).to_sparse()
+    sparse.values().copy_(2 * x)
+    return sparse.to_dense()
+
+
+def freeing_a_storage(x):
+    x.clone().untyped_storage().resize_(0)
+    return 2 * x
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "double",
+    [
+        pytest.param(lambda x: x.new_empty(1).resize_(100).copy_(2 * x), id="resize_"),
+        pytest.param(lambda x: torch.mul(x, 2, out=x.new_empty(1)), id="out="),
+        through_sparse_values,
+        freeing_a_storage,
+        pytest.param(
+            lambda x: torch.func.jvp(lambda v: 2 * v + torch.ones_like(v), (x,), (x,))[1],
+            marks=pytest.mark.service,
+            id="jvp",
+        ),
+        pytest.param(
+            lambda x: torch.compile(lambda v: 2 * v, backend="eager", fullgraph=True)(x),
+            marks=pytest.mark.service,
+            id="compile",
+        ),
+        pytest.param(
+            lambda x: torch.cond(x.sum() < 1e9, lambda v: 2 * v, lambda v: 3 * v, (x,)),
+            marks=pytest.mark.service,
+            id="cond",
+        ),
+    ],
+)
+def test_guard_bands_do_not_break_a_correct_launch(worker_for, double):
+    assert_passes(worker_for(unsound.template("correct", lambda config, x: double(x), [0, 1])))
+
+
+@pytest.mark.service
+def test_a_stray_write_inside_a_custom_op_is_wrong(worker_for):
+    worker = worker_for(f"{UNSOUND}:in_custom_op")
+    assert trial(worker, "none").status == "ok"
+    assert "past the end" in trial(worker, "unmasked").message
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_input_object_may_hold_anything_and_fill_a_tensor_on_first_use(worker_for):
+    def make(device):
+        layer = SimpleNamespace(ready=False, weight=torch.zeros(100, device=device), cycle={})
+        layer.cycle["cycle"] = layer.cycle
+        layer.others = [
+            torch.nn.LazyLinear(4),
+            torch.empty(4, device="meta"),
+            torch.nested.nested_tensor([torch.ones(2, device=device), torch.ones(3, device=device)]),
+            torch.zeros(4, dtype=torch.uint8, device=device).view(torch.float4_e2m1fn_x2),
+        ]
+        return (layer,)
+
+    def launch(config, x, layer):
+        if not layer.ready:
+            layer.weight.fill_(2)
+            layer.ready = True
+        return x * layer.weight
+
+    assert_passes(worker_for(unsound.template("lazy", launch, [0, 1], make)))
+
+
+def test_bits_are_compared_at_any_strides():
+    column = torch.tensor([[float("nan"), 1.0]])[:, 0]
+    assert stray_writes.same_bits(column, column.clone()) and not stray_writes.same_bits(column, column.nan_to_num())
+
+
+def test_temporaries_are_freed_unless_their_guard_bands_were_written(device, monkeypatch):
+    monkeypatch.setattr(stray_writes, "_RELEASE_COUNT", 4)
+    with stray_writes.GuardedAllocations(device) as allocations:
+        x = torch.ones(100, device=device)
+        unsound.fresh.launch({"FAULT": "unmasked"}, x)
+        for _ in range(40):
+            x + 1
+        unsound.double({"FAULT": "before"}, x, x)
+    assert len(allocations.guards) < 10
+    found = [message for guard in allocations.guards if (message := guard.overrun())]
+    assert len(found) == 2 and "before the start" in found[0] and "past the end" in found[1]
+
+
 @pytest.mark.service
 def test_a_default_that_crashes_is_not_blamed_on_the_config_being_checked():
     search_on(Interpreter(), f"{UNSOUND}:aborting_default", ["n=100"])
@@ -91,6 +206,8 @@ def test_a_default_that_crashes_is_not_blamed_on_the_config_being_checked():
     [
         ({"reference": lambda x: x[:0]}, "checks nothing"),
         ({"reference": lambda x: (x.abs() + 1e4).exp()}, "checks nothing"),
+        ({"inputs": lambda shape, device: (torch.zeros(100, device=device),)}, "all zero"),
+        ({"inputs": lambda shape, device: (torch.empty(100, device=device),)}, "all NaN"),
         ({"tolerance": 1.0}, "zeros would meet"),
         ({"tolerance": float("nan")}, "zeros would meet"),
     ],
@@ -121,6 +238,7 @@ def test_the_stress_test_finds_a_fault_in_any_one_launch(worker_for, monkeypatch
         return out
 
     monkeypatch.setattr(accuracy, "_HUGE_ELEMENTS", 1 if "sample" in spoil else 2**28)
+    monkeypatch.setattr(accuracy, "_PART_ELEMENTS", 32)
     sample = {"sample": lambda x, other: ((x[:20], other), lambda out: out[:20])}
     template = unsound.template("once", launch, [0], lambda device: (torch.randn(100, device=device),), **sample)
     worker = worker_for(template)

@@ -43,6 +43,7 @@ def template(name, launch, faults, more_inputs=lambda device: (), **fields):
 STORES = ["none", "unmasked", "before"]
 fresh = template("fresh", lambda config, x: double(config, x, torch.empty_like(x)), STORES)
 zeroed = template("zeroed", lambda config, x: double(config, x, x.new_zeros(len(x))), STORES)
+from_list = template("from_list", lambda config, x: double(config, x, x.new_tensor([0.0] * len(x))), STORES)
 in_place = template("in_place", lambda config, x: double(config, x, x), STORES)
 workspace = template("workspace", lambda config, x: double(config, x, x.clone()) + 0, STORES)
 larger_input = template(
@@ -54,7 +55,15 @@ larger_input = template(
 scratch_input = dataclasses.replace(larger_input, name="scratch_input", scratch=[1])
 
 
-@dataclasses.dataclass
+@torch.library.custom_op("unsound::double", mutates_args=())
+def double_op(x: torch.Tensor, fault: str) -> torch.Tensor:
+    return fresh.launch({"FAULT": fault}, x)
+
+
+in_custom_op = template("in_custom_op", lambda config, x: double_op(x, config["FAULT"]), STORES)
+
+
+@dataclasses.dataclass(slots=True)
 class Holder:
     buffer: torch.Tensor
 

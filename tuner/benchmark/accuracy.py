@@ -26,6 +26,7 @@ _OUTLIER_RATIO = 50
 # Past either, only a sample of the rows is checked.
 _HUGE_FLOPS = 2e12
 _HUGE_ELEMENTS = 2**28
+_PART_ELEMENTS = 2**25
 
 
 class AccuracyCheck:
@@ -34,7 +35,8 @@ class AccuracyCheck:
     def __init__(self, template: Template, shape: Shape, device: torch.device, seed: int, float64: bool) -> None:
         torch.manual_seed(seed)
         make = checked(template, "inputs")
-        with template_errors(template, "inputs"):
+        # An output buffer from `torch.empty` could otherwise still hold an earlier launch's answer.
+        with template_errors(template, "inputs"), nan_filled_allocations():
             self.guarded_inputs = GuardedInputs(template, lambda: as_tuple(make(dict(shape), device)), device)
         self.inputs = self.guarded_inputs.values
 
@@ -47,7 +49,7 @@ class AccuracyCheck:
             exact = as_tuple(template.reference(*_copies(inputs, precise)))
             if not exact or not all(isinstance(x, Tensor) for x in exact):
                 raise TypeError("it must return a tensor or a tuple of tensors")
-            _refuse_empty_check(template, exact)
+            _refuse_empty_check(template, inputs, exact)
             native = _reference_in_own_dtype(template.reference, inputs) or [None] * len(exact)
             # An output narrower than every input and the reference would be faster, and get a looser limit.
             floats = [x for x in tensors_in((inputs, native)) if x.is_floating_point()]
@@ -77,7 +79,7 @@ class AccuracyCheck:
         return None
 
     def mismatch_of_repeat(self, result: Any, passed: Any) -> str | None:
-        """Like `mismatch`, but first compare with a result that has passed, which is far cheaper if they are equal."""
+        """Like `mismatch`, but accept a result at once if it has the same bits as `passed`, a correct result."""
         now, before = tensors_in(result), tensors_in(passed)
         if len(now) == len(before) and all(map(same_bits, now, before)):
             return None
@@ -86,8 +88,9 @@ class AccuracyCheck:
         # The reference covers only some rows. In the others, two correct results differ by at most both their errors.
         for x, earlier in zip(now, before, strict=True):
             limit = 2 * max(each.worst_allowed(x.dtype) for each in self._expected) if x.is_floating_point() else None
-            if mismatch := ExpectedOutput(earlier if limit is None else earlier.float(), None, limit).mismatch(x):
-                return f"against an earlier launch, {mismatch}"
+            for index, (part, wanted) in enumerate(zip(_parts(x), _parts(earlier), strict=True)):
+                if mismatch := ExpectedOutput(wanted if limit is None else wanted.float(), None, limit).mismatch(part):
+                    return f"against an earlier launch, from row {index * _rows_per_part(x)} on, {mismatch}"
         return None
 
 
@@ -203,17 +206,34 @@ def is_huge(template: Template, shape: Shape, inputs: Any) -> bool:
     return flops > _HUGE_FLOPS or max(moved, sum(x.numel() for x in tensors_in(inputs))) > _HUGE_ELEMENTS
 
 
-def _refuse_empty_check(template: Template, exact: tuple[Tensor, ...]) -> None:
+def _refuse_empty_check(template: Template, inputs: tuple[Any, ...], exact: tuple[Tensor, ...]) -> None:
     """Raise if a kernel that computes nothing could match this reference."""
     if any(x.numel() and x.isnan().all() for x in exact):
-        raise ValueError("an output is all NaN on these inputs, so an unwritten output would match it")
+        raise ValueError(
+            "an output is all NaN on these inputs, so an unwritten output would match it; `torch.empty` gives NaN here"
+        )
     if not any(x.float().isfinite().any() if x.itemsize == 1 else x.isfinite().any() for x in exact):
         raise ValueError("it returns no finite value on these inputs, so it checks nothing")
+    if (given := tensors_in(inputs)) and all(map(_is_zero, (*exact, *given))):
+        raise ValueError("its inputs and outputs are all zero, so it checks nothing; make the inputs random")
     if template.tolerance is not None and not template.tolerance < 1:
         raise BadInput(
             f"template {template.name} has a tolerance of {template.tolerance}, which an output of zeros would meet: "
             "make it less than 1"
         )
+
+
+def _is_zero(x: Tensor) -> bool:
+    return x.layout == torch.strided and same_bits(x, torch.zeros_like(x))
+
+
+def _parts(x: Tensor) -> tuple[Tensor, ...]:
+    """Split a tensor into groups of rows, so that comparing it takes little memory."""
+    return (x.flatten(0, -2) if x.dim() > 1 else x.reshape(-1)).split(_rows_per_part(x))
+
+
+def _rows_per_part(x: Tensor) -> int:
+    return max(_PART_ELEMENTS // max(x.shape[-1] if x.dim() > 1 else 1, 1), 1)
 
 
 def _copies(inputs: tuple[Any, ...], precise: torch.dtype | None) -> tuple[Any, ...]:

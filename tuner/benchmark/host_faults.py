@@ -16,16 +16,21 @@ OUT_OF_MEMORY = re.compile(
 # Python, ptxas, ocloc and LLVM all quote these in the C library's words.
 _ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO, errno.EMFILE, errno.ENFILE)
 _SYSTEM_ERROR = re.compile(rf"^.*({'|'.join(map(os.strerror, _ERRNOS))}).*$", re.MULTILINE)
-# More than one compile writes.
+# No compile writes this much.
 _PROBE_BYTES = 4 * 2**20
 
 # The figures in the message of torch's CUDA and XPU allocators.
 _SIZE = r"([\d.]+) (bytes|KiB|MiB|GiB)"
 _CAPACITY = re.compile(rf"Tried to allocate {_SIZE}.*total capacity of {_SIZE}", re.DOTALL)
 _OWN_USE = re.compile(rf"{_SIZE} is (?:allocated|reserved) by PyTorch")
+_WHOLE_PROCESS = re.compile(rf"this process has {_SIZE}")
+_FREE = re.compile(rf"of which {_SIZE} is free")
+_ALLOWED = re.compile(rf"{_SIZE} allowed")
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
-# The driver's context and fragmentation take the rest.
+# The share of memory that one process can use. The driver's context and fragmentation take the rest.
 _USABLE_SHARE = 0.9
+# An allocation can fail with a little more than its size free, since the allocator and the driver round it up.
+_ALLOCATOR_SLACK = 256 * 2**20
 
 
 def is_system_error(message: str) -> bool:
@@ -62,11 +67,14 @@ def check_host_memory() -> None:
 def check_device_memory(message: str, total: int, held_by_others: int) -> None:
     """Raise HostFault if an out-of-memory error would not have happened on a device that no other process used.
 
-    torch's own message says how much this process needed. For other messages, the two figures decide.
+    torch's message says how much this process needed. For any other, the fault is the host's if others hold over half.
     """
     if found := _CAPACITY.search(message):
-        needed = _bytes(*found.group(1, 2)) + sum(_bytes(*size) for size in _OWN_USE.findall(message))
-        others_at_fault = needed < _USABLE_SHARE * _bytes(*found.group(3, 4))
+        wanted, usable = _bytes(*found.group(1, 2)), _USABLE_SHARE * _bytes(*found.group(3, 4))
+        needed = wanted + max(_total(_OWN_USE, message), _total(_WHOLE_PROCESS, message))
+        # An allocation that fits the free memory has met another limit, such as an Intel card's on one allocation.
+        lacks_room = _total(_FREE, message) < wanted + _ALLOCATOR_SLACK
+        others_at_fault = lacks_room and needed < min(usable, _total(_ALLOWED, message) or usable)
     else:
         others_at_fault = held_by_others > total / 2
     if others_at_fault:
@@ -78,6 +86,11 @@ def triton_cache_folder() -> Path:
     return Path(
         os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton/cache")
     )
+
+
+def _total(pattern: re.Pattern[str], message: str) -> float:
+    # A message with its causes may quote the same figure twice.
+    return sum(_bytes(*match.groups()) for match in {match[0]: match for match in pattern.finditer(message)}.values())
 
 
 def _bytes(number: str, unit: str) -> float:

@@ -30,7 +30,7 @@ _HOST_MODULES = ("triton.knobs", "triton.runtime.build", "triton.runtime.cache")
 
 
 def describe_launch_error(error: BaseException, config: Config) -> str:
-    """Return a message whose first line is the cause, and whose last says where. Between them is the whole error."""
+    """Return a message in three parts: a line with the cause, the whole error, and a line with its location."""
     details, chain = describe_with_causes(error), list(_chain(error))
     innermost = next((each for each in chain if not _only_wraps(each)), chain[-1])
     if _has_autotuner(error, config):

@@ -1,5 +1,6 @@
 """Checks launches of a config: its result against the reference, and the memory around it for stray writes."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -21,7 +22,7 @@ _MAX_BURST_LAUNCHES, _MAX_BURST_S = 11, 1.0
 
 @dataclass(frozen=True)
 class Launch:
-    """What one launch left behind."""
+    """One launch's result, and the memory that must be checked for its stray writes."""
 
     result: Any
     guards: list[GuardBands]  # around the tensors that it allocated
@@ -38,6 +39,7 @@ class LaunchChecker:
     def __init__(self, accuracy: AccuracyCheck, device: Device, run_default: Callable[[], bool]) -> None:
         self._accuracy, self._device, self._run_default = accuracy, device, run_default
         self._inputs = accuracy.guarded_inputs
+        self._guards_allocations = True
         self._changed: set[InputBuffer] = set()  # by any config so far
         # For each config that `checking` has wrapped, the launches that passed, and the first fault.
         self.passed: Counter[str] = Counter()
@@ -46,9 +48,17 @@ class LaunchChecker:
 
     def launch(self, call: Call) -> Launch:
         """Launch once, with new tensors filled with NaN and placed between guard bands. It does not wait."""
-        with nan_filled_allocations(), GuardedAllocations(torch.device(self._device.torch_device)) as allocations:
-            result = call()
-        return Launch(result, allocations.guards, {})
+        allocations = GuardedAllocations(torch.device(self._device.torch_device))
+        try:
+            with nan_filled_allocations(), allocations if self._guards_allocations else contextlib.nullcontext():
+                return Launch(call(), allocations.guards, {})
+        except RuntimeError as error:
+            # Guarded memory cannot be resized, and `storage.resize_` is no torch op that could be intercepted.
+            if not (self._guards_allocations and "not resizable" in str(error)):
+                raise
+        self._guards_allocations = False
+        self._inputs.restore()
+        return self.launch(call)
 
     def fault(self, launch: Launch, is_default: bool = False) -> str | None:
         """Describe what is wrong with the latest launch, or return None if it is correct."""
@@ -60,11 +70,11 @@ class LaunchChecker:
         return first_overrun(launch.guards) or self._inputs.overrun() or self._accuracy.mismatch(launch.result)
 
     def note_changed_inputs(self) -> None:
-        """Make `reset` restore the inputs that have been changed by now, too."""
+        """Note which inputs have changed, so that `reset` restores them from now on."""
         self._changed.update(self._inputs.changed())
 
     def reset(self) -> None:
-        """Get ready for another launch: check the last one from `checking`, and restore the inputs that it changed."""
+        """Restore the inputs that launches change. If `checking` made the last launch, check that first."""
         if self._unchecked:
             (name, launch), self._unchecked = self._unchecked, None
             if fault := self.fault(launch):
@@ -75,7 +85,7 @@ class LaunchChecker:
             buffer.restore()
 
     def checking(self, name: str, call: Call) -> Call:
-        """Wrap a call for a timer, so that `reset` checks its first launches outside the timed part."""
+        """Wrap a call so that its launches are checked while it is timed. The check runs in `reset`, untimed."""
 
         def launch_and_keep() -> object:
             if self.passed[name] >= ENOUGH_LAUNCHES or name in self.faults:
@@ -92,43 +102,50 @@ class LaunchChecker:
         """
         self._inputs.restore()
         start, first = time.perf_counter(), self.launch(call)
+        queued = time.perf_counter()
+        self._device.synchronize()
+        # A kernel that takes longer to run than to launch keeps the queue full by itself.
+        needs_delay, launch_s = time.perf_counter() - queued < queued - start, time.perf_counter() - start
         passed = _copy(first.result)
         if fault := self.fault(first):
             return fault
         kept = [*tensors_in(passed), *(buffer.live for buffer in self._changed)]
         size = sum(guard.nbytes for guard in first.guards) + sum(x.nbytes for x in kept)
-        limits = _MAX_BURST_LAUNCHES, memory_bytes / (size + 1), _MAX_BURST_S / (time.perf_counter() - start)
-        burst = max(int(min(limits)), 1)
+        burst = max(int(min(_MAX_BURST_LAUNCHES, memory_bytes / (size + 1), _MAX_BURST_S / launch_s)), 1)
         del first
         for done in range(1, launches, burst):
             heartbeat()
+            if needs_delay and burst > 1:
+                self._device.delay_queue()
             if fault := self._burst_fault(call, min(burst, launches - done), passed):
                 return fault
         return None
 
     def _burst_fault(self, call: Call, count: int, passed: Any) -> str | None:
-        self._device.delay_queue()
         launches = []
-        for _ in range(count):
+        for _ in range(count - 1):
             self.reset()
             launch = self.launch(call)
-            # The next launch may reuse the memory of both.
-            written = {buffer: buffer.live.clone() for buffer in self._changed}
+            # The next launch may overwrite both the result and the inputs, so they are copied.
+            written = {buffer: buffer.live.clone() for buffer in self._inputs.judged(self._changed)}
             launches.append(Launch(_copy(launch.result), launch.guards, written))
+        self.reset()
+        launches.append(self.launch(call))
+        self._device.synchronize()
+        if fault := first_overrun(guard for launch in launches for guard in launch.guards) or self._inputs.overrun():
+            return fault
         for launch in launches:
-            if fault := (
-                first_overrun(launch.guards)
-                or self._accuracy.mismatch_of_repeat(launch.result, passed)
-                or self._inputs.stray_write(launch.written)
-            ):
+            mismatch = self._accuracy.mismatch_of_repeat(launch.result, passed)
+            if fault := mismatch or self._inputs.stray_write(launch.written):
                 return fault
-        return self._inputs.overrun() or self._input_fault(launches[-1].result)
+        return self._input_fault(launches[-1].result)
 
     def _input_fault(self, result: Any, is_default: bool = False) -> str | None:
         inputs, changed = self._inputs, self._inputs.changed()
         self._changed.update(changed)
-        written = {buffer: buffer.live.clone() for buffer in inputs.judged(changed)}
+        written = {buffer: buffer.live for buffer in inputs.judged(changed)}
         if written and not inputs.knows_writable:
+            written = {buffer: live.clone() for buffer, live in written.items()}
             if is_default or self._run_default():
                 inputs.allow_default_writes()
             else:

@@ -88,7 +88,7 @@ def screen_configs(as_json: bool, **given: Any) -> None:
     else:
         display.print_screened(rows)
     if not any(each.kernel_metadata for each in screened):
-        raise TunerError(f"no config compiled: {screened[0].error}")
+        raise TunerError(f"no config compiled: {summarize_error(screened[0].error)}")
 
 
 @click.command("replay")

@@ -34,9 +34,12 @@ _MIN_GAIN = 0.01
 _STANDARD_ERRORS = 6
 # The share of a config's rounds, from the fastest, that count as free of power throttling.
 _UNTHROTTLED_SHARE = 0.7
-# A card may run slowly when it starts, and again after a pause this long. A trial that is now faster by the first
-# factor was timed then. One that is slower than the best by the second cannot have lost by that alone.
-_IDLE_S, _SLOW_START, _MAX_SLOW_START = 2.0, 1.05, 2.0
+# A card may run slowly when it starts, and again after a pause this long.
+_IDLE_S = 2.0
+# A trial that runs this much faster the second time was first timed on a slow card.
+_SLOW_START = 1.05
+# A slow card cannot explain a trial that is this much slower than the best.
+_MAX_SLOW_START = 2.0
 
 
 def choose_winner(
@@ -138,10 +141,10 @@ def summarize(config: Config, times: Sequence[float]) -> Finalist:
 def _retime_slow_starts(
     store: Store, study_id: int, benchmarker: Benchmarker, trials: Sequence[Trial]
 ) -> tuple[list[Trial], list[Config]]:
-    """Run trials again that may have been timed on a card which had not reached its speed, and store any change.
+    """Time again the trials that may have run before the card reached its speed, and store the corrected times.
 
-    From the first trial, and from each one after a pause, that goes on until a trial is no faster than it was.
-    Returns all the trials as they now stand, and the configs that passed again.
+    It starts at the first trial, and again after each pause, and goes on until a trial is no faster than before.
+    Returns the trials with their corrected times, and the configs that were checked again.
     """
     best_us = min((trial.outcome.us or math.inf for trial in trials), default=math.inf)
     updated, rechecked, suspect = [], [], True

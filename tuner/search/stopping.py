@@ -19,7 +19,7 @@ _LONE_COMPILE_COST = 2
 _MISTAKE = re.compile(
     r"\b(Attribute|Import|Key|ModuleNotFound|Name|Syntax|Type|UnboundLocal)Error|UnsupportedLanguage|@triton\.autotune"
 )
-# How many configs must fail alike to end a search, for such an error and for any other.
+# How many configs must fail with the same error to end a search: with a mistake, and with any other error.
 _MIN_MISTAKES, _MIN_FAILURES = 3, 16
 
 
@@ -93,7 +93,7 @@ class RepeatedFailure:
 
     @property
     def conclusive(self) -> bool:
-        """Whether enough configs have failed alike. Until a knob has had two values, its value may be the cause."""
+        """Whether to stop. A mistake in the code needs fewer failures, once every knob has been tried at two values."""
         error, *others = self._errors
         if others or not error:
             return False
