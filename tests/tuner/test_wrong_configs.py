@@ -12,7 +12,7 @@ from tests.tuner import unsound
 from tuner import templates
 from tuner.backends.interpreter import Interpreter
 from tuner.backends.nvidia import CudaDevice
-from tuner.benchmark import accuracy, local, stray_writes
+from tuner.benchmark import accuracy, launch_check, local, stray_writes
 from tuner.benchmark.benchmark_worker import BenchmarkWorker
 from tuner.errors import BadInput
 from tuner_db import Store
@@ -175,6 +175,31 @@ def test_an_input_object_may_hold_anything_and_fill_a_tensor_on_first_use(worker
         return x * layer.weight
 
     assert_passes(worker_for(unsound.template("lazy", launch, [0, 1], make)))
+
+
+def test_a_tensor_too_large_to_copy_goes_without_guard_bands(worker_for, monkeypatch):
+    def no_room(like):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(stray_writes, "GuardBands", no_room)
+    assert_passes(worker_for(unsound.template("huge", lambda config, x: 2 * x, [0, 1])))
+
+
+@pytest.mark.parametrize(("kernel_s", "delays"), [(1e-5, 3), (1e-2, 0)])
+def test_a_burst_is_delayed_only_if_the_kernel_is_faster_than_its_launch(monkeypatch, kernel_s, delays):
+    state = SimpleNamespace(now=0.0, delays=0)
+
+    def launch():
+        state.now += 1e-3
+        return 2 * check.inputs[0]
+
+    card = Interpreter()
+    card.synchronize = lambda: setattr(state, "now", state.now + kernel_s)
+    card.delay_queue = lambda: setattr(state, "delays", state.delays + 1)
+    monkeypatch.setattr(launch_check, "time", SimpleNamespace(perf_counter=lambda: state.now))
+    check = accuracy.AccuracyCheck(unsound.fresh, {"n": 100}, torch.device("cpu"), 0, True)
+    assert launch_check.LaunchChecker(check, card, bool).stress_test(launch, 33, 2**30, bool) is None
+    assert state.delays == delays
 
 
 def test_bits_are_compared_at_any_strides():
