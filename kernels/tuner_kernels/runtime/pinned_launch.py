@@ -127,8 +127,8 @@ class Launcher:
         kernel, key = self.kernel, self._autotuners_key(args, kwargs)
         # A graph would repeat the reset at each replay.
         if key not in kernel.cache and not kwargs.get("warmup") and not _is_capturing(device):
-            # Later versions do not benchmark the only config that pruning leaves.
-            always = launch_options.version_of(triton.__version__) < (3, 7)
+            # Since 3.8, Triton does not benchmark the only config that pruning leaves.
+            always = launch_options.version_of(triton.__version__) < (3, 8)
             if always or len(self.rows.pruned(kernel.configs, args, kwargs)) > 1:
                 kernel.pre_hook(self._named(args, kwargs) | choice.config, reset_only=True)
         kernel.cache[key] = self._cached[key] = choice.chosen
