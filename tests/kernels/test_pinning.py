@@ -1,4 +1,6 @@
+import copy
 import threading
+import types
 
 import pytest
 import torch
@@ -191,6 +193,24 @@ def test_subclasses_beneath_heuristics(pin, calls_base):
     out = torch.zeros(40)
     triton.heuristics({"n": lambda args: len(args["x"])})(kernel)[(2,)](torch.zeros(40), out)
     assert (out[-1], stats()["exact"]) == (32, 1)
+
+
+def test_a_librarys_own_wrapper_may_sit_beneath_the_autotuner(pin):
+    def jit(function):
+        kernel = triton.jit(function)
+        return types.SimpleNamespace(fn=kernel, run=kernel.run, arg_names=kernel.arg_names)
+
+    pin_all()
+    pin(kernel := autotuned(jit=jit), (40, 32))
+    assert block_of(kernel, 40) == 32
+
+
+def test_a_library_may_replace_the_autotuners_run_and_copy_kernels(pin, monkeypatch):
+    pin_all()
+    monkeypatch.setattr(Autotuner, "run", lambda self, *args, **kwargs: self.fn.run(*args, **kwargs, BLOCK=8))
+    pin(kernel := autotuned(), (40, 32))
+    assert [block_of(kernel, 40), block_of(kernel, 41), block_of(copy.copy(kernel), 40)] == [32, 8, 32]
+    assert copy.deepcopy(vars(kernel)["_tuner_launcher"]) is None
 
 
 def test_a_plain_kernels_row_overrides_its_arguments(pin):

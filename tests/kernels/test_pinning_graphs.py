@@ -17,9 +17,11 @@ EVERY_CONFIG = [(16, 4), (32, 4), (64, 4)]
 
 
 def calling(kernel, wrap=lambda kernel: kernel, **kwargs):
+    computes_n = isinstance(kernel, triton.runtime.Heuristics)
+
     def call(x: torch.Tensor) -> torch.Tensor:
         out, n = torch.zeros_like(x), x.shape[0]
-        sizes = () if isinstance(kernel, triton.runtime.Heuristics) else (n,)
+        sizes = () if computes_n else (n,)
         wrap(kernel)[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, out, *sizes, **kwargs)
         return out
 
@@ -123,6 +125,17 @@ def test_wrap_triton_gets_the_config_without_a_grf_mode(tmp_path, mode):
     graph = make_fx(calling(kernel, torch.library.wrap_triton), tracing_mode=mode)(torch.zeros(40))
     assert configs_in(graph) == [(32, 4)]
     assert kernel.best_config is configs[1]
+
+
+@pytest.mark.service
+@pytest.mark.skipif(not INTERPRETED, reason="uses CPU tensors")
+def test_a_triton_op_runs_the_row_eagerly_and_from_its_graph(tmp_path):
+    kernel = autotuned(jit=triton.JITFunction)
+    kernel.fn.run = lambda x, out, n, BLOCK, **_: out.fill_(BLOCK)
+    pin_all(write_table(tmp_path / "t.json", kernel, [(40, 32), (50, 64)]), on_miss="error")
+    op = torch.library.triton_op("pinning::fill", calling(kernel, torch.library.wrap_triton), mutates_args=())
+    for call in (op, torch.compile(lambda x: op(x), backend="aot_eager", fullgraph=True, dynamic=True)):
+        assert [call(torch.zeros(n))[0] for n in (40, 50)] == [32, 64]
 
 
 @pytest.mark.service

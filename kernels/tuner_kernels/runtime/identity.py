@@ -4,6 +4,7 @@ A "kernel" here is a `@triton.autotune` object, or a jit function that has none.
 """
 
 import copy
+import inspect
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,8 +28,8 @@ _CONFIG_ATTRIBUTES = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
 def jit_function(kernel: Any) -> Any:
-    """Return the jit function beneath any autotuner and heuristics."""
-    while isinstance(kernel.fn, KernelInterface):
+    """Return the jit function beneath any autotuner, heuristics and other wrappers."""
+    while hasattr(kernel.fn, "fn") and not inspect.isfunction(kernel.fn):
         kernel = kernel.fn
     return kernel
 

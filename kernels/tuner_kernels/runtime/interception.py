@@ -60,7 +60,7 @@ def leave_alone(kernel: Any) -> None:
 
 def is_left_alone(kernel: Any) -> bool:
     """Return whether the handlers never see this kernel. Those of `tuner_kernels` look up their own configs."""
-    return hasattr(kernel, _LEFT_ALONE) or jit_function(kernel).fn.__module__.startswith("tuner_kernels.")
+    return hasattr(kernel, _LEFT_ALONE) or str(jit_function(kernel).fn.__module__).startswith("tuner_kernels.")
 
 
 @functools.cache
@@ -86,7 +86,7 @@ def _hook_autotuners() -> None:
 
 def _hook_autotuner(autotuner: Any) -> None:
     """Hook its class. That is checked for each new autotuner, since a library may have replaced `Autotuner.run`."""
-    if hasattr(autotuner.fn, "fn"):
+    if jit_function(autotuner) is not autotuner:
         mark_configured(autotuner)
     for kind in type(autotuner).__mro__:
         if "run" not in vars(kind) or not issubclass(kind, Autotuner):
@@ -120,7 +120,7 @@ def _hook_jit_functions() -> None:
     def hooked(original: Callable[..., Any]) -> Callable[..., Any]:
         def run(self: Any, *args: Any, **kwargs: Any) -> Any:
             handler = _handlers.plain
-            if not handler or hasattr(self, _LEFT_ALONE) or self.fn.__module__.startswith("tuner_kernels."):
+            if not handler or hasattr(self, _LEFT_ALONE) or str(self.fn.__module__).startswith("tuner_kernels."):
                 return original(self, *args, **kwargs)
             return handler(self, original, args, kwargs)
 

@@ -47,6 +47,10 @@ class Launcher:
         # Triton's autotuner keeps a launch's arguments in an attribute, so two threads must not be in it at once.
         self._autotuning = threading.RLock()
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Become None in a pickle or a deep copy of the kernel, which a lock would make impossible."""
+        return type(None), ()
+
     def run_autotuned(self, run: Callable[..., Any], args: Any, kwargs: dict[str, Any], on_miss: str) -> Any:
         """Launch an autotuner's kernel with its row's Config. A miss goes to `run`, the autotuner's own method."""
         kernel, key = self.kernel, self.key(args, kwargs)
@@ -57,7 +61,7 @@ class Launcher:
                 config.pre_hook(self._named(args, kwargs) | choice.config)
             launch = kernel.fn.run
             if unhooked := unhooked_jit_runs.get(getattr(launch, "__func__", None)):
-                launch = MethodType(unhooked, kernel.fn)
+                launch = MethodType(unhooked, launch.__self__)
             try:
                 result = launch(*args, **kwargs, **choice.config)
             except _DOES_NOT_FIT as error:
