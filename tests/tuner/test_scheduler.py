@@ -39,7 +39,7 @@ def test_devices_of_one_model_share_the_shapes_and_each_shape_stays_on_one(tmp_p
     assert {label for label, _ in timed} == {"card:0", "card:1"}
 
 
-def test_a_search_reads_the_trials_of_only_the_most_similar_shapes(monkeypatch):
+def test_a_search_reads_the_trials_of_only_the_closest_config_shapes(monkeypatch):
     read, study = set(), Store.study
     (first,) = search([Card(0, 1)], sizes=[1])
     for size in range(2, 12):

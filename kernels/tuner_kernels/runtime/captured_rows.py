@@ -63,10 +63,10 @@ class CapturedRows:
         listed = self.kernel.configs
         if not (kept := self.pruned(listed, args, kwargs)):
             return None
-        if not identity.differing_knobs(knobs, similar := identity.most_similar(knobs, kept)):
+        if not identity.differing_knobs(knobs, similar := identity.closest_config(knobs, kept)):
             return similar
         # A config from outside the list is judged in the place of the listed one that it is most like.
-        replaced, config = identity.most_similar(knobs, listed), identity.config_with(knobs, [*kept, *listed])
+        replaced, config = identity.closest_config(knobs, listed), identity.config_with(knobs, [*kept, *listed])
         try:
             judged = self.pruned([config if each is replaced else each for each in listed], args, kwargs)
         except AutotunerError:

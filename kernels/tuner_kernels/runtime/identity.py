@@ -88,7 +88,7 @@ def config_with(knobs: Config, configs: Sequence[triton.Config]) -> triton.Confi
 
     A copy keeps that Config's `pre_hook`. A knob that is None counts as absent.
     """
-    nearest = most_similar(knobs, configs)
+    nearest = closest_config(knobs, configs)
     if not (names := differing_knobs(knobs, nearest)):
         return nearest
     changed = copy.copy(nearest)
@@ -106,7 +106,7 @@ def config_with(knobs: Config, configs: Sequence[triton.Config]) -> triton.Confi
     return changed
 
 
-def most_similar(knobs: Config, configs: Sequence[triton.Config]) -> triton.Config:
+def closest_config(knobs: Config, configs: Sequence[triton.Config]) -> triton.Config:
     """Return the Config that differs from these knobs in the fewest kernel arguments, and then launch options."""
 
     def distance(config: triton.Config) -> tuple[int, int]:
