@@ -30,6 +30,7 @@ lint: $(VENV)/.service
 
 $(VENV)/.service: $(VENV)/.test
 	$(VENV)/bin/pip install -q -e '.[postgres,ray,serve]'
+	$(VENV)/bin/pip install -q --no-deps einops fla-core==0.6.0 liger-kernel==0.8.5
 	touch $@
 
 # Intel's OpenCL CPU runtime, which exists only for x86-64.

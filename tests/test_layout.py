@@ -39,7 +39,7 @@ def test_only_the_commands_import_the_server():
     assert {name for name in found if name.startswith("tuner.server")} == set()
 
 
-LAYERS = ("cli", "server", "doctor", "api.py", "tables", "search", "benchmark", "backends", "workloads")
+LAYERS = ("cli", "server", "doctor", "api.py", "capture", "tables", "search", "benchmark", "backends", "workloads")
 
 
 @pytest.mark.parametrize("layer", LAYERS[1:])

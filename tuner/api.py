@@ -12,7 +12,8 @@ $TUNER_DB, and then to tuner.db. Only the functions that use a device import tor
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -45,6 +46,7 @@ __all__ = [
     "export",
     "report",
     "search",
+    "tune",
     "verify",
 ]
 
@@ -65,6 +67,8 @@ def search(
     tp: int | None = None,
     tokens: Sequence[int] | None = None,
     context: int | None = None,
+    capture: PathLike | None = None,
+    widen: bool | None = None,
     device: str = "auto",
     ray: str | None = None,
     timer: str | None = None,
@@ -86,6 +90,8 @@ def search(
     Args:
         kernel: A built-in's name, "FILE.py:NAME", a `Template`, or several. By default, those of the model or files.
         shapes: Each is a text such as "64x64x64,bias=1", a dict of keys, or the path of a file of shapes.
+        capture: A folder from `tuner capture`, in place of shapes. `kernel` then holds patterns of kernels' names.
+        widen: For a capture, also search warps, stages and the GRF mode. By default, only on XPU.
         time: Seconds, or a text such as "5m", for all shapes together. `timeout` limits one compile and one run.
         set: Values that replace a knob's own, as in {"BLOCK_M": [64, 128]}.
         sampler: "guided" (our Gaussian process), "tpe", "random", or an instance of any Optuna sampler.
@@ -94,15 +100,13 @@ def search(
     Returns:
         One result for each shape and model of device. Its `best` is None if no config was correct.
     """
-    if not isinstance(set, Mapping | None):
-        raise BadInput(f'set is {set!r}: give a dict, such as {{"BLOCK_M": [64, 128]}}')
     _check_progress(progress)
     options = SearchOptions(
         trials=trials,
         time_s=None if time is None else parse_duration(time),
         timeout_s=parse_duration(timeout),
         exhaustive=exhaustive,
-        settings={knob: [str(value) for value in _as_list(values)] for knob, values in (set or {}).items()},
+        settings=_settings(set),
         retry=retry,
         seed=seed,
         effort=effort,
@@ -116,9 +120,62 @@ def search(
     from tuner.workloads import sources
 
     executor = scheduler.choose_executor(str(device), ray, timer)
+    if capture is not None:
+        from tuner.capture import tuning
+
+        if _as_list(shapes) or model or tp or tokens or context:
+            raise BadInput("a capture has its own shapes: drop --shape, --shapes and --model")
+        widen = executor.backend == "xpu" if widen is None else widen
+        with _database(db) as location:
+            patterns = list(map(str, _kernel_list(kernel)))
+            return tuning.search(Path(capture), patterns, widen, options, executor, location, progress)
+    if widen:
+        raise BadInput("--widen is for a capture: add --capture, or widen a template's space with --set")
     entries = sources.gather(sources.Sources.of(_kernel_list(kernel), _as_list(shapes), model, tp, counts, context))
     with _database(db) as location:
         return scheduler.run_search(entries, options, executor, location, progress)
+
+
+def tune(
+    call: Callable[[], Any],
+    space: Mapping[str, Any] | None = None,
+    reference: Any = None,
+    *,
+    out: PathLike | None = None,
+    **options: Any,
+) -> list[SearchResult]:
+    """Tune the Triton kernels that a function launches, and pin the winners in this process.
+
+    Args:
+        call: A function of no arguments. It is run once to capture its launches, and again if there is a reference.
+        space: Values that replace a knob's own, as `set` does in `search`.
+        reference: What `call` must return with the winners, or a function of no arguments that gives it.
+        out: Also write the table to this .py or .json file.
+        options: Keywords of `search`, such as `widen`, `effort` and `db`.
+    """
+    import triton
+
+    from tuner.capture import call as calls
+    from tuner.capture import folder, recorder, tuning
+
+    if not callable(call):
+        raise BadInput(f"call is a {type(call).__name__}: give a function, such as `lambda: my_launcher(x, w)`")
+    if out is not None:
+        check_replaceable(_table_path(out), "table")
+    options = {"device": "cpu" if triton.knobs.runtime.interpret else "auto", "set": space} | options
+    patterns = list(map(str, _kernel_list(options.get("kernel"))))
+    with tempfile.TemporaryDirectory(prefix="tuner-") as scratch:
+        captured, table = Path(scratch, "capture"), Path(scratch, "table.json")
+        folder.create(captured, folder.CaptureOptions(patterns, settings=_settings(options["set"])))
+        with recorder.recording(captured):
+            call()
+        results = search(capture=captured, **options)
+        with _database(options.get("db")) as location:
+            tuning.export(table, results, location, allow_interpreter=True)
+            calls.pin_and_check(table, call, reference)
+            if out is not None:
+                tuning.export(Path(out), results, location, allow_interpreter=True)
+    return results
 
 
 def best(kernel: Kernels = None, *, db: PathLike | None = None) -> list[SearchResult]:
@@ -147,8 +204,7 @@ def export(
     """
     from tuner.tables.export import export_table
 
-    if (out := Path(out)).suffix.lower() not in TABLE_SUFFIXES:
-        raise BadInput(f"{out} must end in {' or '.join(TABLE_SUFFIXES)}")
+    out = _table_path(out)
     check_count("max_configs", max_configs)
     _check_progress(progress)
     with _database(db) as location:
@@ -168,6 +224,7 @@ def verify(
     table: PathLike,
     *,
     kernel: Kernels = (),
+    capture: PathLike | None = None,
     device: str = "auto",
     timer: str | None = None,
     slack: float = 10,
@@ -179,6 +236,7 @@ def verify(
 
     Args:
         kernel: Your own templates, one or several. Rows of unknown templates are skipped.
+        capture: A folder from `tuner capture`, which has the code and the inputs for the rows of its kernels.
         slack: The slowdown that is allowed, in percent.
         retune: Search the rows that fail again, and store the others in `db`, so that `export` writes a whole table.
     """
@@ -191,6 +249,10 @@ def verify(
     check_choice("timer", timer, TIMERS)
     _check_progress(progress)
     chosen, specs = backends.choose_device(str(device), timer), list(map(templates.spec_of, _kernel_list(kernel)))
+    if capture is not None:
+        from tuner.capture import tuning
+
+        specs += tuning.kernels_to_verify(Path(capture))
     with _database(db) as location:
         return verify_table(Path(table), VerifyOptions(location, specs, slack / 100, retune), chosen, progress)
 
@@ -232,6 +294,19 @@ def _database(db: PathLike | None) -> Iterator[str]:
         yield os.environ.get("TUNER_DB") or "tuner.db" if db is None else os.fspath(db)
     except StoreError as error:
         raise BadInput(str(error)) from error
+
+
+def _table_path(out: PathLike) -> Path:
+    if Path(out).suffix.lower() not in TABLE_SUFFIXES:
+        raise BadInput(f"{out} must end in {' or '.join(TABLE_SUFFIXES)}")
+    return Path(out)
+
+
+def _settings(values: Mapping[str, Any] | None) -> dict[str, list[str]]:
+    """Convert a dict of knobs' values to the texts that --set gives."""
+    if not isinstance(values, Mapping | None):
+        raise BadInput(f'set is {values!r}: give a dict, such as {{"BLOCK_M": [64, 128]}}')
+    return {knob: [str(value) for value in _as_list(listed)] for knob, listed in (values or {}).items()}
 
 
 def _check_progress(progress: object) -> None:

@@ -29,6 +29,14 @@ class HostFault(TunerError):
         return cls(f"{cause}: {fix}, and run the command again. No config was marked as failed for it")
 
 
+class ProgramFailed(TunerError):
+    """The user's program ended with a status other than 0, which the command passes on."""
+
+    def __init__(self, message: str, exit_status: int = 1) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
 class TimerError(TunerError):
     """A timer gave no usable time. That says nothing about the config that was being timed."""
 

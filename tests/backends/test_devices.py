@@ -196,5 +196,5 @@ def test_the_pool_builds_native_code_exactly_when_the_timing_worker_does(
 
     compiler = CompileWorker(DOUBLE)
     pool = mock.MagicMock(try_config=lambda work, *, prepare, **_: prepare(compiler), size=1)
-    CompileCache(pool, info, 60).compile({"n": 8}, {})
+    CompileCache(pool, DOUBLE, info, 60).compile({"n": 8}, {})
     assert os.environ[NATIVE] == native

@@ -25,13 +25,16 @@ class Pool:
 
     def __init__(self, size=4):
         self.size, self.compiled, self.go = size, [], threading.Event()
+        self.demand = compile_pool.Demand()
         self.go.set()
 
     def call(self, work):
         return configs(LARGE).list_candidates()
 
     def try_config(self, work, *, timeout_s, prepare, needed):
-        shape = prepare(SimpleNamespace(prepare=lambda target, shape, environment: shape))
+        prepared = []
+        prepare(SimpleNamespace(load=str, prepare=lambda target, shape, environment: prepared.append(shape)))
+        (shape,) = prepared
 
         def compile(config, shared_limit):
             self.compiled.append((shape, config))
@@ -42,7 +45,7 @@ class Pool:
 
 
 def cache_on(pool):
-    return CompileCache(pool, SimpleNamespace(hardware=HARDWARE, target=None, compile_environment={}), 60)
+    return CompileCache(pool, "kernel", SimpleNamespace(hardware=HARDWARE, target=None, compile_environment={}), 60)
 
 
 def test_a_binary_is_compiled_once_for_all_like_shapes_and_charged_once():

@@ -1,5 +1,6 @@
 """Times a call on a GPU's own clock, with events or with the profiler. The code is the same for every vendor."""
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,8 @@ _IDLE_S = 0.25
 # How many flushes to queue before a run, tried in order until they outlast the launch overhead.
 _FLUSH_COUNTS = (1, 2, 8, 64)
 _MAX_ATTEMPTS = 8
+# About how long the host takes to queue a burst of checked launches.
+_DELAY_US = 6000
 
 
 class GpuTimer:
@@ -36,8 +39,16 @@ class GpuTimer:
 
     def delay_queue(self) -> None:
         """Keeps the GPU busy with flushes while the host queues what follows."""
-        for _ in range(_FLUSH_COUNTS[-1]):
+        for _ in range(min(int(_DELAY_US / self._flush_us) + 1, _FLUSH_COUNTS[-1])):
             self.flush_l2()
+
+    @functools.cached_property
+    def _flush_us(self) -> float:
+        self._gpu.synchronize()
+        start = time.perf_counter()
+        self.flush_l2()
+        self._gpu.synchronize()
+        return (time.perf_counter() - start) * 1e6
 
     def time(self, call: Call, count: int, reset: Call) -> list[float]:
         """Returns `count` times in microseconds. If the device was idle, first runs `call` to raise its clocks."""

@@ -29,6 +29,9 @@ _HUGE_ELEMENTS = 2**28
 _PART_ELEMENTS = 2**25
 
 
+Limits = tuple[float, float]  # on the worst scaled error, and on the RMS scaled error
+
+
 class AccuracyCheck:
     """Holds one shape's random inputs and the reference's outputs for them, and compares a launch's result."""
 
@@ -97,7 +100,7 @@ class AccuracyCheck:
 class ExpectedOutput:
     """One output tensor of the reference, with the error that a kernel may have against it."""
 
-    def __init__(self, exact: Tensor, native: Tensor | None, tolerance: float | None = None) -> None:
+    def __init__(self, exact: Tensor, native: Tensor | None, tolerance: float | Limits | None = None) -> None:
         """`exact` is the high-precision result. `native` is torch's in the inputs' own dtype, if it can compute one."""
         if tolerance is not None and not exact.is_floating_point():
             exact = exact.float()
@@ -160,9 +163,8 @@ class ExpectedOutput:
     def _limits(self, dtype: torch.dtype) -> tuple[float, float]:
         """Return the limits on the worst scaled error and on the RMS scaled error."""
         if self._tolerance is not None:
-            return self._tolerance, self._tolerance
-        eps = torch.finfo(dtype).eps
-        floor = _FP32_FLOOR * eps / torch.finfo(torch.float32).eps if dtype.itemsize >= 4 else 2 * eps
+            return self._tolerance if isinstance(self._tolerance, tuple) else (self._tolerance, self._tolerance)
+        floor = rounding_error(dtype)
         worst, typical = self._torch_errors
         # With few elements the RMS error is close to the worst, and torch's own may be small by luck.
         rms_floor = floor if self._exact.numel() < _MIN_ROW_LENGTH else floor / 4
@@ -192,6 +194,12 @@ def nan_filled_allocations() -> Iterator[None]:
         yield
     finally:
         torch.set_deterministic_debug_mode(before)
+
+
+def rounding_error(dtype: torch.dtype) -> float:
+    """Return the scaled error that rounding and the order of sums may cause in a correct result of this dtype."""
+    eps = torch.finfo(dtype).eps
+    return _FP32_FLOOR * eps / torch.finfo(torch.float32).eps if dtype.itemsize >= 4 else 2 * eps
 
 
 def tensors_in(values: Any) -> list[Tensor]:

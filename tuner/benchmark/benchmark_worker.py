@@ -1,6 +1,7 @@
 """The benchmark worker: the one process that uses a device. It checks configs there, and times those that pass."""
 
 import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from tuner.backends.base import Call, Device, DeviceInfo
 from tuner.backends.triton_hooks import intercepted, main_launch
 from tuner.benchmark import host_faults, kernel_errors, timing
 from tuner.benchmark.accuracy import AccuracyCheck
+from tuner.benchmark.consensus import CHECK_VERSION, ConsensusCheck, ConsensusTemplate, ReferenceOutput
 from tuner.benchmark.interface import PeakRates, PeerRounds, RoundTimes
 from tuner.benchmark.launch_check import LaunchChecker
 from tuner.benchmark.process import report_phase
@@ -21,7 +23,7 @@ from tuner.errors import BadInput, HostFault, TimerError, describe_with_causes
 from tuner.templates import TemplateSpec
 from tuner_db import KernelMetadata, Outcome, Setup, canonical
 from tuner_kernels.runtime import launch_options
-from tuner_kernels.template import Config, Shape
+from tuner_kernels.template import Config, Shape, Template
 from tuner_kernels.version import check_version, template_version
 
 # A config this much slower than the best on its first run is not timed again.
@@ -37,16 +39,23 @@ DEFAULT_PHASE = "run of the default"
 
 
 class BenchmarkWorker:
-    """Runs one template's configs on a device. Call `prepare` for a shape before the methods that take a config."""
+    """Runs a template's configs on a device. Call `prepare` for a shape before the methods that take a config."""
+
+    _version: str
+    _prepared: tuple[Shape, int, Config | None] | None
+    _last_reference: tuple[tuple[Shape, Config], ReferenceOutput] | None
 
     def __init__(self, kernel: TemplateSpec, device: Device) -> None:
-        self._template = templates.load(kernel)
+        template = templates.load(kernel)
         self._device = device
         self._info = device.open()
-        self._version = template_version(self._template, self._info.hardware.backend)
-        self._check_version = check_version(self._template)
         self._phase = "run"
-        self._prepared: tuple[Shape, int] | None = None
+        self._use(kernel, template)
+
+    def load(self, kernel: TemplateSpec) -> None:
+        """Make this the template that later calls are about."""
+        if str(kernel) != self._kernel:
+            self._use(kernel, templates.load(kernel))
 
     def describe(self) -> tuple[Setup, DeviceInfo, str]:
         """Return what results are stored under, the device's properties, and the version of the accuracy check."""
@@ -63,23 +72,32 @@ class BenchmarkWorker:
         )
         return setup, info, self._check_version
 
-    def prepare(self, shape: Shape, seed: int, default_crashes: bool = False) -> str:
-        """Make a shape's inputs and reference output. Return the template's version, which shows if it was edited."""
+    def prepare(self, shape: Shape, seed: int, default_crashes: bool = False, reference: Config | None = None) -> str:
+        """Make a shape's inputs and reference output. Return the template's version, which shows if it was edited.
+
+        `reference` is for a `ConsensusTemplate`: the config whose output the others are compared with.
+        """
         self._default_crashes = default_crashes
-        if self._prepared != (shape, seed):
+        # Recorded inputs do not depend on the seed.
+        seed = 0 if isinstance(self._template, ConsensusTemplate) else seed
+        if self._prepared != (shape, seed, reference):
             self._prepared = None
             # The last shape's memory is freed before the next one's is taken.
             for name in ("_accuracy", "_checker"):
                 vars(self).pop(name, None)
             device, hardware = torch.device(self._device.torch_device), self._info.hardware
             try:
-                self._accuracy = AccuracyCheck(self._template, shape, device, seed, self._info.float64)
+                self._accuracy: AccuracyCheck | ConsensusCheck = (
+                    self._consensus_check(self._template, shape, device, reference)
+                    if isinstance(self._template, ConsensusTemplate)
+                    else AccuracyCheck(self._template, shape, device, seed, self._info.float64)
+                )
             except BadInput as error:
                 self._check_memory(describe_with_causes(error))
                 raise
             self._checker = LaunchChecker(self._accuracy, self._device, self._run_default)
             self._default = launch_options.normalize(self._template.default_for(shape, hardware), hardware)
-            self._prepared, self._seed = (shape, seed), seed
+            self._prepared, self._seed = (shape, seed, reference), seed
         return self._version
 
     def run_trial(self, config: Config, best_us: float) -> Outcome:
@@ -116,7 +134,12 @@ class BenchmarkWorker:
             mismatch = checker.faults.get(name)
             if not mismatch and (left := launches - checker.passed[name]) > 0:
                 memory = int(_BURST_MEMORY_SHARE * self._info.memory_bytes)
-                mismatch = checker.stress_test(self._launcher(config), left, memory, lambda: self._set_phase("run"))
+                test = functools.partial(checker.stress_test, self._launcher(config), left)
+                # With no room to keep a burst's results, the launches are checked one at a time.
+                for room in (memory, 0):
+                    with contextlib.suppress(*[torch.OutOfMemoryError] * bool(room)):
+                        mismatch = test(room, lambda: self._set_phase("run"))
+                        break
         except Exception as error:
             return self._failure(error, config)
         if not mismatch:
@@ -165,6 +188,28 @@ class BenchmarkWorker:
         """Time a large matmul and a large copy on the device."""
         return timing.measure_peak_rates(self._device)
 
+    def _use(self, kernel: TemplateSpec, template: Template) -> None:
+        self._kernel, self._template = str(kernel), template
+        self._prepared = self._last_reference = None
+        if isinstance(template, ConsensusTemplate):
+            self._version, self._check_version = template.version, CHECK_VERSION
+        else:
+            self._version = template_version(template, self._info.hardware.backend)
+            self._check_version = check_version(template)
+
+    def _consensus_check(
+        self, template: ConsensusTemplate, shape: Shape, device: torch.device, reference: Config | None
+    ) -> ConsensusCheck:
+        check = ConsensusCheck(template, shape, device)
+        if reference is not None:
+            # The output is kept, since a config with a race might not give it again.
+            if not (self._last_reference and self._last_reference[0] == (shape, reference)):
+                config = launch_options.to_triton(reference, triton.__version__)
+                output = check.run_reference(lambda: template.launch(dict(config), *check.inputs))
+                self._last_reference = (shape, reference), output
+            check.expect(self._last_reference[1])
+        return check
+
     def _launcher(self, config: Config) -> Callable[[], Any]:
         """Return a function that launches the template's kernel with this config."""
         config = launch_options.to_triton(config, triton.__version__)
@@ -188,7 +233,11 @@ class BenchmarkWorker:
         return correct
 
     def _check_metadata(self) -> KernelMetadata:
-        return {"check": self._check_version, "seed": self._seed}
+        metadata: KernelMetadata = {"check": self._check_version, "seed": self._seed}
+        if isinstance(self._template, ConsensusTemplate):
+            # There are no inputs for nearby shapes, so export has nothing to check.
+            metadata["near"] = []
+        return metadata
 
     def _quick_time(self, call: Call, best_us: float) -> float:
         samples = self._time(call, 1)

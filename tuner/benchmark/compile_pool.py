@@ -15,6 +15,7 @@ from tuner.backends.base import DeviceInfo
 from tuner.benchmark.compile_worker import CompileWorker, NotCompiled
 from tuner.benchmark.process import RestartingWorker
 from tuner.errors import TunerError
+from tuner.templates import TemplateSpec
 from tuner_db import Outcome, canonical
 from tuner_kernels.template import Config, Shape, Template
 
@@ -36,6 +37,25 @@ def max_workers(reserved_cores: int) -> int:
     return max(min(len(os.sched_getaffinity(0)) - reserved_cores, memory // _BYTES_PER_WORKER, _MAX_WORKERS), 1)
 
 
+class Demand:
+    """Counts the compiles that are running or waiting, so that precompiles can yield to those that are needed now."""
+
+    def __init__(self) -> None:
+        self._count, self._changed = 0, threading.Condition()
+
+    def add(self, change: int) -> None:
+        """Change the count."""
+        with self._changed:
+            self._count += change
+            self._changed.notify_all()
+
+    def add_one_below(self, limit: int) -> None:
+        """Wait until the count is below the limit, and then add one."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._count < limit)
+            self._count += 1
+
+
 class CompilePool(Generic[W]):
     """Worker processes that need no device. A call blocks until one is free, so make several from `threads`."""
 
@@ -46,12 +66,17 @@ class CompilePool(Generic[W]):
         self._idle: queue.LifoQueue[RestartingWorker[W]] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
+        self.demand = Demand()
         self._busy: dict[RestartingWorker[W], Callable[[], bool]] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop the workers. A call in progress raises SearchEnded."""
         with ThreadPoolExecutor(_MAX_WORKERS) as closers:
             closers.map(RestartingWorker.close, self._workers)
         self.threads.shutdown(cancel_futures=True)
@@ -121,16 +146,20 @@ class _Binary:
 
 
 class CompileCache:
-    """Compiles each config once for one device model. A binary serves every shape that Triton specialises alike."""
+    """Compiles each config of a template once for one device model.
 
-    def __init__(self, pool: CompilePool[CompileWorker], info: DeviceInfo, timeout_s: float) -> None:
-        self._pool, self._info, self._timeout_s = pool, info, timeout_s
+    A binary serves every shape that Triton specialises alike.
+    """
+
+    def __init__(
+        self, pool: CompilePool[CompileWorker], kernel: TemplateSpec, info: DeviceInfo, timeout_s: float
+    ) -> None:
+        self._pool, self._kernel, self._info, self._timeout_s = pool, kernel, info, timeout_s
         # By specialisation, and then by config.
         self._binaries: dict[Hashable, dict[str, _Binary]] = defaultdict(dict)
         self._specialisations: dict[str, Hashable] = {}  # by shape
         self._probe_config: Config | None = None
         self._probe_lock = threading.Lock()
-        self._compiling, self._compiling_changed = 0, threading.Condition()
         self._started_shapes: set[str] = set()
         self._finished_shapes: set[str] = set()
         self._warned = False
@@ -148,13 +177,13 @@ class CompileCache:
         """Compile a config unless its binary exists. None means that it is left to the benchmark worker."""
         if not self._pool.size:
             return None
-        self._count_compiling(1)
+        self._pool.demand.add(1)
         try:
             binary = self._binary(shape, config)
             binary.tried_on.add(canonical(shape))
             outcome = self._compile(binary, shape)
         finally:
-            self._count_compiling(-1)
+            self._pool.demand.add(-1)
         # Only the first trial to use a binary is charged its compile time.
         binary.outcome = outcome and dataclasses.replace(outcome, compile_s=0.0)
         return outcome
@@ -174,20 +203,24 @@ class CompileCache:
                 with contextlib.suppress(CancelledError, TunerError):
                     self._compile(self._binary(shape, config), shape)
             finally:
-                self._count_compiling(-1)
+                self._pool.demand.add(-1)
 
         for config in configs:
-            with self._compiling_changed:
-                # One worker is left for whatever the current search submits next.
-                self._compiling_changed.wait_for(lambda: self._compiling < max(self._pool.size - 1, 1))
-                if canonical(shape) in self._started_shapes:
-                    return
-                self._compiling += 1
+            # One worker is left for whatever the current search submits next.
+            self._pool.demand.add_one_below(max(self._pool.size - 1, 1))
+            if canonical(shape) in self._started_shapes:
+                self._pool.demand.add(-1)
+                return
             threading.Thread(target=compile_one, args=(config,), daemon=True).start()
 
     def apply(self, function: Callable[Concatenate[Template, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call a function of the template in a worker."""
-        return self._pool.call(lambda worker: worker.apply(function, *args, **kwargs))
+
+        def work(worker: CompileWorker) -> T:
+            worker.load(self._kernel)
+            return worker.apply(function, *args, **kwargs)
+
+        return self._pool.call(work)
 
     def _compile(self, binary: _Binary, shape: Shape) -> Outcome | None:
         with binary.lock:
@@ -218,14 +251,11 @@ class CompileCache:
 
     def _on_worker(self, shape: Shape, work: Callable[[CompileWorker], T]) -> T | Outcome:
         key, info = canonical(shape), self._info
-        return self._pool.try_config(
-            work,
-            timeout_s=self._timeout_s,
-            prepare=lambda worker: worker.prepare(info.target, shape, info.compile_environment),
-            needed=lambda: key not in self._finished_shapes,
-        )
 
-    def _count_compiling(self, change: int) -> None:
-        with self._compiling_changed:
-            self._compiling += change
-            self._compiling_changed.notify_all()
+        def prepare(worker: CompileWorker) -> None:
+            worker.load(self._kernel)
+            worker.prepare(info.target, shape, info.compile_environment)
+
+        return self._pool.try_config(
+            work, timeout_s=self._timeout_s, prepare=prepare, needed=lambda: key not in self._finished_shapes
+        )

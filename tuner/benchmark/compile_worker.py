@@ -31,21 +31,28 @@ class NotCompiled:
 
 
 class CompileWorker:
-    """Compiles one template's configs. Call `prepare` for a shape, and then `compile` for each config."""
+    """Compiles a template's configs. Call `prepare` for a shape, and then `compile` for each config."""
 
     def __init__(self, kernel: TemplateSpec) -> None:
-        self._template = templates.load(kernel)
-        self._prepared: tuple[Any, Shape] | None = None
+        self._templates: dict[str, Template] = {}
+        self._prepared: tuple[Template, Any, Shape] | None = None
+        self.load(kernel)
         self._inputs: tuple[Any, ...] | NotCompiled = ()
         # Hashing Triton's own files takes a second, which is start-up and not any config's compile.
         triton_key()
 
+    def load(self, kernel: TemplateSpec) -> None:
+        """Make this the template that later calls are about."""
+        if str(kernel) not in self._templates:
+            self._templates[str(kernel)] = templates.load(kernel)
+        self._template = self._templates[str(kernel)]
+
     def prepare(self, target: Any, shape: Shape, environment: Mapping[str, str] = {}) -> None:
         """Set Triton's compile target and environment, and make the shape's inputs as meta tensors."""
         os.environ.update(environment)
-        if (target, shape) != self._prepared:
+        if (self._template, target, shape) != self._prepared:
             compile_for(target)
-            self._prepared = target, shape
+            self._prepared = self._template, target, shape
             try:
                 self._inputs = meta_inputs(self._template.inputs, shape)
             except Exception as error:

@@ -12,6 +12,7 @@ from tuner_db import Outcome
 OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|MemoryError|bad_alloc|Can(not|'t) allocate|OUT_OF_\w*MEMORY", re.IGNORECASE
 )
+DEVICE_MEMORY = re.compile(r"(CUDA|HIP|XPU)\b.*out of memory|OUT_OF_DEVICE_MEMORY")
 
 # Python, ptxas, ocloc and LLVM all quote these in the C library's words.
 _ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO, errno.EMFILE, errno.ENFILE)

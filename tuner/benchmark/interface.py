@@ -90,7 +90,7 @@ class Precompiler(Protocol):
 class DeviceSession(Protocol):
     """One template loaded on one device.
 
-    Entering waits until the device is ready, and sets the attributes below. Leaving stops its workers, and is safe from
+    Entering waits until the device is ready, and sets the attributes below. Leaving frees the device, and is safe from
     any thread at any time.
     """
 
@@ -107,11 +107,17 @@ class DeviceSession(Protocol):
     def precompiler(self) -> Precompiler | None:
         """None if there is no compile worker to spare."""
 
+    def precompiler_of(self, kernel: TemplateSpec) -> Precompiler | None:
+        """Return a precompiler for a kernel that a later session of the same executor will search."""
+
     def lock_device(self) -> float:
         """Wait until no other search uses the device, and hold it from then on. Return the seconds waited."""
 
-    def benchmarker(self, shape: Shape, seed: int) -> Benchmarker:
-        """Return a benchmarker for a shape. The seed fixes its random inputs."""
+    def benchmarker(self, shape: Shape, seed: int, reference: Config | None = None) -> Benchmarker:
+        """Return a benchmarker for a shape. The seed fixes its random inputs.
+
+        A `ConsensusTemplate` compares outputs with that of the config `reference`, and with none only finds overruns.
+        """
 
     def measure_peak_rates(self) -> PeakRates:
         """Time a large matmul and a large copy on the device."""
@@ -123,6 +129,15 @@ class Executor(Protocol):
     @property
     def timing(self) -> str:
         """Either "device", or "interpreter" if kernels run in Triton's interpreter."""
+
+    @property
+    def backend(self) -> str:
+        """The kind of device, as `--device` names it. It is "auto" for a cluster whose kind was not given."""
+
+    def keeping_workers(
+        self, first: TemplateSpec, timeout_s: float, max_trials: float
+    ) -> AbstractContextManager["Executor"]:
+        """Return an executor whose workers serve one kernel after another, to save their start-up for each."""
 
     def sessions(
         self, kernel: TemplateSpec, timeout_s: float, max_shapes: int, max_trials: float = math.inf

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from tuner.backends.base import Call, Device
 from tuner.benchmark.accuracy import AccuracyCheck, nan_filled_allocations, tensors_in
+from tuner.benchmark.consensus import ConsensusCheck
 from tuner.benchmark.stray_writes import GuardBands, GuardedAllocations, InputBuffer, first_overrun
 
 # A config that fails one launch in ten passes this many with a probability of 0.9^66, which is under 1 in 1,000.
@@ -36,7 +37,9 @@ class LaunchChecker:
     config writes to an input, to learn which parts of the inputs a correct kernel writes.
     """
 
-    def __init__(self, accuracy: AccuracyCheck, device: Device, run_default: Callable[[], bool]) -> None:
+    def __init__(
+        self, accuracy: AccuracyCheck | ConsensusCheck, device: Device, run_default: Callable[[], bool]
+    ) -> None:
         self._accuracy, self._device, self._run_default = accuracy, device, run_default
         self._inputs = accuracy.guarded_inputs
         self._guards_allocations = True

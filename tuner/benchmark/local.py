@@ -43,22 +43,37 @@ class LocalExecutor:
     def timing(self) -> str:
         return self.devices[0].timing
 
+    @property
+    def backend(self) -> str:
+        return self.devices[0].label.partition(":")[0]
+
+    @contextlib.contextmanager
+    def keeping_workers(self, first: TemplateSpec, timeout_s: float, max_trials: float) -> Iterator["HostWorkers"]:
+        """Start the compile pool and a benchmark worker for each device, and stop them at the end."""
+        # Each benchmark worker keeps a core to itself. The interpreter compiles nothing.
+        room = math.ceil(self.cpu_share * max_workers(reserved_cores=len(self.devices)))
+        size = int(min(room, max_trials)) if self.timing == "device" else 0
+        pool_environment = {**self.devices[0].environment(), **self.environment}
+        with contextlib.ExitStack() as stack:
+            pool = stack.enter_context(CompilePool(functools.partial(CompileWorker, first), pool_environment, size))
+            host = HostWorkers(self, pool, timeout_s)
+            stack.callback(host.close)
+            for device in self.devices:
+                factory = functools.partial(BenchmarkWorker, first, device)
+                process = RestartingWorker(factory, {**device.environment(), **self.environment})
+                host.device_workers.append(_DeviceWorker(device, process))
+            yield host
+
     @contextlib.contextmanager
     def sessions(
         self, kernel: TemplateSpec, timeout_s: float, max_shapes: int, max_trials: float = math.inf
     ) -> Iterator[list[list["LocalSession"]]]:
-        """Start the compile pool, and yield one session for each device.
-
-        Each session is in a group of its own, because a GPU's model is not known until its worker has started.
-        """
-        # Each benchmark worker keeps a core to itself. The interpreter compiles nothing.
-        room = math.ceil(self.cpu_share * max_workers(reserved_cores=len(self.devices)))
-        size = int(min(room, max_shapes * max_trials)) if self.timing == "device" else 0
-        pool_environment = {**self.devices[0].environment(), **self.environment}
-        with contextlib.ExitStack() as stack:
-            pool = stack.enter_context(CompilePool(functools.partial(CompileWorker, kernel), pool_environment, size))
-            shared = _SharedByDevices(pool, timeout_s)
-            yield [[stack.push(LocalSession(kernel, device, shared, self.environment))] for device in self.devices]
+        """Start workers for this kernel alone, and yield one session for each device."""
+        with (
+            self.keeping_workers(kernel, timeout_s, max_shapes * max_trials) as host,
+            host.sessions(kernel, timeout_s, max_shapes) as groups,
+        ):
+            yield groups
 
 
 @contextlib.contextmanager
@@ -76,39 +91,79 @@ def open_session(
 
 
 @dataclasses.dataclass
-class _SharedByDevices:
-    """The state that a host's sessions have in common."""
+class _DeviceWorker:
+    """A device's benchmark worker, with the lock that makes it serve one thread at a time."""
 
-    pool: CompilePool[CompileWorker]
-    timeout_s: float
-    caches: dict[tuple[object, ...], CompileCache] = dataclasses.field(default_factory=dict)  # by device model
-    searching: set["LocalSession"] = dataclasses.field(default_factory=set)
+    device: Device
+    process: RestartingWorker[BenchmarkWorker]
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+
+class HostWorkers:
+    """The running workers of this host. It is the `Executor` that opens sessions on them, one kernel at a time."""
+
+    def __init__(self, executor: LocalExecutor, pool: CompilePool[CompileWorker], timeout_s: float) -> None:
+        self.timing, self.backend = executor.timing, executor.backend
+        self.pool, self.timeout_s = pool, timeout_s
+        self.device_workers: list[_DeviceWorker] = []
+        self.searching: set[LocalSession] = set()
+        self._caches: dict[tuple[object, ...], CompileCache] = {}
+
+    def keeping_workers(self, first: TemplateSpec, timeout_s: float, max_trials: float) -> contextlib.nullcontext[Self]:
+        """Return this executor, which keeps its workers already."""
+        return contextlib.nullcontext(self)
+
+    @contextlib.contextmanager
+    def sessions(
+        self, kernel: TemplateSpec, timeout_s: float, max_shapes: int, max_trials: float = math.inf
+    ) -> Iterator[list[list["LocalSession"]]]:
+        """Yield one session for each device.
+
+        Each session is in a group of its own, because a GPU's model is not known until its worker has started.
+        """
+        with contextlib.ExitStack() as stack:
+            try:
+                yield [[stack.push(LocalSession(kernel, worker, self))] for worker in self.device_workers]
+            except BaseException:
+                # That ends the calls which other threads are waiting for.
+                self.close()
+                self.pool.close()
+                raise
+
+    def compile_cache(self, kernel: TemplateSpec, info: DeviceInfo) -> CompileCache:
+        """Return a kernel's cache for a model of device. Devices of one model run each other's binaries."""
+        cache = CompileCache(self.pool, kernel, info, self.timeout_s)
+        return self._caches.setdefault((str(kernel), info.hardware, info.variant), cache)
+
+    def close(self) -> None:
+        """Stop the benchmark workers."""
+        for worker in self.device_workers:
+            worker.process.close()
 
 
 class LocalSession:
-    """The `DeviceSession` for a device of this host. It owns the device's benchmark worker."""
+    """The `DeviceSession` for a device of this host."""
 
     setup: Setup
     info: DeviceInfo
     check_version: str
     compile_cache: CompileCache
 
-    def __init__(
-        self, kernel: TemplateSpec, device: Device, shared: _SharedByDevices, environment: Mapping[str, str]
-    ) -> None:
-        self.label = device.label
-        self.threads = ThreadPoolExecutor(2 * shared.pool.size + 2)
-        # The worker serves one thread at a time.
-        self.worker_lock = threading.Lock()
-        self._device, self._shared = device, shared
+    def __init__(self, kernel: TemplateSpec, worker: _DeviceWorker, host: HostWorkers) -> None:
+        self.label, self.worker_lock = worker.device.label, worker.lock
+        self.threads = ThreadPoolExecutor(2 * host.pool.size + 2)
+        self._kernel, self._device, self._worker, self._host = kernel, worker.device, worker.process, host
         self._device_lock, self._closed = DeviceLock("", self.label), False
         self._default_crashes_on: set[str] = set()  # shapes
-        factory = functools.partial(BenchmarkWorker, kernel, device)
-        self._worker = RestartingWorker(factory, {**device.environment(), **environment})
 
     def __enter__(self) -> Self:
+        def describe(worker: BenchmarkWorker) -> tuple[Setup, DeviceInfo, str]:
+            worker.load(self._kernel)
+            return worker.describe()
+
         try:
-            self.setup, self.info, self.check_version = self._worker.call(lambda worker: worker.describe())
+            with self.worker_lock:
+                self.setup, self.info, self.check_version = self._worker.call(describe)
             self._device_lock = DeviceLock(self.info.uid, self.label)
             if self._closed:
                 raise SearchEnded
@@ -120,36 +175,37 @@ class LocalSession:
         if self.info.timer in TIMERS:
             # A worker that replaces a crashed one must not choose another timer.
             self._device.timer = self.info.timer
-        # Devices of one model run each other's binaries.
-        cache = CompileCache(self._shared.pool, self.info, self._shared.timeout_s)
-        self.compile_cache = self._shared.caches.setdefault((self.info.hardware, self.info.variant), cache)
+        self.compile_cache = self._host.compile_cache(self._kernel, self.info)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed = True
-        self._worker.close()
         self._device_lock.release()
-        self._shared.searching.discard(self)
+        self._host.searching.discard(self)
         self.threads.shutdown(wait=False)
 
     @property
     def precompiler(self) -> CompileCache | None:
-        return self.compile_cache if self._shared.pool.size > 1 else None
+        return self.precompiler_of(self._kernel)
+
+    def precompiler_of(self, kernel: TemplateSpec) -> CompileCache | None:
+        """Return a kernel's cache for this device, unless there is no compile worker to spare."""
+        return self._host.compile_cache(kernel, self.info) if self._host.pool.size > 1 else None
 
     @property
     def max_in_flight(self) -> int:
         """How many trials may run at once: one for each compile worker in this device's share, and one being timed."""
-        return math.ceil(self._shared.pool.size / max(len(self._shared.searching), 1)) + 1
+        return math.ceil(self._host.pool.size / max(len(self._host.searching), 1)) + 1
 
     def lock_device(self) -> float:
         """Wait until no other search uses the device, and return the seconds waited."""
         return self._device_lock.acquire()
 
-    def benchmarker(self, shape: Shape, seed: int) -> "LocalBenchmarker":
+    def benchmarker(self, shape: Shape, seed: int, reference: Config | None = None) -> "LocalBenchmarker":
         """Return a benchmarker for a shape."""
         self.compile_cache.start_shape(shape)
-        self._shared.searching.add(self)
-        return LocalBenchmarker(self, shape, seed)
+        self._host.searching.add(self)
+        return LocalBenchmarker(self, shape, seed, reference)
 
     def measure_peak_rates(self) -> PeakRates:
         """Time a large matmul and a large copy on the device."""
@@ -158,29 +214,38 @@ class LocalSession:
             return self._worker.call(lambda worker: worker.measure_peak_rates())
 
     def run(
-        self, shape: Shape, seed: int, work: Callable[[BenchmarkWorker], T], timeout_s: float | None = None
+        self,
+        shape: Shape,
+        seed: int,
+        reference: Config | None,
+        work: Callable[[BenchmarkWorker], T],
+        timeout_s: float | None = None,
     ) -> T | Outcome:
         """Run `work` in the benchmark worker, on that shape's inputs. The caller holds `worker_lock`."""
 
         def prepare(worker: BenchmarkWorker) -> None:
-            if worker.prepare(shape, seed, canonical(shape) in self._default_crashes_on) != self.setup.template:
+            worker.load(self._kernel)
+            if (
+                worker.prepare(shape, seed, canonical(shape) in self._default_crashes_on, reference)
+                != self.setup.template
+            ):
                 raise TunerError("the template's source changed during the search: run it again")
 
         self.lock_device()
-        timeout_s = timeout_s or self._shared.timeout_s
+        timeout_s = timeout_s or self._host.timeout_s
         result = self._worker.try_config(work, timeout_s=timeout_s, phase="run", prepare=prepare)
         if isinstance(result, Outcome) and result.phase == DEFAULT_PHASE:
             # That failure was not this config's, so it is checked again without the default.
             self._default_crashes_on.add(canonical(shape))
-            return self.run(shape, seed, work, timeout_s)
+            return self.run(shape, seed, reference, work, timeout_s)
         return result
 
 
 class LocalBenchmarker:
     """The `Benchmarker` for a local session. A trial compiles in the pool, and then waits for the benchmark worker."""
 
-    def __init__(self, session: LocalSession, shape: Shape, seed: int) -> None:
-        self._session, self._shape, self._seed = session, shape, seed
+    def __init__(self, session: LocalSession, shape: Shape, seed: int, reference: Config | None) -> None:
+        self._session, self._shape, self._seed, self._reference = session, shape, seed, reference
         self._cancelled = False
         self._fastest_us = math.inf
 
@@ -204,32 +269,33 @@ class LocalBenchmarker:
     def recheck(self, config: Config, best_us: float = 0.0) -> Outcome:
         """Run a config's trial again, on different random inputs."""
         with self._session.worker_lock:
-            return self._session.run(self._shape, self._seed + 1, lambda worker: worker.run_trial(config, best_us))
+            return self._run(self._seed + 1, lambda worker: worker.run_trial(config, best_us))
 
     def stress_test(self, config: Config) -> Outcome:
         """Check many launches of a config: on the inputs of `recheck`, and on a GPU on a third set too."""
         with self._session.worker_lock:
             for seed, launches in enumerate(_STRESS_LAUNCHES[self._session.setup.timing], self._seed + 1):
                 work = functools.partial(_stress_test, config, launches)
-                if (outcome := self._session.run(self._shape, seed, work)).status != "ok":
+                if (outcome := self._run(seed, work)).status != "ok":
                     break
         return outcome
 
     def time_interleaved(self, configs: Sequence[Config]) -> RoundTimes | Outcome:
         """Time several configs in alternating rounds, on the inputs of `recheck`."""
         with self._session.worker_lock:
-            return self._session.run(self._shape, self._seed + 1, lambda worker: worker.time_interleaved(configs))
+            return self._run(self._seed + 1, lambda worker: worker.time_interleaved(configs))
 
     def time_with_peers(self, config: Config) -> PeerRounds:
         """Time a config and the template's peers in alternating rounds."""
         with self._session.worker_lock:
             # A peer may take minutes to compile.
-            result = self._session.run(
-                self._shape, self._seed, lambda worker: worker.time_with_peers(config), START_TIMEOUT_S
-            )
+            result = self._run(self._seed, lambda worker: worker.time_with_peers(config), START_TIMEOUT_S)
         if isinstance(result, Outcome):
             raise TunerError(f"timing against the peers failed: {result.message}")
         return result
+
+    def _run(self, seed: int, work: Callable[[BenchmarkWorker], T], timeout_s: float | None = None) -> T | Outcome:
+        return self._session.run(self._shape, seed, self._reference, work, timeout_s)
 
     def _run_trial(self, config: Config, best_us: float) -> Outcome:
         compiled = self._session.compile_cache.compile(self._shape, config)
@@ -240,7 +306,7 @@ class LocalBenchmarker:
                 raise CancelledError
             # Trials that ended while this one compiled may have been faster.
             best_us = min(best_us, self._fastest_us)
-            outcome = self._session.run(self._shape, self._seed, lambda worker: worker.run_trial(config, best_us))
+            outcome = self._run(self._seed, lambda worker: worker.run_trial(config, best_us))
             self._fastest_us = min(self._fastest_us, outcome.us or math.inf)
         return dataclasses.replace(outcome, compile_s=outcome.compile_s + (compiled.compile_s if compiled else 0))
 

@@ -191,12 +191,14 @@ class RestartingWorker(Generic[W]):
                 out_of_memory |= result.status != "ok" and bool(host_faults.OUT_OF_MEMORY.search(result.message))
             # Earlier configs may have leaked the memory. Only a fresh process can tell.
             retry = out_of_memory and reused
-            if crashed or retry or self._trials >= _MAX_TRIALS_PER_PROCESS:
+            # The benchmark worker judges the device's memory itself.
+            on_host = out_of_memory and not host_faults.DEVICE_MEMORY.search(getattr(result, "message", ""))
+            if crashed or retry or on_host or self._trials >= _MAX_TRIALS_PER_PROCESS:
                 process.close()
             if isinstance(result, Outcome):
                 host_faults.check_files(result)
             if not retry:
-                if out_of_memory:
+                if on_host:
                     host_faults.check_host_memory()
                 return result
 

@@ -40,27 +40,33 @@ class RayExecutor:
     """The `Executor` for a running Ray cluster."""
 
     def __init__(self, address: str, device: str, timer: str | None = None) -> None:
-        self._kind, self._timer = device.lower().removesuffix(":all"), timer
-        if self._kind not in ("auto", "xpu", "cuda", "cpu"):
+        self.backend, self._timer = device.lower().removesuffix(":all"), timer
+        if self.backend not in ("auto", "xpu", "cuda", "cpu"):
             raise BadInput(f"Ray chooses among the devices, so --device cannot be {device}: use auto, xpu, cuda or cpu")
         _connect(address)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         has_gpus = any(node.get("GPU") for node in nodes)
-        self._kind = "cpu" if self._kind == "auto" and not has_gpus else self._kind
-        self.timing = "interpreter" if self._kind == "cpu" else "device"
-        self._resource = "CPU" if self._kind == "cpu" else "GPU"
+        self.backend = "cpu" if self.backend == "auto" and not has_gpus else self.backend
+        self.timing = "interpreter" if self.backend == "cpu" else "device"
+        self._resource = "CPU" if self.backend == "cpu" else "GPU"
         # Both are by model of accelerator.
         counts: Counter[str] = Counter()
         self._max_per_node: Counter[str] = Counter()
         for node in nodes:
             models = (name for name in node if name.startswith(_MODEL_RESOURCE))
-            model = "" if self._kind == "cpu" else next(models, "")
-            if self._kind in ("auto", "cpu") or not model or ("intel" in model.lower()) == (self._kind == "xpu"):
+            model = "" if self.backend == "cpu" else next(models, "")
+            if self.backend in ("auto", "cpu") or not model or ("intel" in model.lower()) == (self.backend == "xpu"):
                 counts[model] += int(node.get(self._resource, 0))
                 self._max_per_node[model] = max(self._max_per_node[model], int(node.get(self._resource, 0)))
         self._counts = +counts
         if not self._counts:
-            raise BadInput(f"the Ray cluster has no {self._kind} device: start a node that has one, or change --device")
+            raise BadInput(
+                f"the Ray cluster has no {self.backend} device: start a node that has one, or change --device"
+            )
+
+    def keeping_workers(self, first: TemplateSpec, timeout_s: float, max_trials: float) -> contextlib.nullcontext[Self]:
+        """Return this executor. Each kernel gets new actors, which lets Ray give the devices to others in between."""
+        return contextlib.nullcontext(self)
 
     @contextlib.contextmanager
     def sessions(
@@ -80,8 +86,8 @@ class RayExecutor:
                 max_task_retries=-1,
             )
             cpu_share = 1 / self._max_per_node[model]
-            actor = actor_class.remote(bundle, self._kind, self._timer, timeout_s, max_shapes * max_trials, cpu_share)
-            return RaySession(actor, f"a device ({model.removeprefix(_MODEL_RESOURCE) or self._kind})")
+            actor = actor_class.remote(bundle, self.backend, self._timer, timeout_s, max_shapes * max_trials, cpu_share)
+            return RaySession(actor, f"a device ({model.removeprefix(_MODEL_RESOURCE) or self.backend})")
 
         with contextlib.ExitStack() as stack:
             yield [
@@ -124,13 +130,16 @@ class RaySession:
                 ray.kill(self.actor)
                 self.threads.shutdown(wait=False)
 
+    def precompiler_of(self, kernel: TemplateSpec) -> None:
+        """Return None, as `precompiler` does."""
+
     def lock_device(self) -> float:
         """Lock the actor's device, and return the seconds waited for that and in Ray's queue."""
         return self._queued_s + self._call(LocalSession.lock_device, "another search to be done with")
 
-    def benchmarker(self, shape: Shape, seed: int) -> "RayBenchmarker":
+    def benchmarker(self, shape: Shape, seed: int, reference: Config | None = None) -> "RayBenchmarker":
         """Return a benchmarker for a shape."""
-        return RayBenchmarker(self, shape, seed)
+        return RayBenchmarker(self, shape, seed, reference)
 
     def measure_peak_rates(self) -> PeakRates:
         """Time a large matmul and a large copy on the actor's device."""
@@ -160,8 +169,8 @@ class RaySession:
 class RayBenchmarker:
     """The `Benchmarker` for a Ray session. Each method runs on the actor's `LocalBenchmarker`."""
 
-    def __init__(self, session: RaySession, shape: Shape, seed: int) -> None:
-        self._session, self._shape, self._seed = session, shape, seed
+    def __init__(self, session: RaySession, shape: Shape, seed: int, reference: Config | None) -> None:
+        self._session, self._arguments = session, (shape, seed, reference)
         self.max_in_flight = session.max_in_flight
         self._precompiled = self._call(LocalBenchmarker.precompiled)
 
@@ -195,7 +204,7 @@ class RayBenchmarker:
         return self._call(lambda remote: remote.time_with_peers(config))
 
     def _start(self, work: Callable[[LocalBenchmarker], object]) -> Any:
-        return self._session.actor.on_benchmarker.remote(self._session.setup, self._shape, self._seed, work)
+        return self._session.actor.on_benchmarker.remote(self._session.setup, *self._arguments, work)
 
     def _call(self, work: Callable[[LocalBenchmarker], T]) -> T:
         return self._session.wait(self._start(work))

@@ -16,7 +16,7 @@ from tuner.errors import TunerError
 from tuner.templates import TemplateSpec
 from tuner_db import Setup, canonical
 from tuner_kernels.fingerprint import digest
-from tuner_kernels.template import Shape
+from tuner_kernels.template import Config, Shape
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class DeviceActor:
         self._stack = contextlib.ExitStack()
         self._lock = threading.Lock()
         self._session: LocalSession | None = None
-        self._benchmarkers: dict[tuple[str, int], LocalBenchmarker] = {}
+        self._benchmarkers: dict[tuple[str, int, str], LocalBenchmarker] = {}
 
     def describe(self) -> tuple[Setup, DeviceInfo, str, int]:
         """Open the device, and return the session's `setup`, `info`, `check_version` and `max_in_flight`."""
@@ -78,12 +78,14 @@ class DeviceActor:
         """Run `work` on the session."""
         return work(self._open_with(setup))
 
-    def on_benchmarker(self, setup: Setup, shape: Shape, seed: int, work: Callable[[LocalBenchmarker], T]) -> T:
+    def on_benchmarker(
+        self, setup: Setup, shape: Shape, seed: int, reference: Config | None, work: Callable[[LocalBenchmarker], T]
+    ) -> T:
         """Run `work` on that shape's benchmarker."""
         session = self._open_with(setup)
         with self._lock:
-            if (key := (canonical(shape), seed)) not in self._benchmarkers:
-                self._benchmarkers[key] = session.benchmarker(shape, seed)
+            if (key := (canonical(shape), seed, canonical(reference or {}))) not in self._benchmarkers:
+                self._benchmarkers[key] = session.benchmarker(shape, seed, reference)
         return work(self._benchmarkers[key])
 
     def close(self) -> None:

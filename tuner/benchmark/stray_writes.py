@@ -2,7 +2,7 @@
 
 import itertools
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -189,23 +189,29 @@ class GuardedInputs:
                     dtype = x.dtype.to_real()
                     live = torch.empty(0, dtype=_INTEGERS[dtype.itemsize], device=x.device).set_(x.untyped_storage())
                     buffers[address] = InputBuffer(position, live, live.clone(), dtype, address not in direct)
-        self._buffers = list(buffers.values())
-        positions = {buffer.position for buffer in self._buffers if buffer.in_object}
+        self.buffers = list(buffers.values())
+        positions = {buffer.position for buffer in self.buffers if buffer.in_object}
         self._first_contents = {position: list(_contents(self.values[position])) for position in positions}
         self._guards = [guard for guard in allocations.guards if guard.storage.data_ptr() in buffers]
         for guard in self._guards:
             guard.label = f"input {buffers[guard.storage.data_ptr()].position}"
 
+    def name_inputs(self, names: Sequence[str]) -> None:
+        """Make messages use these names in place of the inputs' positions."""
+        positions = {buffer.live.data_ptr(): buffer.position for buffer in self.buffers}
+        for guard in self._guards:
+            guard.label = names[positions[guard.storage.data_ptr()]]
+
     def restore(self) -> None:
         """Undo whatever a kernel wrote into the inputs."""
         self._forget_stateful_objects()
-        for buffer in self._buffers:
+        for buffer in self.buffers:
             buffer.restore()
 
     def changed(self) -> list[InputBuffer]:
         """Return the buffers that no longer hold what they did at first."""
         self._forget_stateful_objects()
-        return [buffer for buffer in self._buffers if not torch.equal(buffer.live, buffer.saved)]
+        return [buffer for buffer in self.buffers if not torch.equal(buffer.live, buffer.saved)]
 
     def overrun(self) -> str | None:
         """Describe any write beside an input."""
@@ -221,13 +227,13 @@ class GuardedInputs:
             buffer.writable = buffer.live != buffer.saved
             start = int(buffer.writable.view(torch.uint8).argmax())
             part = slice(start, start + _SAMPLE_ELEMENTS)
-            written = _numbers(buffer.live[part][buffer.writable[part]], buffer.dtype)
+            written = as_numbers(buffer.live[part][buffer.writable[part]], buffer.dtype)
             buffer.typical = written.nan_to_num(0, 0, 0).square().mean().sqrt().item()
         self.knows_writable = True
 
     def allow_returned(self, result: Any) -> None:
         """Let every config write the parts of the inputs that a launch returns. Use it if the default config fails."""
-        for buffer, x in itertools.product(self._buffers, filter(_has_memory, _contents(result))):
+        for buffer, x in itertools.product(self.buffers, filter(_has_memory, _contents(result))):
             if x.untyped_storage().data_ptr() == buffer.live.data_ptr() and (x := _bits(x)).dtype == buffer.live.dtype:
                 if buffer.writable is None:
                     buffer.writable = torch.zeros_like(buffer.live, dtype=torch.bool)
@@ -255,7 +261,7 @@ class GuardedInputs:
         """Return a mask of the changed elements that the default config may have rounded back to their old value."""
         if buffer.typical is None:
             return torch.zeros_like(now, dtype=torch.bool)
-        now, before = _numbers(now, buffer.dtype), _numbers(before, buffer.dtype)
+        now, before = as_numbers(now, buffer.dtype), as_numbers(before, buffer.dtype)
         share = max(self._template.tolerance or 0, _ROUNDING[buffer.dtype.itemsize] * buffer.dtype.is_floating_point)
         # Quantised values can round either way too.
         step = int(buffer.dtype in (torch.int8, torch.uint8))
@@ -269,7 +275,7 @@ class GuardedInputs:
         for position, first in list(self._first_contents.items()):
             if list(map(id, _contents(self.values[position]))) != list(map(id, first)):
                 del self._first_contents[position]
-                self._buffers = [each for each in self._buffers if not (each.in_object and each.position == position)]
+                self.buffers = [each for each in self.buffers if not (each.in_object and each.position == position)]
 
 
 def first_overrun(guards: Iterable[GuardBands]) -> str | None:
@@ -300,9 +306,11 @@ def _bits(x: Tensor) -> Tensor:
     return x.view(_INTEGERS[x.itemsize])
 
 
-def _numbers(bits: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return the values that some bits stand for, in fp32. torch cannot convert packed fp4, so its bits serve."""
-    return (bits if "float4" in str(dtype) else bits.view(dtype)).float()
+def as_numbers(bits: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the values that some bits stand for, in fp32 or fp64. Packed fp4 has no cast, so its bits serve."""
+    return (bits if "float4" in str(dtype) else bits.view(dtype)).to(
+        torch.float64 if dtype == torch.float64 else torch.float32
+    )
 
 
 def _is_plain(x: Tensor) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tuner.cli import admin, analysis, output, pin, search
+from tuner.cli import admin, analysis, capture, output, pin, search
 from tuner.errors import TunerError, describe_error
 from tuner_db import StoreError
 
@@ -80,6 +80,7 @@ def main() -> None:
 
 
 for command in (
+    *(capture.tune, capture.capture),
     *(search.search, search.shapes, search.best),
     *(output.export, output.verify, output.report, pin.pin),
     *(analysis.run, analysis.bench_suite, analysis.screen_configs, analysis.replay_search),

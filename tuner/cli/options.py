@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from tuner.errors import BadInput
-from tuner.search.options import EFFORTS, SAMPLER_NAMES, parse_duration
+from tuner.search.options import EFFORTS, RETRY_MODES, SAMPLER_NAMES, parse_duration
 
 db = click.option(
     "--db",
@@ -32,6 +32,20 @@ only_kernels = click.option(
     "--kernel", multiple=True, metavar="NAME|FILE.py:NAME", help="Only this kernel. Repeatable."
 )
 server = click.option("--server", metavar="URL", help="Run on this `tuner serve`, with the token in $TUNER_TOKEN.")
+capture = click.option(
+    "--capture", type=click.Path(path_type=Path), metavar="DIR", help="A folder from `tuner capture`."
+)
+widen = click.option(
+    "--widen/--no-widen",
+    default=None,
+    help="Also search a captured kernel's warps, stages and GRF mode [default: on XPU].",
+)
+max_configs = click.option(
+    "--max-configs", type=click.IntRange(min=1), metavar="N", help="Keep only N configs per kernel."
+)
+allow_interpreter = click.option(
+    "--allow-interpreter", is_flag=True, help="Also export rows that were timed in Triton's interpreter."
+)
 # The parameters that `sources` adds to a command.
 SOURCES = ("kernel", "texts", "files", "model", "tp", "tokens", "context")
 
@@ -137,3 +151,30 @@ def devices(command: Any) -> Any:
     ray = click.option("--ray", metavar="ADDRESS", help="Use a Ray cluster's devices: its head's HOST:PORT, or auto.")
     metavar, text = "auto|xpu[:N]|cuda[:N]|cpu", "auto picks the first device found. Several: xpu:0,xpu:1 or xpu:all."
     return click.option("--device", default="auto", metavar=metavar, help=text)(ray(command))
+
+
+def searching(command: Any) -> Any:
+    """Adds the options that say where and how to search, which `search` and `tune` share."""
+    each = (
+        devices,
+        timer,
+        effort,
+        trials,
+        click.option(
+            "--time", "time_s", callback=seconds, metavar="90s", help="Time to search, for all shapes together."
+        ),
+        timeout(60, "Limit on one config's compile, and on its run."),
+        click.option("--exhaustive", is_flag=True, help="Try every legal config."),
+        settings,
+        widen,
+        click.option("--retry", type=click.Choice(RETRY_MODES), help="Measure stored configs again."),
+        click.option("--peers", is_flag=True, help="Also time the baselines and the device's peak rates, for reports."),
+        sampler,
+        seed,
+        db,
+        server,
+        as_json,
+    )
+    for option in reversed(each):
+        command = option(command)
+    return command

@@ -15,13 +15,13 @@ from tuner.errors import BadInput, TunerError
 @click.option(
     "--kernel", multiple=True, metavar="NAME|FILE.py:NAME", help="Only this kernel; your own as a file. Repeatable."
 )
-@click.option("--max-configs", type=click.IntRange(min=1), metavar="N", help="Keep only N configs per kernel.")
+@options.max_configs
 @click.option(
     "--device", default="auto", metavar="auto|none|xpu[:N]|cuda[:N]|cpu", help="Where to check rows on nearby shapes."
 )
 @options.db
 @options.server
-@click.option("--allow-interpreter", is_flag=True, help="Also export rows that were timed in Triton's interpreter.")
+@options.allow_interpreter
 def export(server: str | None, **given: Any) -> None:
     """Write the best configs as a table that your program loads."""
     with display.progress() as progress:
@@ -37,6 +37,7 @@ def export(server: str | None, **given: Any) -> None:
 @click.command()
 @click.argument("table", type=click.Path(path_type=Path))
 @click.option("--kernel", "kernels", multiple=True, metavar="FILE.py:NAME", help="A template of your own. Repeatable.")
+@options.capture
 @options.device
 @click.option("--timer", type=options.TIMERS, help="How a GPU is timed [default: as the table's rows were].")
 @click.option("--slack", type=click.FloatRange(min=0), default=10, show_default=True, help="Slowdown allowed, in %.")

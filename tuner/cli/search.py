@@ -9,51 +9,43 @@ import click
 from tuner import api, results
 from tuner.cli import display, options
 from tuner.errors import BadInput, TunerError
-from tuner.search.options import RETRY_MODES
 from tuner_db import format_kv
+
+NO_CAPTURE_ON_SERVER = "a capture holds your code and data, so a server does not take one: drop --server"
 
 
 @click.command()
 @options.sources
-@options.devices
-@options.timer
-@options.effort
-@options.trials
-@click.option(
-    "--time", "time_s", callback=options.seconds, metavar="90s", help="Time to search, for all shapes together."
-)
-@options.timeout(60, "Limit on one config's compile, and on its run.")
-@click.option("--exhaustive", is_flag=True, help="Try every legal config.")
-@options.settings
-@click.option("--retry", type=click.Choice(RETRY_MODES), help="Measure stored configs again.")
-@click.option("--peers", is_flag=True, help="Also time the baselines and the device's peak rates, for reports.")
-@options.sampler
-@options.seed
-@options.db
-@options.server
-@options.as_json
+@options.capture
+@options.searching
 def search(device: str, ray: str | None, timer: str | None, server: str | None, as_json: bool, **given: Any) -> None:
     """Find each shape's fastest correct config. Run it again to resume."""
     if ray and server:
         raise BadInput("a server chooses where its jobs run: give --ray to `tuner serve`, or drop --server")
     sources = {name: given.pop(name) for name in options.SOURCES}
     if server is None:
-        _search_locally(sources, as_json, device=device, ray=ray, timer=timer, **given)
-    else:
-        # Send `timer` only if it was given, since an older server refuses a field that it does not know.
-        request = options.for_server(given) | {"device": device} | ({"timer": timer} if timer else {})
-        _search_on_server(server, sources, request, as_json)
+        shapes = [*sources.pop("texts"), *sources.pop("files")]
+        raise_failure(search_here(as_json, shapes=shapes, device=device, ray=ray, timer=timer, **sources, **given))
+        return
+    if given.pop("capture") or given.pop("widen"):
+        raise BadInput(NO_CAPTURE_ON_SERVER)
+    # Send `timer` only if it was given, since an older server refuses a field that it does not know.
+    request = options.for_server(given) | {"device": device} | ({"timer": timer} if timer else {})
+    _search_on_server(server, sources, request, as_json)
 
 
-def _search_locally(
-    sources: dict[str, Any], as_json: bool, time_s: float | None, timeout_s: float, settings: Any, **given: Any
-) -> None:
-    texts_and_files = [*sources.pop("texts"), *sources.pop("files")]
+def search_here(
+    as_json: bool, time_s: float | None, timeout_s: float, settings: Any, **given: Any
+) -> list[results.SearchResult]:
+    """Search on this host or its cluster with a command's options, and print the results."""
     with display.progress() as progress:
-        found = api.search(
-            shapes=texts_and_files, time=time_s, timeout=timeout_s, set=settings, progress=progress, **sources, **given
-        )
+        found = api.search(time=time_s, timeout=timeout_s, set=settings, progress=progress, **given)
     display.print_results(found, as_json)
+    return found
+
+
+def raise_failure(found: list[results.SearchResult]) -> None:
+    """Raise TunerError if a shape has no correct config."""
     if error := results.search_error(found):
         failure = TunerError(error)
         # --debug prints these whole errors.

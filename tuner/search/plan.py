@@ -34,6 +34,10 @@ class KernelPlan:
     shapes: list[Shape]
     time_shares: list[float]
 
+    def label(self, shape: Shape) -> str:
+        """Return the kernel's name with a shape, for messages."""
+        return f"{self.template.name} {_label(self.template, shape)}"
+
     def spaces(self, info: DeviceInfo, options: SearchOptions) -> list[space.SearchSpace]:
         """Return each shape's search space on a device. Raise BadInput if a shape or an option does not suit it."""
         for shape in self.shapes:

@@ -1,4 +1,4 @@
-"""Prepares the next shapes of a search on compile workers that the current shape leaves idle."""
+"""Prepares the next shapes and kernels of a search on compile workers that the current shape leaves idle."""
 
 import contextlib
 import dataclasses
@@ -6,15 +6,30 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 
-from tuner.benchmark.interface import Precompiler
+from tuner.benchmark.consensus import ConsensusTemplate
+from tuner.benchmark.interface import DeviceSession, Precompiler
 from tuner.errors import TunerError
+from tuner.search import vote
 from tuner.search.loop import initial_configs
-from tuner.search.options import Budget
+from tuner.search.options import Budget, SearchOptions
+from tuner.search.plan import KernelPlan
 from tuner.search.space import Candidates, SearchSpace, list_candidates
 from tuner_kernels import Hardware
 from tuner_kernels.template import Shape
 
 _SHAPES_AHEAD = 4
+
+
+def precompile_voters(session: DeviceSession, plans: Sequence[KernelPlan], options: SearchOptions) -> None:
+    """Compile, in the background, the configs that later kernels with no reference are sure to run."""
+
+    def work() -> None:
+        for plan in plans:
+            if isinstance(plan.template, ConsensusTemplate) and (precompiler := session.precompiler_of(plan.spec)):
+                for shape, space in zip(plan.shapes, plan.spaces(session.info, options), strict=True):
+                    precompiler.precompile(shape, vote.voters(space)[: options.trials])
+
+    threading.Thread(target=work, daemon=True).start()
 
 
 class Lookahead:

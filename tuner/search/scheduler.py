@@ -13,14 +13,15 @@ from collections.abc import Sequence
 
 from tuner import backends
 from tuner.backends.base import TIMERS
+from tuner.benchmark.consensus import ConsensusTemplate
 from tuner.benchmark.interface import DeviceSession, Executor
 from tuner.benchmark.local import LocalExecutor
 from tuner.errors import BadInput
 from tuner.results import SearchResult
-from tuner.search import loop, rebenchmark, warm_start
+from tuner.search import loop, rebenchmark, vote, warm_start
 from tuner.search.options import Budget, ProgressFactory, SearchOptions, check_choice, no_progress
 from tuner.search.plan import KernelPlan, deadline_of_next, plan_kernels
-from tuner.search.precompile import Lookahead
+from tuner.search.precompile import Lookahead, precompile_voters
 from tuner.templates import TemplateSpec
 from tuner.workloads import shapes
 from tuner.workloads.sources import Entry
@@ -55,11 +56,15 @@ def run_search(
     budget = options.budget(executor.timing)
     plans = plan_kernels(entries, options, executor.timing)
     results: list[SearchResult] = []
-    with Store(db, create=True) as store:
+    max_trials = budget.trials * sum(len(plan.shapes) for plan in plans)
+    with (
+        Store(db, create=True) as store,
+        executor.keeping_workers(plans[0].spec, options.timeout_s, max_trials) as kept,
+    ):
         for index in range(len(plans)):
             deadline = deadline_of_next(budget.deadline, [sum(plan.time_shares) for plan in plans[index:]])
             own_budget = dataclasses.replace(budget, deadline=deadline)
-            queues = ShapeScheduler(plans[index:], options, own_budget, store, progress).run(executor)
+            queues = ShapeScheduler(plans[index:], options, own_budget, store, progress).run(kept)
             results += [result for each in queues for result in each.results()]
             budget = dataclasses.replace(budget, deadline=budget.deadline + max(each.waited_s for each in queues))
     return results
@@ -129,6 +134,7 @@ class ShapeScheduler:
                 for plan in self._later_plans:
                     plan.spaces(session.info, self._options)
                 self._queues[model] = ShapeQueue(self._plan, self._options, self._budget, self._store, session)
+                precompile_voters(session, self._later_plans, self._options)
             self._opened.add(session)
             return self._queues[model]
 
@@ -163,7 +169,7 @@ class ShapeQueue:
         self._lock = threading.Lock()
         self._taken = self._devices = 0
         self.waited_s = 0.0  # for other searches to free a device, which is not taken from this search's time
-        self._results: dict[int, SearchResult] = {}
+        self._results: dict[int, SearchResult | None] = {}  # None for a shape whose configs have no majority
 
     @property
     def done(self) -> bool:
@@ -171,9 +177,10 @@ class ShapeQueue:
 
     def results(self) -> list[SearchResult]:
         """Return the results in the order in which the shapes were given."""
+        found = [result for index in sorted(self._results) if (result := self._results[index])]
         # Peak rates are measured with the first shape, and on another device a later one may end before that.
-        ceilings = self._results[self._order[0]].study.ceilings
-        found = (self._results[index] for index in sorted(self._results))
+        first = self._results[self._order[0]]
+        ceilings = first.study.ceilings if first else None
         return [each.with_study(dataclasses.replace(each.study, ceilings=ceilings)) for each in found]
 
     def work(self, session: DeviceSession, progress: ProgressFactory) -> None:
@@ -191,20 +198,35 @@ class ShapeQueue:
                 self._taken += 1
             self._results[self._order[position]] = self._search(session, position, progress)
 
-    def _search(self, session: DeviceSession, position: int, progress: ProgressFactory) -> SearchResult:
+    def _search(self, session: DeviceSession, position: int, progress: ProgressFactory) -> SearchResult | None:
         store, (shape, space) = self._store, self._tasks[position]
         deadline = deadline_of_next(self._budget.deadline, self._time_shares[position:], self._devices)
         budget = dataclasses.replace(self._budget, deadline=deadline)
         # Either is a copy, so that the arrays which it caches are freed when its search ends.
         space = self._lookahead.start(position) if self._lookahead else dataclasses.replace(space)
+        majority = vote.Majority()
+        if isinstance(self._plan.template, ConsensusTemplate):
+            stored = (each.id for each in self._studies.values() if (each.setup, each.shape) == (self.setup, shape))
+            trials = [trial for study_id in stored for trial in store.study(study_id).trials]
+            update = progress(self._plan.label(shape))
+            majority = vote.resumed(trials, budget) or vote.run(
+                session, shape, space, budget, self._options.trials, update
+            )
+            if majority.dispute:
+                log.warning("Left %s to its own autotuner: %s", self._plan.label(shape), majority.dispute)
+                return None
         study_id = begin_study(store, self.setup, self._plan.template, self._plan.spec, shape)
+        for config, outcome in majority.trials:
+            store.record(study_id, config, outcome, retried=True)
+        if majority.trials and majority.reference is None:
+            return SearchResult.of(store.study(study_id), space.default, len(majority.trials))
         update = progress(store.summary(study_id, counted=False).title)
         similar = warm_start.similar_studies(self.setup, shape, list(self._studies.values()))
         with_trials = [each if isinstance(each, Study) else store.study(each.id) for _, each in similar]
         hints = warm_start.gather(self.setup, shape, space, with_trials, self._screenings)
-        benchmarker = session.benchmarker(shape, budget.seed)
+        benchmarker = session.benchmarker(shape, budget.seed, majority.reference)
 
-        measured = loop.search_shape(store, study_id, space, benchmarker, budget, hints, update)
+        measured = len(majority.trials) + loop.search_shape(store, study_id, space, benchmarker, budget, hints, update)
 
         if self._options.peers:
             if position == 0 and not self.setup.interpreted:

@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 # These define kernels while they are being imported, when the startup function could not import them.
-_DEPENDENCIES = ("torch", "triton", "tuner_kernels")
+_DEPENDENCIES = ("torch", "triton", "tuner", "tuner_kernels")
 
 
 class _TritonFinder:

@@ -74,9 +74,7 @@ def export_table(
             *(f"{count:,}" for count in (len(selected), MAX_ROWS)),
         )
 
-    table = build_table(selected)
-    as_python = out.suffix.lower() == ".py"
-    write_atomically(out, python_format.render(table) if as_python else json.dumps(table, indent=1) + "\n")
+    write_table(out, table := build_table(selected))
     interpreted = any(row.study.setup.interpreted for row in selected)
     return ExportResult(
         path=out,
@@ -84,6 +82,12 @@ def export_table(
         unchecked=sum(row["near"] is None for row in table["rows"]),
         remarks=[*map(str, reductions), *[results.INTERPRETER_NOTE] * interpreted],
     )
+
+
+def write_table(out: Path, table: dict[str, Any]) -> None:
+    """Write a table as Python or as JSON, according to the file's suffix."""
+    as_python = out.suffix.lower() == ".py"
+    write_atomically(out, python_format.render(table) if as_python else json.dumps(table, indent=1) + "\n")
 
 
 def build_table(selected: list[Selection]) -> dict[str, Any]:

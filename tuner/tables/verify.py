@@ -1,5 +1,6 @@
 """`tuner verify`: checks and times a table's rows again, on this device and with the installed versions."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -8,12 +9,13 @@ from pathlib import Path
 
 from tuner import backends, templates
 from tuner.backends.base import Device
+from tuner.benchmark.consensus import ConsensusTemplate
 from tuner.benchmark.interface import DeviceSession
 from tuner.benchmark.local import LocalExecutor, open_session
 from tuner.errors import BadInput
 from tuner.results import VerifyResult
-from tuner.search import rebenchmark, scheduler, space
-from tuner.search.options import ProgressFactory, SearchOptions, no_progress
+from tuner.search import rebenchmark, scheduler, space, vote
+from tuner.search.options import Budget, ProgressFactory, SearchOptions, no_progress
 from tuner.tables.validate import TIMEOUT_S, NeighborShapeCheck
 from tuner.templates import TemplateSpec
 from tuner.workloads import shapes
@@ -59,7 +61,7 @@ def verify_table(
         if name in specs:
             results += _verify_kernel(table, rows, specs[name], options, device, progress)
         else:
-            reason = "its template is unknown: pass --kernel FILE.py:NAME"
+            reason = "its template is unknown: pass --kernel FILE.py:NAME, or --capture"
             results += [_result(row, device.timing, "skipped", reason) for row in rows]
     skipped = sum(result.status == "skipped" for result in results)
     if skipped == len(results):
@@ -73,7 +75,7 @@ def verify_table(
 def _verify_kernel(
     table: Table, rows: list[Row], spec: TemplateSpec, options: VerifyOptions, device: Device, progress: ProgressFactory
 ) -> list[VerifyResult]:
-    template, results = templates.load(spec), []
+    template, results, skipped = templates.load(spec), [], []
     timers: Mapping[str, str | None] = {row.device: table.setups[row.kernel, row.device].get("timer") for row in rows}
     if device.timer is None and len(stored := set(timers.values())) == 1:
         device = backends.with_timer(device, stored.pop())
@@ -83,12 +85,21 @@ def _verify_kernel(
         same_timer = timers.get(model) in (None, session.setup.timer)
         if not same_timer:
             log.warning("The table's times for %s are from another timer, and are not compared.", template.name)
-        verifiers = [RowVerifier(session, template, row) for row in rows if row.device in models_here]
+        verifiers = []
+        for row in (row for row in rows if row.device in models_here):
+            try:
+                verifiers.append(RowVerifier(session, template, row))
+            except _CannotVerify as error:
+                skipped.append(_result(row, device.timing, "skipped", str(error)))
         update = progress(template.name)
         for done, verifier in enumerate(verifiers, 1):
-            results.append(result := verifier.result(options.slack, same_timer))
+            result = verifier.result(options.slack, same_timer)
             if options.retune and result.status == "ok":
                 verifier.store_as_winner(options.db, spec)
+            elif result.status == "ok" and _is_unpinned(template, table.setups[result.kernel, result.device]):
+                reason = "the kernel's source has changed, so pinning does not use this row"
+                result = dataclasses.replace(result, status="regressed", reason=reason)
+            results.append(result)
             update(done, len(verifiers), math.inf)
     if options.retune:
         failed = [each.shape for each, result in zip(verifiers, results, strict=True) if result.failed and each.shape]
@@ -96,11 +107,19 @@ def _verify_kernel(
             scheduler.run_search(entries, SearchOptions(retry="all"), LocalExecutor([device]), options.db, progress)
         for verifier in verifiers:
             verifier.store_safe_sizes(options.db, spec)
-    return results + [
-        _result(row, device.timing, "skipped", f"it is for {row.device}, and this is {model}")
-        for row in rows
-        if row.device not in models_here
-    ]
+    return (
+        results
+        + skipped
+        + [
+            _result(row, device.timing, "skipped", f"it is for {row.device}, and this is {model}")
+            for row in rows
+            if row.device not in models_here
+        ]
+    )
+
+
+class _CannotVerify(Exception):
+    """A row of a captured kernel has no inputs or no reference."""
 
 
 class RowVerifier:
@@ -112,14 +131,20 @@ class RowVerifier:
         self._safe_sizes = None if row.near is None else list(row.near)
         self._error = ""
         try:
-            self.shape = shape = shapes.complete(template, row.shape | row.sample)
+            self.shape = shape = _shape_of(template, row)
             search_space = space.build(template, shape, session.info.hardware, {})
             self._config, self._default = self._config_in(search_space), search_space.default
         except BadInput as error:
             self._error = str(error)
             return
         self._configs = [self._config] if self._config == self._default else [self._config, self._default]
-        self._benchmarker = session.benchmarker(shape, seed=0)
+        majority = vote.run(session, shape, search_space, Budget()) if isinstance(template, ConsensusTemplate) else None
+        if majority and majority.dispute:
+            raise _CannotVerify(majority.dispute)
+        if majority and majority.reference is None:
+            self._error = f"no config runs ({_describe_failure(majority.trials[0][1])})"
+            return
+        self._benchmarker = session.benchmarker(shape, 0, majority.reference if majority else None)
         self._trials = [self._benchmarker.submit(config) for config in self._configs]
         serves_others = template.name in TEMPLATES if row.near is None else row.near
         self._neighbors = NeighborShapeCheck(session, template, row.shape, self._config) if serves_others else None
@@ -186,6 +211,19 @@ class RowVerifier:
         if not search_space.allows(config):
             raise BadInput("the template does not allow its config")
         return config
+
+
+def _is_unpinned(template: Template, setup: Mapping[str, object]) -> bool:
+    """Return whether a captured kernel's rows are of another version. A template's rows serve all the same."""
+    return isinstance(template, ConsensusTemplate) and setup["template"] != template.version
+
+
+def _shape_of(template: Template, row: Row) -> Shape:
+    if not isinstance(template, ConsensusTemplate):
+        return shapes.complete(template, row.shape | row.sample)
+    if found := next((shape for shape in template.shapes if row.shape.items() <= shape.items()), None):
+        return found
+    raise _CannotVerify("the capture has no launch with its key")
 
 
 def _describe_failure(outcome: Outcome) -> str:

@@ -1,0 +1,1 @@
+"""Records the Triton launches of any program, and turns each kernel into a template that can be searched."""

@@ -1,0 +1,154 @@
+"""Captures a command, and searches and exports a capture. Only the functions that search import torch."""
+
+import dataclasses
+import logging
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tuner import program
+from tuner.capture import folder as captures
+from tuner.capture.folder import CaptureOptions, Launch
+from tuner.errors import BadInput, TunerError
+from tuner.results import ExportResult, SearchResult, search_error
+from tuner.search.options import ProgressFactory, SearchOptions
+from tuner.tables.export import build_table, export_table, write_table
+from tuner_db import canonical, format_kv, summarize_error
+
+if TYPE_CHECKING:
+    from tuner.benchmark.interface import Executor
+    from tuner.capture.template import CapturedKernel
+
+log = logging.getLogger(__name__)
+
+_GRACE_S = 10
+
+
+def run_command(
+    command: Sequence[str],
+    folder: Path,
+    options: CaptureOptions,
+    environment: Mapping[str, str] = {},
+    quiet_stdout: bool = False,
+) -> int:
+    """Run a program once, capturing its launches. Return its exit status, which is 128 + N after signal N."""
+    program.check_command(command)
+    captures.create(folder, options)
+    variables = program.environment_calling("tuner.capture.recorder:start") | dict(environment)
+    # torch.compile would take the launches into its own graph and autotuner.
+    variables |= {"TUNER_CAPTURE": str(folder.absolute()), "TORCHDYNAMO_DISABLE": "1"}
+    child = subprocess.Popen(command, env=variables, stdout=sys.__stderr__ if quiet_stdout else None)
+    try:
+        status = child.wait()
+    finally:
+        if child.poll() is None:
+            child.send_signal(signal.SIGTERM)
+            try:
+                child.wait(_GRACE_S)
+            except subprocess.TimeoutExpired:
+                child.kill()
+    return 128 - status if status < 0 else status
+
+
+def read(folder: Path) -> list[Launch]:
+    """Return a capture's launches, and warn of those that could not be recorded."""
+    launches = captures.read_launches(folder)
+    for line in captures.skipped_launches(folder):
+        log.warning("Not captured: %s.", " ".join(line.split()))
+    return launches
+
+
+def kernels_to_verify(folder: Path) -> list["CapturedKernel"]:
+    """Return the spec of each kernel in a capture, with every config that a search could have chosen."""
+    from tuner.capture.template import CapturedKernel, by_kernel
+
+    groups = by_kernel(read(folder)).items()
+    return [CapturedKernel(name, [each.folder for each in group], {}, True, True) for name, group in groups]
+
+
+def search(
+    folder: Path,
+    patterns: Sequence[str],
+    widen: bool,
+    options: SearchOptions,
+    executor: "Executor",
+    db: str,
+    progress: ProgressFactory,
+) -> list[SearchResult]:
+    """Search the kernels of a capture whose names match. A key whose configs have no majority gets no result."""
+    from tuner.capture.template import CapturedKernel, by_kernel, shape_of
+    from tuner.search import plan, scheduler
+    from tuner.workloads.sources import Entry
+
+    groups = by_kernel(read(folder))
+    settings = options.settings or captures.read_options(folder).settings
+    set_knobs = {name.lower() for name in settings}
+    groups = {name: group for name, group in groups.items() if captures.matches(name, patterns)}
+    if unknown := set_knobs - {"grf_mode"}.union(*map(_knob_names, groups.values())) if groups else set():
+        raise BadInput(
+            f"no captured kernel has a knob named {', '.join(name for name in settings if name.lower() in unknown)}. "
+            "An argument of a kernel with no autotuner is one only if --set named it in the capture, and the grid is "
+            "a function"
+        )
+    wanted = {
+        name: group for name, group in groups.items() if widen or group[0].autotuned or set_knobs & _knob_names(group)
+    }
+    if not wanted:
+        advice = "check any --kernel" + ("" if widen else ", or add --widen to tune kernels that have none")
+        raise BadInput(f"no kernel with an autotuner was captured: {advice}")
+
+    entries = []
+    for name, group in wanted.items():
+        spec = CapturedKernel(name, [launch.folder for launch in group], settings, widen)
+        template = spec.load()
+        for launch in group:
+            try:
+                if executor.timing == "interpreter":
+                    plan.check_interpretable(template, shape_of(launch))
+                entries.append(Entry(spec, template, shape_of(launch), max(launch.calls, 1)))
+            except BadInput as error:
+                log.warning("Left out %s: %s.", name, error)
+    if not entries:
+        raise BadInput("every captured launch is too large for Triton's interpreter: use a GPU, or smaller inputs")
+    results = scheduler.run_search(entries, dataclasses.replace(options, settings={}), executor, db, progress)
+    _warn_of_wrong_configs(results, wanted)
+    return results
+
+
+def export(
+    out: Path, results: Sequence[SearchResult], db: str, allow_interpreter: bool, max_configs: int | None = None
+) -> ExportResult:
+    """Write the table of the kernels that were searched. It is empty if every one was left to its own autotuner."""
+    if results and not any(result.best for result in results):
+        raise TunerError(search_error(results))
+    if not results:
+        write_table(out, build_table([]))
+        return ExportResult(out, rows=0, unchecked=0)
+    kernels = sorted({result.kernel for result in results})
+    return export_table(
+        out, db, kernels=kernels, device="none", max_configs=max_configs, allow_interpreter=allow_interpreter
+    )
+
+
+def _knob_names(launches: Sequence[Launch]) -> set[str]:
+    return {name.lower() for launch in launches for config in launch.listed for name in config}
+
+
+def _warn_of_wrong_configs(results: Sequence[SearchResult], groups: Mapping[str, Sequence[Launch]]) -> None:
+    from tuner.capture.configs import recorded_key
+
+    for result in results:
+        launch = next(each for each in groups[result.kernel] if canonical(each.shape) == canonical(result.shape))
+        listed = set(map(recorded_key, launch.listed))
+        for trial in result.study.trials:
+            if trial.outcome.status == "wrong" and recorded_key(trial.config) in listed:
+                log.warning(
+                    "WARNING: %s %s gives a wrong result with %s, which the program may be running today: %s.",
+                    result.kernel,
+                    format_kv(result.shape),
+                    format_kv({name: value for name, value in trial.config.items() if value is not None}),
+                    summarize_error(trial.outcome.message),
+                )
