@@ -11,7 +11,7 @@ from tuner_kernels.attention.cache import append, rotate
 from tuner_kernels.attention.inputs import KVCache, Positions, Rotary, ScoreOptions
 from tuner_kernels.attention.launch import MAX_SPLITS, new_partials
 from tuner_kernels.attention.templates import attn_decode
-from tuner_kernels.runtime import dispatch
+from tuner_kernels.runtime import autocast, dispatch
 
 
 def flash_attn_with_kvcache(
@@ -49,6 +49,11 @@ def flash_attn_with_kvcache(
     """
     arguments.check_other_options(others)
     pages = arguments.either_page_table(page_table, block_table)
+    if dtype := autocast.dtype_for(q):
+        # Rotary embedding under autocast leaves fp32 keys beside 16-bit values. Such caches can only be read.
+        if k is None and getattr(k_cache, "dtype", None) != getattr(v_cache, "dtype", None):
+            k_cache, v_cache = autocast.cast(dtype, k_cache, v_cache)
+        q, k, v = autocast.cast_like_cache(dtype, k_cache, q, k, v)
     arguments.check_qkv(q, k_cache, v_cache, q_rank=4, kv_rank=4)
     b, cache = q.shape[0], KVCache(k_cache, v_cache, pages)
     table = cache_seqlens if isinstance(cache_seqlens, Tensor) else None
@@ -98,6 +103,7 @@ def flash_attn_with_kvcache(
         num_splits if return_softmax_lse and num_splits > 1 else 0,
         override,
     )
+    (out,) = autocast.cast(dtype, out)
     return (out, lse, partial_out.transpose(2, 3), partial_lse) if return_softmax_lse else out
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tuner_kernels.attention import arguments, shapes
 from tuner_kernels.attention.inputs import ScoreOptions
 from tuner_kernels.attention.templates import attn
-from tuner_kernels.runtime import dispatch
+from tuner_kernels.runtime import autocast, dispatch
 
 
 def flash_attn_func(
@@ -31,6 +31,7 @@ def flash_attn_func(
     Returns [b, sq, h, dv], and with `return_attn_probs` also the log-sum-exp [b, h, sq]. Masks align bottom-right.
     """
     arguments.check_other_options(others)
+    q, k, v = autocast.cast(autocast.dtype_for(q), q, k, v)
     arguments.check_qkv(q, k, v, q_rank=4, kv_rank=4)
     arguments.check_batch(q.shape[0], k=k)
     options = arguments.score_options(q.shape[-1], softmax_scale, causal, window_size, softcap, attention_chunk)

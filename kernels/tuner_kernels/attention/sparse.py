@@ -7,7 +7,7 @@ from tuner_kernels.attention import arguments, shapes
 from tuner_kernels.attention.inputs import KVCache, Layouts
 from tuner_kernels.attention.templates import attn_sparse
 from tuner_kernels.common.dtypes import NAMES
-from tuner_kernels.runtime import dispatch
+from tuner_kernels.runtime import autocast, dispatch
 
 
 def sparse_attention(
@@ -37,6 +37,8 @@ def sparse_attention(
         query=query, key_cache=key_cache, value_cache=value_cache, key_total_lengths=key_total_lengths
     )
     arguments.check_not_none(block_row_indices=block_row_indices, block_col_indices=block_col_indices)
+    dtype = autocast.dtype_for(query)
+    query, key, value = autocast.cast_like_cache(dtype, key_cache, query, key, value)
     dispatch.check_tensors(query=query, key=key, value=value, key_cache=key_cache, value_cache=value_cache)
     if key_cache.dim() != 4 or key_cache.shape != value_cache.shape or 0 in key_cache.shape[1::2]:
         raise ValueError("key_cache and value_cache must both be [b, hkv, capacity, d]")
@@ -69,7 +71,7 @@ def sparse_attention(
             f"total_sequence_length is {total}: the tokens, cache and layouts allow {q.shape[1]} to {limit}"
         )
     arguments.check_rotary(q, rotary_cos, rotary_sin, total)
-    return torch.ops.tuner.attn_sparse(
+    out = torch.ops.tuner.attn_sparse(
         q,
         k,
         v,
@@ -85,7 +87,8 @@ def sparse_attention(
         rotary_sin,
         rotary_interleaved,
         dispatch.serialize_config(config),
-    ).flatten(2)
+    )
+    return autocast.cast(dtype, out.flatten(2))[0]
 
 
 def _split_heads(name: str, x: Tensor | None, d: int) -> Tensor | None:

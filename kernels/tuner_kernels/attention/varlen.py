@@ -10,7 +10,7 @@ from tuner_kernels.attention import arguments, shapes
 from tuner_kernels.attention.inputs import KVCache, Packing, ScoreOptions, Tags
 from tuner_kernels.attention.templates import attn_varlen
 from tuner_kernels.common.operands import cdiv
-from tuner_kernels.runtime import dispatch
+from tuner_kernels.runtime import autocast, dispatch
 
 _MASK_IS_UPPER = {"tags-upper": True, "upper": True, 1: True, "tags-lower": False, "lower": False, 2: False}
 
@@ -45,6 +45,8 @@ def flash_attn_varlen_func(
     """
     arguments.check_other_options(others)
     pages = arguments.either_page_table(page_table, block_table)
+    if dtype := autocast.dtype_for(q):
+        q, k, v = autocast.cast(dtype, q, k, v) if pages is None else autocast.cast_like_cache(dtype, k, q, k, v)
     arguments.check_qkv(q, k, v, q_rank=3, kv_rank=3 if pages is None else 4)
     if cu_seqlens_k is None and (pages is None or seqused_k is None):
         raise ValueError("cu_seqlens_k is None: that needs both a page table and seqused_k")
@@ -69,6 +71,7 @@ def flash_attn_varlen_func(
         return_attn_probs,
         dispatch.serialize_config(config),
     )
+    (out,) = autocast.cast(dtype, out)
     return (out, lse) if return_attn_probs else out
 
 
@@ -95,6 +98,7 @@ def segment_attention(
     """
     if mask not in _MASK_IS_UPPER:
         raise ValueError(f'mask is {mask!r}: use "tags-upper" (or 1) or "tags-lower" (or 2)')
+    q, k, v = autocast.cast(autocast.dtype_for(q), q, k, v)
     arguments.check_qkv(q, k, v, q_rank=3, kv_rank=3)
     arguments.check_not_none(q_tags=q_tags, k_tags=k_tags, cu_seqlens_k=cu_seqlens_k)
     _check_offsets(q, cu_seqlens_q, cu_seqlens_k)

@@ -11,7 +11,7 @@ from tuner_kernels.common.dtypes import ALL_NAMES, NAMES
 from tuner_kernels.gemm.launch import Fusion, columns_per_output, is_transposed
 from tuner_kernels.gemm.reference import ACTIVATIONS, reference
 from tuner_kernels.gemm.templates import MAX_INT8_K, PRE_OPS, gemm
-from tuner_kernels.runtime import dispatch
+from tuner_kernels.runtime import autocast, dispatch
 from tuner_kernels.template import Shape
 
 
@@ -36,6 +36,12 @@ def fused_gemm(
     if a is None or b is None:
         raise TypeError("a and b must be tensors, not None")
     dispatch.check_device_and_grad(a=a, b=b, bias=bias, residual=residual, scale_a=scale_a, scale_b=scale_b)
+    if dtype := autocast.dtype_for(a):
+        a, b = autocast.cast(dtype, a, b)
+        if residual is not None and residual.dtype in NAMES:
+            # The dtype of `F.linear(...) + residual`.
+            out_dtype = out_dtype or (dtype if residual.dtype == dtype else torch.float32)
+            (residual,) = autocast.cast(out_dtype, residual)
     out_dtype = out_dtype or (a.dtype if a.dtype in NAMES else torch.bfloat16)
     _check_arguments(a, b, Fusion(out_dtype, act, pre, False, bias, residual, scale_a, scale_b))
     return torch.ops.tuner.gemm(
