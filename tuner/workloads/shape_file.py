@@ -1,18 +1,33 @@
 """Reads a `--shapes` file: detects its format from the content, and turns each row into a kernel, shape and count."""
 
+import contextlib
 import itertools
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from tuner.errors import BadInput, unknown_name
-from tuner.workloads import cells, csv_format, dtype_hints, json_format, miss_log, shapes, tunableop
-from tuner.workloads.input_file import InputFile, Pairs, Row
+from tuner.workloads import (
+    cells,
+    csv_format,
+    dtype_hints,
+    json_format,
+    miss_log,
+    onednn_log,
+    other_formats,
+    profiler_trace,
+    shapes,
+    tunableop,
+)
+from tuner.workloads.input_file import InputFile, LogFile, Pairs, Row
 from tuner_kernels import Key, Template
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.template import Shape
 
 _ROWS_SAMPLED = 1000
+_HEAD_CHARACTERS = 2**20
 _SHAPE_TEXT = re.compile(rf"\s*(\d+\s*{shapes.TIMES}\s*\d|(?!sep=)\w+\s*=)")
 
 _TRANSPOSE_COLUMNS = ("transa", "transb", "transposea", "transposeb")
@@ -20,6 +35,19 @@ _PASS_COLUMNS = ("mode", "pass", "direction")
 _FORWARD, _BACKWARD = ("fwd", "forward"), ("bwd", "backward")
 _SUMMARY_LABELS = ("total", "totals", "subtotal", "grand total", "sum", "average", "mean", "geomean")
 _OFF = ("0", "0.0", "false", "no", "none")
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[InputFile]:
+    """Yields a shape file. If reading it fails and it has another known format, the error names that format."""
+    # A pipe can be read only once.
+    log = LogFile(path) if os.path.isfile(os.path.expanduser(path)) else None
+    try:
+        yield log if log and (profiler_trace.matches(log.text) or onednn_log.matches(log.text)) else InputFile(path)
+    except BadInput as error:
+        if log and (known := other_formats.describe(log.text)) and not profiler_trace.matches(log.text):
+            raise BadInput(f"{path} {known}") from error
+        raise
 
 
 def read(
@@ -77,6 +105,10 @@ def _parse_rows(file: InputFile, templates: list[Template]) -> Iterable[Row]:
     def is_key(name: str) -> bool:
         return cells.normalize_name(name) == "shape" or any(cells.key_for(template, name) for template in templates)
 
+    if profiler_trace.matches(file.text[:_HEAD_CHARACTERS]):
+        return profiler_trace.rows(file)
+    if onednn_log.matches(file.text):
+        return onednn_log.rows(file)
     if miss_log.matches(file):
         miss_log.drop_unfinished_records(file)
         return json_format.rows(file)

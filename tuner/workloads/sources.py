@@ -12,7 +12,6 @@ from tuner import templates
 from tuner.errors import BadInput
 from tuner.templates import TemplateSpec
 from tuner.workloads import hf_model, miss_log, shape_file, shapes
-from tuner.workloads.input_file import InputFile
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.template import Shape
@@ -150,11 +149,12 @@ def _read_all(
             shape = shapes.parse(template, given) if isinstance(given, str) else shapes.complete(template, given)
             yield "--shape", template, shape, 1
     for path in sources.files:
-        file, empty = InputFile(path), True
-        rows = (row for each in chosen.values() or [None] for row in shape_file.read(file, each, [*chosen.values()]))
-        for found in _keep_frequent(rows, path, notes) if miss_log.matches(file) else rows:
-            empty = False
-            yield str(path), *found
+        with shape_file.opened(path) as file:
+            empty, wanted_here = True, [*chosen.values()]
+            rows = (row for each in chosen.values() or [None] for row in shape_file.read(file, each, wanted_here))
+            for found in _keep_frequent(rows, path, notes) if miss_log.matches(file) else rows:
+                empty = False
+                yield str(path), *found
         notes += file.notes + [f"{path} holds no shapes"] * empty
     if sources.model:
         config = hf_model.load_config(sources.model)
