@@ -52,9 +52,13 @@ def choose_winner(
     if effort and not (hit_a_limit or already_converged(study, space, budget)):
         coverage = {"effort": effort.name, "knobs": space.knobs}
     if stored and _is_up_to_date(study, space):
-        if coverage != stored.coverage:
-            store.record_rebenchmark(study.id, dataclasses.replace(stored, coverage=coverage))
-        return
+        winner = study.trial(stored.finalists[0].config)
+        # A winner from an earlier release has had no stress test.
+        if winner and (winner.stress_tested or stress_test(store, study.id, benchmarker, winner.config).status == "ok"):
+            if coverage != stored.coverage:
+                store.record_rebenchmark(study.id, dataclasses.replace(stored, coverage=coverage))
+            return
+        study = store.study(study.id)
     trials = [trial for trial in study.trials if space.allows(trial.config)]
     trials, rechecked = _retime_slow_starts(store, study.id, benchmarker, trials)
     finalists = rebenchmark(
@@ -119,6 +123,15 @@ def rebenchmark(
             raise TunerError(f"the re-benchmark failed twice, though each finalist runs alone: {result.message}")
 
 
+def stress_test(store: Store, study_id: int, benchmarker: Benchmarker, config: Config) -> Outcome:
+    """Stress-test a stored trial's config, and store whether it passed."""
+    if (outcome := benchmarker.stress_test(config)).status == "ok":
+        store.add_metadata(study_id, config, {"stress_tested": True})
+    else:
+        store.record(study_id, config, outcome)
+    return outcome
+
+
 def compare_with_peers(store: Store, benchmarker: Benchmarker, study: Study) -> None:
     """Time a study's winner beside the template's peers, such as cuBLAS, and store the times."""
     if best := study.best:
@@ -167,8 +180,6 @@ def _is_up_to_date(study: Study, space: SearchSpace) -> bool:
     """Return whether the stored re-benchmark saw every correct trial and this default, and its winner is legal."""
     stored, best = study.rebenchmark, study.best
     if not (stored and best and stored.default == space.default and space.allows(best.config)):
-        return False
-    if not ((winner := study.trial(best.config)) and winner.stress_tested):
         return False
     correct = [trial for trial in study.trials if trial.outcome.us]
     # Merging databases can add trials that ended before the re-benchmark, and that it never saw.

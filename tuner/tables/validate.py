@@ -160,11 +160,11 @@ def _stress_test(
     trials = [each.submit(row.trial.config, best_us=0.0) for each, row in zip(benchmarkers, rows, strict=True)]
     for done, (row, benchmarker, trial) in enumerate(zip(rows, benchmarkers, trials, strict=True), 1):
         study, config = row.study, row.trial.config
-        outcome = benchmarker.stress_test(config) if trial.result().status == "ok" else trial.result()
-        if outcome.status == "ok":
-            store.add_metadata(study.id, config, {"stress_tested": True})
+        if (outcome := trial.result()).status == "ok":
+            outcome = rebenchmark.stress_test(store, study.id, benchmarker, config)
         else:
             store.record(study.id, config, outcome)
+        if outcome.status != "ok":
             log.warning("%s is %s on %s: %s", format_kv(config), outcome.status, study.title, outcome.message)
             if study.best and study.best.config == config:
                 configs = space.build(template, study.shape, session.info.hardware, {})
