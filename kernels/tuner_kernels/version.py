@@ -1,6 +1,6 @@
 """The versions under which a template's results are stored. A result of another version is stale."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,8 @@ class BuiltinTemplate(Template):
     check_version: int = 1
     # The values that its knobs can ever take.
     knob_rules: KnobRules = LAUNCH_OPTION_RULES
+    # The sizes that vary from one request to the next. The miss log groups shapes that differ little in these.
+    length_keys: Sequence[str] = ()
     # The name that it was first given, which a renamed copy keeps.
     original_name: str = ""
 

@@ -1,5 +1,6 @@
 """Which config a shape gets, and what the runtime says of it."""
 
+import collections
 import dataclasses
 import json
 import os
@@ -201,6 +202,35 @@ def test_keys_that_never_match_show_in_the_counts_and_the_log(table, tmp_path, m
     assert stats() == {"exact": 0, "near": 100, "default": 0}
     assert sum(line["count"] for line in logged(log)) == 100
     assert all(line["shape"] == shapes.parse(GEMM, "65x4096x4096") for line in logged(log))
+
+
+def test_stats_by_kernel_show_which_rows_are_hit(table):
+    use_table(table(marked(64, 1024)))
+    for m in (64, 1024, 1000, 1000, 1):
+        served(f"{m}x4096x4096")
+    (kernel, counts), *others = stats(by="kernel").items()
+    rows = [(row["shape"]["m"], row["exact"], row["near"]) for row in counts.pop("rows")]
+    assert (kernel, counts, others) == ("gemm", stats(), [])
+    assert (rows, counts) == ([(1024, 1, 2), (64, 1, 0)], {"exact": 2, "near": 2, "default": 1})
+    with pytest.raises(ValueError, match="by is 'row'"):
+        stats(by="row")
+
+
+def test_lengths_that_one_row_would_serve_are_logged_as_one_shape(table, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNER_MISSES", str(log := tmp_path / "misses.jsonl"))
+    for m in range(200, 600):
+        served(f"{m}x4096x4096")
+    served("200x4000x4096")
+    stats()
+    counts = collections.Counter()
+    for line in logged(log):
+        counts[line["shape"]["m"], line["shape"]["n"]] += line["count"]
+    assert counts == {(200, 4096): 57, (257, 4096): 256, (513, 4096): 87, (200, 4000): 1}
+    assert len(logged(log)) < 30
+    use_table(table(marked(200, 257, 513)))
+    for m in range(200, 600):
+        served(f"{m}x4096x4096")
+    assert stats()["exact"] + stats()["near"] == 400
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -10,7 +10,7 @@ import pytest
 from tests.kernels.test_lookup import logged, served
 from tests.support import python, tuner
 from tuner.workloads.sources import Sources, gather
-from tuner_kernels.runtime import lookup, miss_log
+from tuner_kernels.runtime import miss_log
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -71,7 +71,7 @@ def test_a_forked_worker_that_exits_abruptly_has_logged_its_calls(log):
 
 
 def test_a_busy_worker_logs_all_its_calls_in_few_lines(log, monkeypatch):
-    monkeypatch.setattr(lookup, "_UNBUFFERED_MISSES_IN_WORKER", 4)
+    monkeypatch.setattr(miss_log, "_UNBUFFERED_IN_WORKER", 4)
     worker = multiprocessing.get_context("fork").Process(target=serve, args=(100,))
     worker.start()
     worker.join()

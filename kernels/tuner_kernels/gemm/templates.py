@@ -99,6 +99,7 @@ gemm = BuiltinTemplate(
         "dtype": Key(str, "bf16", choices=tuple(OPERANDS)),
         "out": Key(str, same_as="dtype", choices=tuple(OUTPUTS)),
     },
+    length_keys=("m",),
     short_form=("m", "n", "k"),
     example={"m": 96, "n": 128, "k": 128, "bias": 1, "act": "gelu_tanh"},
     derive=_derive,

@@ -9,10 +9,11 @@ import math
 import multiprocessing.util
 import os
 import threading
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime import launch_options, miss_log
@@ -26,8 +27,6 @@ from tuner_kernels.version import knob_rules_of, template_version
 _MAX_COST_RATIO = 1.1
 
 _MAX_CACHED_CHOICES = 16384
-# A worker process is often ended without its exit handlers, so it logs this many of its first misses one by one.
-_UNBUFFERED_MISSES_IN_WORKER = 256
 # What a template may raise on a row that was edited, or is from another version or device.
 _BAD_ROW_ERRORS = (ArithmeticError, TypeError, ValueError)
 
@@ -41,10 +40,11 @@ class Choice:
     hardware: Hardware  # the cache key holds its id, which must not be reused while the choice is cached
     config: Config
     served: str  # "exact", "near", or why the default runs: "out of range", "illegal", "unsuited" or "no row"
-    log_path: str | None
+    row: Row | None = None  # that the config is from
+    misses: miss_log.MissGroup | None = None
     calls: int = 0
     flushed_calls: int = 0
-    # It doubles at each flush, so a process that is killed has logged over half of its calls.
+    # When `calls` reaches this, call `flush_calls`.
     next_flush: float = math.inf
 
 
@@ -52,8 +52,8 @@ choices: dict[Hashable, Choice] = {}
 indexes: dict[Hashable, RowIndex] = {}
 # Each is called after a table has been added or dropped.
 table_listeners: list[Callable[[], None]] = []
-_totals: Counter[str] = Counter()
-_unbuffered_misses = 0
+# Calls by kernel, by how they were served, and by the items of their row's shape.
+_totals: Counter[tuple[str, str, tuple[tuple[str, Any], ...]]] = Counter()
 # Held to add or drop choices, indexes and tables. A cached lookup never takes it.
 choices_lock = threading.RLock()
 # Held briefly to flush a choice's calls. Take it second.
@@ -78,10 +78,25 @@ def drop_table(path: str | os.PathLike[str]) -> None:
         _tables_changed()
 
 
-def stats() -> dict[str, int]:
-    """Return how many calls in this process ran an `exact` row, a `near` row, or the `default` config."""
+def stats(by: str | None = None) -> dict[str, Any]:
+    """Return how many calls in this process ran an `exact` row, a `near` row, or the `default` config.
+
+    With `by="kernel"`, return those counts under each kernel's name, with `rows`: the `shape` of each row that was hit,
+    and its `exact` and `near` counts, the busiest first.
+    """
+    if by not in (None, "kernel"):
+        raise ValueError(f"by is {by!r}: use 'kernel', or leave it out")
     _flush_all()
-    return {name: _totals[name] for name in ("exact", "near", "default")}
+    overall = dict.fromkeys(("exact", "near", "default"), 0)
+    kernels: dict[str, dict[str, Any]] = defaultdict(lambda: dict.fromkeys(overall, 0) | {"rows": {}})
+    for (kernel, served, row), calls in _totals.copy().items():
+        overall[served] += calls
+        kernels[kernel][served] += calls
+        if row:
+            kernels[kernel]["rows"].setdefault(row, {"shape": dict(row), "exact": 0, "near": 0})[served] += calls
+    for counts in kernels.values():
+        counts["rows"] = sorted(counts["rows"].values(), key=lambda row: -row["exact"] - row["near"])
+    return dict(sorted(kernels.items())) if by else overall
 
 
 def config_for(template: Template, shape: Shape, hardware: Hardware) -> Config:
@@ -104,16 +119,18 @@ def choose(
     default: Config,
     legal_config: Callable[[Row], Config | None],
     passes_cost_check: Callable[[Row, Config], bool] = lambda row, config: True,
+    length_keys: Sequence[str] = (),
 ) -> Choice:
     """Choose a shape's config, and cache the choice under `key`.
 
     `legal_config` turns a row into a full config, or None if it cannot run. Only a nearby row needs the cost check.
     """
     with choices_lock:
-        served, config = _find_config(index(), shape, legal_config, passes_cost_check)
-        log_path = None if served == "exact" else miss_log.current_path()
-        next_flush = 1 if log_path else math.inf
-        choice = Choice(kernel, dict(shape), hardware, config or default, served, log_path, next_flush=next_flush)
+        served, row, config = _find_config(index(), shape, legal_config, passes_cost_check)
+        with _counts_lock:
+            misses = None if served == "exact" else miss_log.group_of(kernel, shape, served, length_keys)
+        next_flush = 1 if misses else math.inf
+        choice = Choice(kernel, dict(shape), hardware, config or default, served, row, misses, next_flush=next_flush)
         return remember(key, choice)
 
 
@@ -126,21 +143,23 @@ def remember(key: Hashable, choice: Choice) -> Choice:
 
 def flush_calls(choice: Choice) -> None:
     """Add a choice's calls since the last flush to the totals and to the miss log."""
-    global _unbuffered_misses
     with _counts_lock:
-        calls = choice.calls - choice.flushed_calls
+        if not (calls := choice.calls - choice.flushed_calls):
+            return
         choice.flushed_calls += calls
-        _totals[choice.served if choice.served in ("exact", "near") else "default"] += calls
-        if choice.log_path and calls:
-            _unbuffered_misses = max(_unbuffered_misses - 1, 0)
-            choice.next_flush = choice.flushed_calls + (1 if _unbuffered_misses else choice.flushed_calls)
-            miss_log.append(choice.log_path, choice.kernel, choice.shape, calls, choice.served)
+        served = choice.served if choice.served in ("exact", "near") else "default"
+        row = choice.row.shape if choice.row else choice.shape if served == "exact" else {}
+        _totals[choice.kernel, served, tuple(row.items())] += calls
+        if choice.misses:
+            choice.next_flush = choice.flushed_calls + 1
+            choice.misses.add(calls)
 
 
 def forget() -> None:
     """Drop all tables, choices and counts, as if the process had just started."""
     clear_choices()
     _totals.clear()
+    miss_log.forget()
     tables.forget()
 
 
@@ -149,17 +168,17 @@ def _find_config(
     shape: Shape,
     legal_config: Callable[[Row], Config | None],
     passes_cost_check: Callable[[Row, Config], bool],
-) -> tuple[str, Config | None]:
-    """Return the value for `Choice.served`, and the table's config or None."""
+) -> tuple[str, Row | None, Config | None]:
+    """Return the value for `Choice.served`, and the row and its config if one serves."""
     if (row := index.exact(shape)) and (config := legal_config(row)):
-        return "exact", config
+        return "exact", row, config
     reason = "illegal" if row else "out of range" if index.has_compatible_row(shape) else "no row"
     for row in index.nearest(shape):
         if config := legal_config(row):
             # Only the nearest legal row is checked. Further ones seldom pass, and there may be thousands.
-            return ("near", config) if passes_cost_check(row, config) else ("unsuited", None)
+            return ("near", row, config) if passes_cost_check(row, config) else ("unsuited", None, None)
         reason = "illegal"
-    return reason, None
+    return reason, None, None
 
 
 def _choose_for_template(template: Template, key: Hashable, shape: Shape, hardware: Hardware) -> Choice:
@@ -198,6 +217,7 @@ def _choose_for_template(template: Template, key: Hashable, shape: Shape, hardwa
         default=default,
         legal_config=legal_config,
         passes_cost_check=passes_cost_check,
+        length_keys=getattr(template, "length_keys", ()),
     )
 
 
@@ -216,6 +236,8 @@ def _index_for(template: Template, hardware: Hardware) -> RowIndex:
 def _flush_all() -> None:
     for choice in choices.copy().values():
         flush_calls(choice)
+    with _counts_lock:
+        miss_log.flush()
 
 
 def _tables_changed() -> None:
@@ -244,11 +266,7 @@ def _after_fork() -> None:
 
 
 def _after_fork_in_child() -> None:
-    global _unbuffered_misses
-    _unbuffered_misses = _UNBUFFERED_MISSES_IN_WORKER
-    for choice in choices.values():
-        if choice.log_path:
-            choice.calls, choice.flushed_calls, choice.next_flush = 0, 0, 1
+    miss_log.start_worker()
     _after_fork()
 
 
@@ -262,4 +280,4 @@ os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_c
 multiprocessing.util.register_after_fork(_flush_all, _flush_at_worker_exit)
 if multiprocessing.parent_process():
     _flush_at_worker_exit()
-    _unbuffered_misses = _UNBUFFERED_MISSES_IN_WORKER
+    miss_log.start_worker()

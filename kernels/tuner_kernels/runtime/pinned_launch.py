@@ -109,7 +109,7 @@ class Launcher:
                 "set on_miss to autotune or nearest"
             )
         knobs = config.all_kwargs() if config else {}
-        return PinnedChoice(self.rows.name, shape, hardware, knobs, served, log_path=None, chosen=config)
+        return PinnedChoice(self.rows.name, shape, hardware, knobs, served, chosen=config)
 
     def _first_launch(self, key: tuple[Any, ...], args: Any, kwargs: dict[str, Any], on_miss: str) -> lookup.Choice:
         with lookup.choices_lock:
