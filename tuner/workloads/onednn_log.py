@@ -11,7 +11,9 @@ from tuner.errors import BadInput
 from tuner.workloads.input_file import InputFile, Row
 from tuner.workloads.logged_calls import Call, NoKernel, attention, counted_rows
 
-_MARKER = re.compile(r"\b(?:one|mkl)?dnnl?_verbose\"?[,;\t]\"?(v\d|\d|info|exec|create|primitive|graph)", re.IGNORECASE)
+_MARKER = re.compile(
+    r"\b(?:one|mkl)?dnnl?_verbose\"?[,;\t] *\"?(v\d|\d|info|exec|create|primitive|graph)", re.IGNORECASE
+)
 # Versions differ in the fields before `exec`. After the primitive's name come its implementation and its direction.
 _EXECUTION = re.compile(r",exec,[^,]*,(matmul|inner_product|sdpa),([^,]*,[^,]*,[^,]*,[^,]*,[^,]*,[^,]*)")
 # Such as `src:f16::blocked:ab::f0`, or `src_f16::blocked:ab:f0` before version 3.6.
@@ -35,7 +37,7 @@ def rows(file: InputFile) -> Iterator[Row]:
         if "exec" not in line or not _MARKER.search(line):
             continue
         # A spreadsheet may have changed the separator, and quoted the fields.
-        line = line if ",exec," in line else re.sub(r"[;\t]", ",", line.replace('"', ""))
+        line = line if ",exec," in line else re.sub(r"[,;\t] *", ",", line.replace('"', ""))
         if ",graph,exec," in line:
             file.note(number, "left out a fused graph, whose operations the log does not describe")
         elif found := _EXECUTION.search(line):

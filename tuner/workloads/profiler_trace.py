@@ -46,7 +46,7 @@ class _Span(NamedTuple):
 
 def matches(head: str) -> bool:
     """Returns whether a text starts like a trace."""
-    return head.lstrip().startswith("{") and bool(_EVENTS.search(head))
+    return bool(_EVENTS.search(head))
 
 
 def rows(file: InputFile) -> Iterator[Row]:
@@ -138,7 +138,9 @@ def _product(op: str, dtype: str, dims: Sequence[Any], strides: Sequence[Any] | 
     shape: dict[str, Any] = {"m": a[-2], "n": b[-1], "k": a[-1], "b": math.prod(a[:-2]), "dtype": dtype}
     if strides:
         a_strides, b_strides = strides[first], strides[first + 1][:: -1 if op == "linear" else 1]
-        orders = ("t" if len(each) > 1 and each[-2] == 1 != each[-1] else "n" for each in (a_strides, b_strides))
+        orders = (
+            "t" if len(each) > 1 and int(each[-2]) == 1 != int(each[-1]) else "n" for each in (a_strides, b_strides)
+        )
         shape["layout"] = "".join(orders)
     if first:
         # What is added is a bias if it has one value for each column.
