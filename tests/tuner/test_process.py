@@ -8,6 +8,7 @@ from tests.support import processes_with, wait_until
 from tests.tuner.scripted import Server
 from tuner.benchmark.compile_pool import CompilePool
 from tuner.benchmark.process import RestartingWorker
+from tuner.benchmark.spawning import ForkServer
 from tuner.errors import TunerError
 
 
@@ -16,16 +17,24 @@ def marker():
     return uuid.uuid4().hex
 
 
+@pytest.fixture(params=["spawned", "forked"])
+def origin(marker, request):
+    server = ForkServer(int, {"MARKER": marker}) if request.param == "forked" else None
+    yield server or {"MARKER": marker}
+    if server:
+        server.close()
+    wait_until(lambda: not processes_with(marker))
+
+
 @pytest.fixture
-def attempt(marker, request):
-    worker = RestartingWorker(functools.partial(Server, getattr(request, "param", 0)), {"MARKER": marker})
+def attempt(origin, request):
+    worker = RestartingWorker(functools.partial(Server, getattr(request, "param", 0)), origin)
 
     def run(act, timeout_s=60):
         return worker.try_config(lambda s: s.job(act), timeout_s=timeout_s, phase="compile", prepare=lambda s: s.pid())
 
     yield run
     worker.close()
-    wait_until(lambda: not processes_with(marker))
 
 
 @pytest.mark.parametrize(("act", "words"), [("abort", "LLVM ERROR"), ("poison", "context is lost")])
@@ -36,10 +45,22 @@ def test_a_crash_costs_one_trial_and_a_new_worker(attempt, act, words):
     assert len({outcome.kernel_metadata["pid"] for outcome in outcomes if outcome.status == "ok"}) == 2
 
 
-def test_a_slow_compile_is_killed_with_its_children(attempt, marker):
+def test_a_slow_compile_is_killed_with_its_children(attempt, origin, marker):
     outcome = attempt("slow compiler", timeout_s=2)
     assert (outcome.status, outcome.phase, outcome.timeout_s) == ("timeout", "compile", 2)
-    wait_until(lambda: not processes_with(marker))
+    # A fork server stays.
+    wait_until(lambda: len(processes_with(marker)) <= isinstance(origin, ForkServer))
+
+
+def test_a_fork_server_that_dies_is_replaced(marker):
+    server = ForkServer(int, {"MARKER": marker})
+    server._process.kill()
+    server._process.wait()
+    worker = RestartingWorker(functools.partial(Server, 0), server)
+    assert worker.try_config(methodcaller("job", "fine"), timeout_s=60, phase="compile").status == "ok"
+    assert "signal 6" in worker.try_config(methodcaller("job", "abort"), timeout_s=60, phase="compile").message
+    worker.close()
+    server.close()
 
 
 def test_a_hang_is_told_apart_and_work_goes_on(attempt):

@@ -14,6 +14,7 @@ from typing import Concatenate, Generic, ParamSpec, Self, TypeVar
 from tuner.backends.base import DeviceInfo
 from tuner.benchmark.compile_worker import CompileWorker, NotCompiled
 from tuner.benchmark.process import RestartingWorker
+from tuner.benchmark.spawning import ForkServer
 from tuner.errors import TunerError
 from tuner.templates import TemplateSpec
 from tuner_db import Outcome, canonical
@@ -27,7 +28,7 @@ P = ParamSpec("P")
 
 _MAX_WORKERS = 32
 _BYTES_PER_WORKER = 2**30
-# A new worker takes about this long to start, so a compile that is no longer needed gets as long to end by itself.
+# A compile that is no longer needed gets this long to end by itself, since its binary may serve a later shape.
 _GRACE_S = 4
 
 
@@ -59,10 +60,19 @@ class Demand:
 class CompilePool(Generic[W]):
     """Worker processes that need no device. A call blocks until one is free, so make several from `threads`."""
 
-    def __init__(self, factory: Callable[[], W], environment: Mapping[str, str], size: int) -> None:
+    def __init__(
+        self,
+        factory: Callable[[], W],
+        environment: Mapping[str, str],
+        size: int,
+        preload: Callable[[], object] | None = None,
+    ) -> None:
+        """With `preload`, the workers are forked from a process that has called it."""
         self.size = size
         self.threads = ThreadPoolExecutor(2 * size + 2)
-        self._workers = [RestartingWorker(factory, {**environment, "OMP_NUM_THREADS": "1"}) for _ in range(size)]
+        environment = {**environment, "OMP_NUM_THREADS": "1"}
+        self._fork_server = ForkServer(preload, environment) if preload and size else None
+        self._workers = [RestartingWorker(factory, self._fork_server or environment) for _ in range(size)]
         self._idle: queue.LifoQueue[RestartingWorker[W]] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -77,6 +87,8 @@ class CompilePool(Generic[W]):
 
     def close(self) -> None:
         """Stop the workers. A call in progress raises SearchEnded."""
+        if self._fork_server:
+            self._fork_server.close()
         with ThreadPoolExecutor(_MAX_WORKERS) as closers:
             closers.map(RestartingWorker.close, self._workers)
         self.threads.shutdown(cancel_futures=True)

@@ -38,8 +38,7 @@ class CompileWorker:
         self._prepared: tuple[Template, Any, Shape] | None = None
         self.load(kernel)
         self._inputs: tuple[Any, ...] | NotCompiled = ()
-        # Hashing Triton's own files takes a second, which is start-up and not any config's compile.
-        triton_key()
+        preload()
 
     def load(self, kernel: TemplateSpec) -> None:
         """Make this the template that later calls are about."""
@@ -108,6 +107,12 @@ class CompileWorker:
     def apply(self, function: Callable[Concatenate[Template, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call a function with the template as its first argument."""
         return function(self._template, *args, **kwargs)
+
+
+def preload() -> None:
+    """Do the part of a compile worker's start-up that is the same for all of them, after importing this module."""
+    # Hashing Triton's own files takes a second.
+    triton_key()
 
 
 def shared_memory_error(shared: int, limit: int) -> str:

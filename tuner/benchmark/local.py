@@ -13,7 +13,7 @@ from typing import Self, TypeVar
 from tuner.backends.base import TIMERS, Device, DeviceInfo
 from tuner.benchmark.benchmark_worker import DEFAULT_PHASE, BenchmarkWorker
 from tuner.benchmark.compile_pool import CompileCache, CompilePool, max_workers
-from tuner.benchmark.compile_worker import CompileWorker
+from tuner.benchmark.compile_worker import CompileWorker, preload
 from tuner.benchmark.device_lock import DeviceLock
 from tuner.benchmark.interface import PeakRates, PeerRounds, RoundTimes
 from tuner.benchmark.launch_check import ENOUGH_LAUNCHES
@@ -55,7 +55,9 @@ class LocalExecutor:
         size = int(min(room, max_trials)) if self.timing == "device" else 0
         pool_environment = {**self.devices[0].environment(), **self.environment}
         with contextlib.ExitStack() as stack:
-            pool = stack.enter_context(CompilePool(functools.partial(CompileWorker, first), pool_environment, size))
+            pool = stack.enter_context(
+                CompilePool(functools.partial(CompileWorker, first), pool_environment, size, preload)
+            )
             host = HostWorkers(self, pool, timeout_s)
             stack.callback(host.close)
             for device in self.devices:

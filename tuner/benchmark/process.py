@@ -13,21 +13,25 @@ import os
 import resource
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from types import MappingProxyType
 from typing import Any, Generic, TypeVar, cast
 
 from tuner.benchmark import host_faults
+from tuner.benchmark.spawning import ForkServer, ProcessGroup, spawn
 from tuner.errors import TunerError, describe_error
 from tuner_db import Outcome
 
 W = TypeVar("W")  # the class of the object in the child
 T = TypeVar("T")
+
+# More environment variables for a new interpreter, or the server to fork from.
+Origin = Mapping[str, str] | ForkServer
 
 START_TIMEOUT_S = 600
 _LOG_TAIL_BYTES = 1500
@@ -63,23 +67,14 @@ def report_phase(phase: str) -> None:
 class ChildProcess(Generic[W]):
     """A child process that holds the result of `factory()`. It dies with its parent, as do its own children."""
 
-    def __init__(self, factory: Callable[[], W], environment: Mapping[str, str] = {}) -> None:
+    def __init__(self, factory: Callable[[], W], origin: Origin = MappingProxyType({})) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the child
         self._closing = threading.Lock()
-        # The guard leads the child's process group. Its input ends when this process does, even by kill -9, and
-        # it then kills the group: a child stuck in native code could not be trusted to.
-        self._guard = subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE, process_group=0)
+        self._group = ProcessGroup()
         self._pipe, child_end = Pipe()
         with child_end:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", f"from {__name__} import serve; serve({child_end.fileno()})"],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **environment},
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[child_end.fileno()],
-                process_group=self._guard.pid,
-            )
+            arguments = serve, child_end.fileno(), self._log, self._group
+            self._child = origin.fork(*arguments) if isinstance(origin, ForkServer) else spawn(*arguments, origin)
         self._pipe.send(factory)
         self._started = False
         self.closed = False
@@ -99,8 +94,7 @@ class ChildProcess(Generic[W]):
         with self._closing:
             if not self.closed:
                 self.closed = True
-                os.killpg(self._guard.pid, signal.SIGKILL)
-                self._guard.communicate()
+                self._group.kill()
                 # A process held by a hung driver outlives SIGKILL for a while.
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._child.wait(30)
@@ -150,8 +144,8 @@ class ChildProcess(Generic[W]):
 class RestartingWorker(Generic[W]):
     """A child process that is replaced when it dies. It serves one thread at a time, but any thread may close it."""
 
-    def __init__(self, factory: Callable[[], W], environment: Mapping[str, str] = {}) -> None:
-        self._start = functools.partial(ChildProcess, factory, environment)
+    def __init__(self, factory: Callable[[], W], origin: Origin = MappingProxyType({})) -> None:
+        self._start = functools.partial(ChildProcess, factory, origin)
         self._lock = threading.Lock()
         self._closed = False
         self._process: ChildProcess[W] = self._start()
