@@ -125,7 +125,7 @@ def search(
 
         if _as_list(shapes) or model or tp or tokens or context:
             raise BadInput("a capture has its own shapes: drop --shape, --shapes and --model")
-        widen = executor.backend == "xpu" if widen is None else widen
+        widen = tuning.widens(widen, executor)
         with _database(db) as location:
             patterns = list(map(str, _kernel_list(kernel)))
             return tuning.search(Path(capture), patterns, widen, options, executor, location, progress)

@@ -63,6 +63,7 @@ class KernelMetadata(TypedDict, total=False):
     check: str  # the version of the template's inputs, reference and tolerance
     seed: int  # the seed of the inputs
     stress_tested: bool  # whether it has passed the check of many launches, which only winners get
+    only_zeros: bool  # whether the config that a captured kernel was compared with wrote nothing but zeros
 
     # From export, which checks a winning config on the shapes around its own.
     near: list[str] | None  # the size keys along which nearest-shape fallback may use this config

@@ -1,6 +1,7 @@
 """Capturing one Python call: `api.tune`, and what a capture records."""
 
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -110,6 +111,19 @@ def test_a_launch_that_cannot_be_saved_still_runs(device):
     assert "add_kernel" in line and "generator" in line
 
 
+def test_a_captured_launch_keeps_no_tensor_in_memory(device):
+    kernel, x = autotuned(*(triton.Config({"BLOCK": size}) for size in (16, 32))), torch.ones(32, device=device)
+    outputs = []
+    assert captured(lambda: outputs.append(weakref.ref(add(x, x, kernel))))
+    assert outputs[0]() is None
+
+
+def test_a_launch_with_an_empty_grid_gives_way_to_a_later_one(device):
+    x = torch.ones(32, device=device)
+    (launch,) = captured(lambda: [add(each, each, BLOCK=16) for each in (x[:0], x, x[:0])])
+    assert (launch.calls, launch.nbytes) == (2, 2 * x.nbytes)
+
+
 def test_our_own_ops_and_unselected_kernels_are_not_captured(device):
     x = torch.ones(16, 16, device=device)
     assert captured(lambda: (tuner_kernels.fused_gemm(x, x), add(x[0], x[0], BLOCK=16)), patterns=["gemm"]) == []
@@ -128,6 +142,7 @@ def test_our_own_ops_and_unselected_kernels_are_not_captured(device):
         (["search", "--kernel", "gemm", "--shape", "8x8x8", "--widen"], "for a capture"),
         (["tune", "--out", "mine.py", "--", sys.executable], "not a table"),
         (["tune", "--out", "t.json", "--device", "cpu", "--", sys.executable], "--allow-interpreter"),
+        (["tune", "--out", "t.json", "--effort", "quick", "--exhaustive", "--", sys.executable], "drop one"),
         (["tune", "--out", "t.json", "--server", "http://localhost:1", "--", sys.executable], "does not take one"),
     ],
 )

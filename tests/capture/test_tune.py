@@ -1,5 +1,6 @@
 """Capturing, searching and pinning whole programs, with real workers."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -14,6 +15,7 @@ from tests.support import ROOT, tuner, tuner_json, wait_until
 from tests.tuner.test_search import Hopper
 from tuner.benchmark.local import LocalExecutor
 from tuner.capture import folder, tuning
+from tuner.search import scheduler
 from tuner.search.options import SearchOptions, no_progress
 from tuner_db import Store
 
@@ -132,7 +134,15 @@ def test_tune_removes_its_capture_and_stops_the_program_on_sigterm(on, tmp_path)
     assert not list(tmp_path.glob("tuner-capture-*")) and not Path("/proc", Path("pid").read_text()).exists()
 
 
-def test_one_set_of_workers_compiles_every_kernel_without_a_device(tmp_path, monkeypatch, device):
+class WarningHopper(Hopper):
+    def __reduce__(self):
+        return WarningHopper, ()
+
+    def open(self):
+        return dataclasses.replace(super().open(), warnings=("The driver is old.",))
+
+
+def test_one_set_of_workers_compiles_every_kernel_without_a_device(tmp_path, monkeypatch, device, caplog):
     if device.type != "cpu":
         pytest.skip("the interpreter stands for the device")
     cases = "heuristics_below_indices_and_strides", "descriptors_and_pre_hook", "shared_name"
@@ -140,8 +150,13 @@ def test_one_set_of_workers_compiles_every_kernel_without_a_device(tmp_path, mon
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
     # This device can start only one pool and one benchmark worker.
-    executor = LocalExecutor([Hopper()])
-    results = tuning.search(Path("capture"), (), False, SearchOptions(), executor, "tuner.db", no_progress)
+    asked, precompile = [], scheduler.precompile_voters
+    monkeypatch.setattr(scheduler, "precompile_voters", lambda *args: asked.extend(args[1]) or precompile(*args))
+    with LocalExecutor([WarningHopper()]).keeping_workers(None, 60, 100) as workers:
+        results = tuning.search(Path("capture"), (), False, SearchOptions(), workers, "tuner.db", no_progress)
+    # A second request for a kernel's compiles would wait for the first, and leave its share of the workers idle.
+    assert len(asked) == 3
+    assert caplog.messages.count("The driver is old.") == 1
     assert [result.trials.ok for result in results] == [3, 3, 3, 2, 2]
     built = [path.stem for path in (tmp_path / "cache").glob("*/*.cubin")]
     assert (built.count("descriptor_kernel"), built.count("same_name_kernel")) == (3, 4)

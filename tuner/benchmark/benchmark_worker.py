@@ -45,17 +45,19 @@ class BenchmarkWorker:
     _prepared: tuple[Shape, int, Config | None] | None
     _last_reference: tuple[tuple[Shape, Config], ReferenceOutput] | None
 
-    def __init__(self, kernel: TemplateSpec, device: Device) -> None:
-        template = templates.load(kernel)
-        self._device = device
-        self._info = device.open()
-        self._phase = "run"
-        self._use(kernel, template)
+    def __init__(self, kernel: TemplateSpec | None, device: Device) -> None:
+        """With no kernel, the device is not opened until `load`, since a program that is being captured may need it."""
+        self._device, self._phase, self._kernel = device, "run", ""
+        if kernel is not None:
+            self.load(kernel)
 
     def load(self, kernel: TemplateSpec) -> None:
         """Make this the template that later calls are about."""
         if str(kernel) != self._kernel:
-            self._use(kernel, templates.load(kernel))
+            template = templates.load(kernel)
+            if not self._kernel:
+                self._info = self._device.open()
+            self._use(kernel, template)
 
     def describe(self) -> tuple[Setup, DeviceInfo, str]:
         """Return what results are stored under, the device's properties, and the version of the accuracy check."""
@@ -80,6 +82,11 @@ class BenchmarkWorker:
         self._default_crashes = default_crashes
         # Recorded inputs do not depend on the seed.
         seed = 0 if isinstance(self._template, ConsensusTemplate) else seed
+        if reference and self._prepared == (shape, seed, None) and isinstance(self._accuracy, ConsensusCheck):
+            # The vote has just run this config alone, so the inputs need not be read from disk again.
+            self._prepared = None
+            self._expect(self._accuracy, shape, reference)
+            self._prepared = shape, seed, reference
         if self._prepared != (shape, seed, reference):
             self._prepared = None
             # The last shape's memory is freed before the next one's is taken.
@@ -88,13 +95,15 @@ class BenchmarkWorker:
             device, hardware = torch.device(self._device.torch_device), self._info.hardware
             try:
                 self._accuracy: AccuracyCheck | ConsensusCheck = (
-                    self._consensus_check(self._template, shape, device, reference)
+                    ConsensusCheck(self._template, shape, device)
                     if isinstance(self._template, ConsensusTemplate)
                     else AccuracyCheck(self._template, shape, device, seed, self._info.float64)
                 )
             except BadInput as error:
                 self._check_memory(describe_with_causes(error))
                 raise
+            if reference and isinstance(self._accuracy, ConsensusCheck):
+                self._expect(self._accuracy, shape, reference)
             self._checker = LaunchChecker(self._accuracy, self._device, self._run_default)
             self._default = launch_options.normalize(self._template.default_for(shape, hardware), hardware)
             self._prepared, self._seed = (shape, seed, reference), seed
@@ -158,7 +167,8 @@ class BenchmarkWorker:
                 self._checker.note_changed_inputs()
             if self._device.timing == "interpreter":
                 calls = list(map(self._checker.checking, map(canonical, configs), calls))
-            times = timing.time_interleaved(self._time, calls, timing.REBENCHMARK)
+            schedule = timing.CAPTURED if isinstance(self._template, ConsensusTemplate) else timing.REBENCHMARK
+            times = timing.time_interleaved(self._time, calls, schedule)
             self._checker.reset()
             return times
         except Exception as error:
@@ -197,18 +207,12 @@ class BenchmarkWorker:
             self._version = template_version(template, self._info.hardware.backend)
             self._check_version = check_version(template)
 
-    def _consensus_check(
-        self, template: ConsensusTemplate, shape: Shape, device: torch.device, reference: Config | None
-    ) -> ConsensusCheck:
-        check = ConsensusCheck(template, shape, device)
-        if reference is not None:
-            # The output is kept, since a config with a race might not give it again.
-            if not (self._last_reference and self._last_reference[0] == (shape, reference)):
-                config = launch_options.to_triton(reference, triton.__version__)
-                output = check.run_reference(lambda: template.launch(dict(config), *check.inputs))
-                self._last_reference = (shape, reference), output
-            check.expect(self._last_reference[1])
-        return check
+    def _expect(self, check: ConsensusCheck, shape: Shape, reference: Config) -> None:
+        """Make the check compare launches with the reference config's output."""
+        # The output is kept, since a config with a race might not give it again.
+        if not (self._last_reference and self._last_reference[0] == (shape, reference)):
+            self._last_reference = (shape, reference), check.run_reference(self._launcher(reference))
+        check.expect(self._last_reference[1])
 
     def _launcher(self, config: Config) -> Callable[[], Any]:
         """Return a function that launches the template's kernel with this config."""
@@ -234,9 +238,11 @@ class BenchmarkWorker:
 
     def _check_metadata(self) -> KernelMetadata:
         metadata: KernelMetadata = {"check": self._check_version, "seed": self._seed}
-        if isinstance(self._template, ConsensusTemplate):
+        if isinstance(self._accuracy, ConsensusCheck):
             # There are no inputs for nearby shapes, so export has nothing to check.
             metadata["near"] = []
+            if self._accuracy.only_zeros:
+                metadata["only_zeros"] = True
         return metadata
 
     def _quick_time(self, call: Call, best_us: float) -> float:

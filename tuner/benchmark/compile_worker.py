@@ -33,10 +33,11 @@ class NotCompiled:
 class CompileWorker:
     """Compiles a template's configs. Call `prepare` for a shape, and then `compile` for each config."""
 
-    def __init__(self, kernel: TemplateSpec) -> None:
+    def __init__(self, kernel: TemplateSpec | None) -> None:
         self._templates: dict[str, Template] = {}
         self._prepared: tuple[Template, Any, Shape] | None = None
-        self.load(kernel)
+        if kernel is not None:
+            self.load(kernel)
         self._inputs: tuple[Any, ...] | NotCompiled = ()
         preload()
 

@@ -1,6 +1,6 @@
-"""Checks a kernel that has no reference, by comparing everything that a config writes with what another config wrote.
+"""Checks a kernel that has no reference function, by comparing all that a config writes with a reference config.
 
-search/vote.py chooses that other config: one that most of the kernel's configs agree with.
+search/vote.py chooses the reference config: one that most of the kernel's configs agree with.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,9 @@ from torch import Tensor
 from tuner.backends.base import Call
 from tuner.benchmark.accuracy import ExpectedOutput, Limits, rounding_error
 from tuner.benchmark.stray_writes import GuardedInputs, InputBuffer, as_numbers, same_bits
-from tuner_kernels.template import Shape, Template
+from tuner_db import canonical
+from tuner_kernels.runtime.launch_options import LAUNCH_OPTIONS
+from tuner_kernels.template import Config, Shape, Template
 
 CHECK_VERSION = "consensus-1"
 # How the message starts when a config's only fault is that its output differs from the other config's.
@@ -33,6 +35,7 @@ class ConsensusTemplate(Template):
     version: str
     shapes: Sequence[Shape]  # those that have inputs
     input_names: Callable[[Shape], Sequence[str]]
+    is_listed: Callable[[Shape, Config], bool]  # whether the program itself may run this config
     # Whether the kernel may round fp32 operands to TF32, which has the precision of fp16.
     uses_dot: bool
     reference: Callable[..., Any] = NotImplemented
@@ -51,7 +54,7 @@ class ReferenceOutput:
 
 
 class ConsensusCheck:
-    """Holds a shape's inputs, and compares a launch's result with a reference config's. Until then, any passes."""
+    """Holds a shape's inputs, and compares each launch with the output given to `expect`. With none, any passes."""
 
     def __init__(self, template: ConsensusTemplate, shape: Shape, device: torch.device) -> None:
         self.guarded_inputs = GuardedInputs(template, lambda: tuple(template.inputs(shape, device)), device)
@@ -63,6 +66,8 @@ class ConsensusCheck:
         if template.uses_dot and device.type != "cpu":
             self._dtypes.append(torch.float16)
         self._expected: list[Tensor] | None = None
+        # Whether the reference config wrote nothing but zeros, which a wrong config would match too.
+        self.only_zeros = False
 
     def run_reference(self, launch: Call) -> ReferenceOutput:
         """Run the reference config, and find out which inputs it only writes.
@@ -86,6 +91,7 @@ class ConsensusCheck:
             if buffer.position in output.halved:
                 buffer.saved = _halved(buffer)
             self._expected.append(output.written.get(buffer.position, buffer.saved).to(buffer.live.device))
+        self.only_zeros = not any(_wrote_a_value(self._buffers[at], self._expected[at]) for at in output.written)
         self.guarded_inputs.restore()
 
     def mismatch(self, result: Sequence[Tensor]) -> str | None:
@@ -124,9 +130,14 @@ class ConsensusCheck:
                 limits = agreement_limits(buffer.dtype, self._dtypes)
             found = ExpectedOutput(wanted, None, limits).mismatch(actual)
             if found:
-                # The position that follows would count only the written elements.
+                # The rest of the message gives an index among the written elements, which would mislead.
                 return f"{DISAGREES} {name}: {found.partition(';')[0]}"
         return None
+
+
+def kernel_arguments(config: Config) -> str:
+    """Return a config's block sizes and other arguments as text, without launch options such as `num_warps`."""
+    return canonical({name: value for name, value in config.items() if name not in LAUNCH_OPTIONS})
 
 
 def agreement_limits(output: torch.dtype, others: Iterable[torch.dtype]) -> Limits:
@@ -142,6 +153,12 @@ def agreement_limits(output: torch.dtype, others: Iterable[torch.dtype]) -> Limi
 def _is_float(dtype: torch.dtype) -> bool:
     # torch cannot compute with packed fp4, so that is compared bit for bit.
     return dtype.is_floating_point and "float4" not in str(dtype)
+
+
+def _wrote_a_value(buffer: InputBuffer, after: Tensor) -> bool:
+    """Return whether a launch changed any element of an input to something other than zero."""
+    values = as_numbers(after, buffer.dtype) if _is_float(buffer.dtype) else after
+    return bool(((after != buffer.saved) & (values != 0)).any())
 
 
 def _halved(buffer: InputBuffer) -> Tensor:

@@ -135,9 +135,12 @@ class Executor(Protocol):
         """The kind of device, as `--device` names it. It is "auto" for a cluster whose kind was not given."""
 
     def keeping_workers(
-        self, first: TemplateSpec, timeout_s: float, max_trials: float
+        self, first: TemplateSpec | None, timeout_s: float, max_trials: float
     ) -> AbstractContextManager["Executor"]:
-        """Return an executor whose workers serve one kernel after another, to save their start-up for each."""
+        """Return an executor whose workers serve one kernel after another, to save their start-up for each.
+
+        With no `first` kernel, the workers start without opening a device.
+        """
 
     def sessions(
         self, kernel: TemplateSpec, timeout_s: float, max_shapes: int, max_trials: float = math.inf

@@ -48,7 +48,9 @@ class LocalExecutor:
         return self.devices[0].label.partition(":")[0]
 
     @contextlib.contextmanager
-    def keeping_workers(self, first: TemplateSpec, timeout_s: float, max_trials: float) -> Iterator["HostWorkers"]:
+    def keeping_workers(
+        self, first: TemplateSpec | None, timeout_s: float, max_trials: float
+    ) -> Iterator["HostWorkers"]:
         """Start the compile pool and a benchmark worker for each device, and stop them at the end."""
         # Each benchmark worker keeps a core to itself. The interpreter compiles nothing.
         room = math.ceil(self.cpu_share * max_workers(reserved_cores=len(self.devices)))
@@ -109,9 +111,12 @@ class HostWorkers:
         self.pool, self.timeout_s = pool, timeout_s
         self.device_workers: list[_DeviceWorker] = []
         self.searching: set[LocalSession] = set()
+        self.warned: set[str] = set()  # the devices' warnings, which each kernel's session would repeat
         self._caches: dict[tuple[object, ...], CompileCache] = {}
 
-    def keeping_workers(self, first: TemplateSpec, timeout_s: float, max_trials: float) -> contextlib.nullcontext[Self]:
+    def keeping_workers(
+        self, first: TemplateSpec | None, timeout_s: float, max_trials: float
+    ) -> contextlib.nullcontext[Self]:
         """Return this executor, which keeps its workers already."""
         return contextlib.nullcontext(self)
 
@@ -173,7 +178,9 @@ class LocalSession:
             self.__exit__()
             raise
         for warning in self.info.warnings:
-            log.warning("%s", warning)
+            if warning not in self._host.warned:
+                self._host.warned.add(warning)
+                log.warning("%s", warning)
         if self.info.timer in TIMERS:
             # A worker that replaces a crashed one must not choose another timer.
             self._device.timer = self.info.timer

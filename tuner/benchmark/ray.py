@@ -64,7 +64,9 @@ class RayExecutor:
                 f"the Ray cluster has no {self.backend} device: start a node that has one, or change --device"
             )
 
-    def keeping_workers(self, first: TemplateSpec, timeout_s: float, max_trials: float) -> contextlib.nullcontext[Self]:
+    def keeping_workers(
+        self, first: TemplateSpec | None, timeout_s: float, max_trials: float
+    ) -> contextlib.nullcontext[Self]:
         """Return this executor. Each kernel gets new actors, which lets Ray give the devices to others in between."""
         return contextlib.nullcontext(self)
 

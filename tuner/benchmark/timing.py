@@ -32,6 +32,8 @@ class TimingSchedule(NamedTuple):
 # A power-limited GPU takes about 100 ms to settle at a kernel's own clock rate. The re-benchmark allows for that, since
 # it looks for the fastest config in sustained use. Peers alternate quickly, so that all share one clock rate.
 REBENCHMARK = TimingSchedule(rounds=7, seconds=0.1, max_runs=1000, warm_up=0.5)
+# A captured kernel runs between its program's other kernels, so it never settles at a clock rate of its own.
+CAPTURED = TimingSchedule(rounds=7, seconds=0.02, max_runs=200, warm_up=0.0)
 PEERS = TimingSchedule(rounds=9, seconds=0.025, max_runs=80, warm_up=0.0)
 
 

@@ -36,9 +36,14 @@ def distinct(configs: Iterable[Config]) -> list[Config]:
 
 
 def recorded_key(config: Config) -> str:
-    """Return what a config's grid is recorded under: its knobs, without the GRF mode and those that it lacks."""
+    """Return the text under which a config's grid is recorded. The GRF mode and unset knobs are left out."""
     stated = {name: value for name, value in config.items() if value is not None and (name, value) != ("num_ctas", 1)}
     return canonical({name: value for name, value in stated.items() if name != GRF_MODE})
+
+
+def is_among(config: Config, listed: Sequence[Config]) -> bool:
+    """Return whether a config is one of these, in any GRF mode."""
+    return recorded_key(config) in map(recorded_key, listed)
 
 
 def _with_values(configs: Sequence[Config], values: Mapping[str, Sequence[Value]]) -> list[Config]:

@@ -1,6 +1,7 @@
 """Runs inside the user's program: launches its kernels with no autotuning, and records the first launch of each key."""
 
 import contextlib
+import copy
 import dataclasses
 import fcntl
 import hashlib
@@ -37,7 +38,9 @@ class _Key:
     """What this process knows of one kernel and key."""
 
     configs: list[Any]  # the library's, after pruning. Those that could not be launched are dropped from the front
-    folder: Path | None  # None if the kernel is not recorded
+    folder: Path | None = None  # None if the key is not recorded
+    # A launch with an empty grid cannot be checked or timed, so a later one is recorded.
+    only_empty_grids: bool = False
 
 
 def start() -> None:
@@ -90,15 +93,19 @@ class Recorder:
     def _note_call(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Key:
         shape = identity.launch_shape(kernel, args, kwargs)
         with self._lock:
-            if (key := self._keys.get(name := (id(kernel), kernel, *shape.values()))) is None:
-                key = _Key(self._listed_configs(kernel, args, kwargs), None)
+            key = self._keys.get(name := (id(kernel), kernel, *shape.values()))
+            if key is None or key.only_empty_grids:
+                is_new, key = key is None, _Key(self._listed_configs(kernel, args, kwargs))
                 # Nothing runs in a warm-up, and a graph capture allows no copy to the host.
                 if kwargs.get("warmup") or _capturing_a_graph():
                     return key
-                if len(getattr(kernel, "configs", ())) > 1:
+                given = _by_name(kernel, args, kwargs)
+                if is_new and len(getattr(kernel, "configs", ())) > 1:
                     # The autotuner does this after its benchmarks, which honours `reset_to_zero`.
-                    kernel.pre_hook(_by_name(kernel, args, kwargs) | key.configs[0].all_kwargs(), reset_only=True)
-                key.folder = self._record(kernel, shape, key.configs, _by_name(kernel, args, kwargs))
+                    kernel.pre_hook(given | key.configs[0].all_kwargs(), reset_only=True)
+                key.only_empty_grids = _has_empty_grid(kernel, key.configs[0], given)
+                if not key.only_empty_grids:
+                    key.folder = self._record(kernel, shape, key.configs, args, kwargs)
                 self._keys[name] = key
         if key.folder and not kwargs.get("warmup"):
             with contextlib.suppress(OSError):
@@ -107,16 +114,18 @@ class Recorder:
 
     def _listed_configs(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         if isinstance(kernel, Autotuner):
-            kernel.nargs = dict(zip(kernel.arg_names, args, strict=False))
-            return list(kernel.prune_configs(kwargs) if len(kernel.configs) > 1 else kernel.configs)
+            # A copy, since `nargs` would keep the launch's tensors in memory for the rest of the program.
+            pruner = copy.copy(kernel)
+            pruner.nargs = dict(zip(kernel.arg_names, args, strict=False))
+            return list(pruner.prune_configs(kwargs) if len(kernel.configs) > 1 else kernel.configs)
         given, wanted = _by_name(kernel, args, kwargs), {name.lower() for name in self._options.settings}
-        # A grid that was computed outside would not follow a block size.
+        # An argument can be a knob only if the grid is a function, which then follows its value.
         knobs = [name for name in identity.key_names(kernel) if name.lower() in wanted and name in given]
         values = {name: given[name] for name in knobs if callable(given["grid"])}
         stages = 3 if triton.knobs.runtime.interpret or torch.version.cuda else 2
         return [triton.Config(values, given.get("num_warps") or 4, given.get("num_stages", stages))]
 
-    def _record(self, kernel: Any, shape: Shape, listed: list[Any], arguments: dict[str, Any]) -> Path | None:
+    def _record(self, kernel: Any, shape: Shape, listed: list[Any], args: Any, kwargs: dict[str, Any]) -> Path | None:
         """Save the launch, unless another process has. Return its folder."""
         if not captures.matches(name := identity.kernel_name(kernel), self._options.patterns):
             return None
@@ -129,7 +138,8 @@ class Recorder:
                 return folder
             folder.mkdir(mode=0o700)
             try:
-                self._save(folder, kernel, name, version, shape, listed, arguments)
+                added = self._added_configs(kernel, listed, args, kwargs)
+                self._save(folder, kernel, shape, listed, added, _by_name(kernel, args, kwargs))
             except Exception as error:
                 for file in folder.iterdir():
                     file.unlink()
@@ -138,11 +148,11 @@ class Recorder:
         return folder
 
     def _save(
-        self, folder: Path, kernel: Any, name: str, version: str, shape: Shape, listed: list[Any], given: dict[str, Any]
+        self, folder: Path, kernel: Any, shape: Shape, listed: list[Any], added: list[Any], given: dict[str, Any]
     ) -> None:
         knobs = configs.distinct(map(identity.knobs_of, listed))
         variants: dict[str, Variant] = {}
-        for config in self._all_configs(kernel, listed, knobs, given):
+        for config in listed + added:
             # A grid or a heuristic may refuse a config that the library never meant to run.
             with contextlib.suppress(*(() if config in listed[:1] else (Exception,))):
                 variants.setdefault(configs.recorded_key(identity.knobs_of(config)), _variant(kernel, config, given))
@@ -150,8 +160,8 @@ class Recorder:
         arguments = {name: value for name, value in given.items() if name not in ("grid", "warmup")}
         snapshot = Snapshot(KernelCall(jit, arguments, variants))
         launch = Launch(
-            kernel=name,
-            version=version,
+            kernel=identity.kernel_name(kernel),
+            version=identity.kernel_version(kernel),
             shape=shape,
             autotuned=kernel is not jit,
             uses_dot=snapshot.uses_dot,
@@ -170,27 +180,27 @@ class Recorder:
         captures.write_private(unfinished := folder / "unfinished", json.dumps(dataclasses.asdict(launch)))
         unfinished.rename(folder / captures.LAUNCH_FILE)
 
-    def _all_configs(self, kernel: Any, listed: list[Any], knobs: list[Config], given: dict[str, Any]) -> list[Any]:
-        """Return the library's configs, and those that `--set` and `--widen` may add and its pruning accepts."""
+    def _added_configs(self, kernel: Any, listed: list[Any], args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        """Return the configs that `--set` and `--widen` may add, and that the library's pruning accepts."""
+        knobs = configs.distinct(map(identity.knobs_of, listed))
         settings = configs.own_settings(knobs, self._options.settings)
-        # The widened configs differ from these only in launch options, so the nearest need not be searched for again.
+        # Each new config is a changed copy of one with the same block sizes, so it has the right `pre_hook`.
         bases = {
             _block_sizes(each): identity.config_with(each, listed) for each in configs.expand(knobs, settings, False)
         }
         bases |= {_block_sizes(identity.knobs_of(config)): config for config in reversed(listed)}
         wanted = configs.distinct(configs.expand(knobs, settings, True) + configs.expand(knobs, {}, True))
         added = [identity.config_with(each, [bases[_block_sizes(each)]]) for each in wanted]
-        if prune := getattr(kernel, "early_config_prune", None):
-            keywords = {name: value for name, value in given.items() if name not in kernel.nargs}
-            try:
-                added = list(prune(added, kernel.nargs, **keywords))
-            except Exception:
-                added = []
-        return listed + added
+        if not (prune := getattr(kernel, "early_config_prune", None)):
+            return added
+        try:
+            return list(prune(added, _by_name(kernel, args, {}), **kwargs))
+        except Exception:
+            return []
 
 
 def _variant(kernel: Any, config: Any, given: dict[str, Any]) -> Variant:
-    """Work out a config's arguments and grid now, since a grid's closure may hold a whole model."""
+    """Compute a config's arguments and grid. The grid function is not saved, as its closure may hold a model."""
     own = config.all_kwargs()
     inner = kernel.fn if isinstance(kernel, Autotuner) else kernel
     while isinstance(inner, Heuristics):
@@ -204,6 +214,13 @@ def _variant(kernel: Any, config: Any, given: dict[str, Any]) -> Variant:
         parameters = inspect.signature(inner.fn).parameters
         grid = grid({name: (given | own).get(name, parameter.default) for name, parameter in parameters.items()})
     return Variant(own, tuple(map(int, grid)), config.pre_hook)
+
+
+def _has_empty_grid(kernel: Any, config: Any, given: dict[str, Any]) -> bool:
+    # Any error here recurs when the launch is saved, which reports it.
+    with contextlib.suppress(Exception):
+        return 0 in _variant(kernel, config, given).grid
+    return False
 
 
 def _by_name(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

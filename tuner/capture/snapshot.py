@@ -21,7 +21,7 @@ from tuner.pickling import KernelPickler, register_sources
 
 # Libraries set these as they are imported, and they change what Triton compiles.
 _COMPILE_VARIABLES = ("TRITON_F32_DEFAULT", "TRITON_DEFAULT_FP_FUSION")
-_CHUNK_BYTES = 2**28
+_CHUNK_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,12 @@ class Snapshot(KernelPickler):
         environment = {name: os.environ[name] for name in _COMPILE_VARIABLES if name in os.environ}
         context = self.sources, environment, list(map(os.path.abspath, sys.path))
         captures.write_private(folder / captures.CALL_FILE, pickle.dumps((*context, self._pickled)))
+        # One buffer serves every copy from the device, since new host memory is slow to touch for the first time.
+        host = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device="cpu")
         for index, tensors in enumerate(self._tensors):
             for chunk in as_bytes(_largest_storage(tensors)).split(_CHUNK_BYTES):
-                captures.write_private(captures.storage_file(folder, index), chunk.cpu().numpy(), "ab")
+                content = host[: len(chunk)].copy_(chunk).numpy()
+                captures.write_private(captures.storage_file(folder, index), content, "ab")
 
 
 def load_storages(launch: Launch, device: torch.device) -> list[Tensor]:

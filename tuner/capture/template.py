@@ -1,7 +1,6 @@
 """Turns the launches of a capture into templates, one for each kernel, with a shape for each key."""
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tuner.benchmark.consensus import ConsensusTemplate
+from tuner.benchmark.consensus import ConsensusTemplate, kernel_arguments
 from tuner.capture import configs, snapshot
 from tuner.capture import folder as captures
 from tuner.capture.folder import Launch
@@ -21,13 +20,12 @@ from tuner.templates import TemplateSource
 from tuner_db import canonical
 from tuner_kernels import Hardware, Key
 from tuner_kernels.runtime import identity, launch_options
-from tuner_kernels.runtime.launch_options import GRF_MODE, LAUNCH_OPTIONS
+from tuner_kernels.runtime.launch_options import GRF_MODE
 from tuner_kernels.template import Config, Shape, Space
 
-# The sample key that keeps apart the results of one key on inputs of different sizes.
+# Two captures of one key may have inputs of different sizes. This sample key keeps their results apart.
 _SIZE_KEY = "captured_bytes"
-# A kernel with fewer configs of its own gets widened ones to vote with them.
-_MIN_PICKS = 3
+_LONE_CONFIG_VOTERS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +49,10 @@ class CapturedKernel(TemplateSource):
 
         @functools.cache
         def configs_of(key: str, hardware: Hardware) -> _Configs:
-            return _Configs(self, launches[key], hardware)
+            return _configs(self, launches[key], hardware)
 
         def legal(config: Config, shape: Shape, hardware: Hardware) -> bool:
-            return configs_of(canonical(shape), hardware).allows(config)
+            return canonical(config) in configs_of(canonical(shape), hardware).legal
 
         return ConsensusTemplate(
             name=self.name,
@@ -63,10 +61,11 @@ class CapturedKernel(TemplateSource):
             shapes=list(map(shape_of, found)),
             space=lambda shape, hardware: configs_of(canonical(shape), hardware).space,
             default=lambda shape, hardware: configs_of(canonical(shape), hardware).default,
-            picks=lambda shape, hardware: configs_of(canonical(shape), hardware).picks,
+            picks=lambda shape, hardware: configs_of(canonical(shape), hardware).voters,
             legal=legal,
             inputs=lambda shape, device: _inputs(launches[canonical(shape)], device),
             input_names=lambda shape: [storage.name for storage in launches[canonical(shape)].storages],
+            is_listed=lambda shape, config: configs.is_among(config, launches[canonical(shape)].listed),
             launch=_launch,
             # Every input is compared with the reference config's, so none needs another check for stray writes.
             scratch=range(max(len(launch.storages) for launch in found)),
@@ -93,50 +92,61 @@ def shape_of(launch: Launch) -> Shape:
     return launch.shape | {_SIZE_KEY: launch.nbytes}
 
 
+@dataclass(frozen=True)
 class _Configs:
-    """One launch's configs on one device, in the form that a template gives them: each with every knob."""
+    """One launch's configs on one device. Each has every knob, which is None where the library's config lacks it."""
 
-    def __init__(self, kernel: CapturedKernel, launch: Launch, hardware: Hardware) -> None:
-        settings = configs.own_settings(launch.listed, kernel.settings)
-        recorded = set(map(configs.recorded_key, launch.recorded))
+    default: Config
+    voters: list[Config]
+    space: Space
+    legal: frozenset[str]  # as `canonical` writes them
 
-        def runnable(wanted: Sequence[Config]) -> list[Config]:
-            fitting = (each for each in wanted if (each.get("num_warps") or 1) <= hardware.max_warps)
-            return [each for each in fitting if configs.recorded_key(each) in recorded]
 
-        if not (chosen := runnable(configs.expand(launch.listed, settings, widen=False))):
-            raise BadInput(
-                f"{kernel.name} has no config with the values of --set: its pruning refuses them, or they are new and "
-                "`tuner capture` needs the same --set"
-            )
-        wider = runnable(
-            launch.recorded if kernel.any_recorded else configs.expand(launch.listed, settings, kernel.widen)
+def _configs(kernel: CapturedKernel, launch: Launch, hardware: Hardware) -> _Configs:
+    settings = configs.own_settings(launch.listed, kernel.settings)
+    if not (chosen := _runnable(configs.expand(launch.listed, settings, widen=False), launch, hardware)):
+        raise BadInput(
+            f"{kernel.name} has no config with the values of --set: its pruning refuses them, or they are new and "
+            "`tuner capture` needs the same --set"
         )
-        default = (runnable(launch.listed) or chosen)[0]
-        neighbors = (
-            each for each in wider if each.get("num_stages") == default.get("num_stages") and each not in chosen
-        )
-        voters = _varied_first(chosen) + list(itertools.islice(neighbors, max(_MIN_PICKS - len(chosen), 0)))
+    wanted = launch.recorded if kernel.any_recorded else configs.expand(launch.listed, settings, kernel.widen)
+    searched = _runnable(wanted, launch, hardware)
+    default = (_runnable(launch.listed, launch, hardware) or chosen)[0]
+    voters = _varied_first(chosen)
+    if voters == [default]:
+        # A lone config is compared with itself at other numbers of warps.
+        same_stages = (each for each in searched if each.get("num_stages") == default.get("num_stages"))
+        voters = configs.distinct([default, *same_stages])[:_LONE_CONFIG_VOTERS]
 
-        names = dict.fromkeys(name for each in (default, *chosen, *wider) for name in each if name != GRF_MODE)
-        set_modes = next((texts for name, texts in kernel.settings.items() if name.lower() == GRF_MODE), ())
-        modes = [launch_options.stored_grf_mode(text) for text in set_modes] or hardware.grf_modes * kernel.widen
-        has_mode = hardware.grf_modes and (modes or any(GRF_MODE in each for each in launch.listed))
+    names = dict.fromkeys(name for each in (default, *chosen, *searched) for name in each if name != GRF_MODE)
+    modes = _searched_grf_modes(kernel, hardware)
+    has_mode = hardware.grf_modes and (modes or any(GRF_MODE in each for each in launch.listed))
 
-        def complete(config: Config, mode: str = "") -> Config:
-            knobs = {name: config.get(name, 1 if name == "num_ctas" else None) for name in names}
-            return knobs | (
-                {GRF_MODE: mode or launch_options.stored_grf_mode(config.get(GRF_MODE))} if has_mode else {}
-            )
+    def complete(config: Config, mode: str = "") -> Config:
+        knobs = {name: config.get(name, 1 if name == "num_ctas" else None) for name in names}
+        if has_mode:
+            knobs[GRF_MODE] = mode or launch_options.stored_grf_mode(config.get(GRF_MODE))
+        return knobs
 
-        self.default, self.picks = complete(default), configs.distinct(map(complete, voters))
-        legal = [self.default, *self.picks, *(complete(each, mode) for each in wider for mode in modes or [""])]
-        self.space: Space = {name: list(dict.fromkeys(each[name] for each in legal)) for name in self.default}
-        self._legal = {tuple(each.values()) for each in legal}
+    default, voters = complete(default), configs.distinct(map(complete, voters))
+    legal = [default, *voters, *(complete(each, mode) for each in searched for mode in modes or [""])]
+    space: Space = {name: list(dict.fromkeys(each[name] for each in legal)) for name in default}
+    return _Configs(default, voters, space, frozenset(map(canonical, legal)))
 
-    def allows(self, config: Config) -> bool:
-        """Return whether the config is one of these."""
-        return tuple(config[name] for name in self.default) in self._legal
+
+def _runnable(wanted: Sequence[Config], launch: Launch, hardware: Hardware) -> list[Config]:
+    """Return the configs whose grid was recorded, and whose warps the device allows."""
+    recorded = set(map(configs.recorded_key, launch.recorded))
+    fitting = (each for each in wanted if (each.get("num_warps") or 1) <= hardware.max_warps)
+    return [each for each in fitting if configs.recorded_key(each) in recorded]
+
+
+def _searched_grf_modes(kernel: CapturedKernel, hardware: Hardware) -> Sequence[str]:
+    """Return the modes that `--set` names, or with `--widen` all of the device's."""
+    for name, texts in kernel.settings.items():
+        if name.lower() == GRF_MODE:
+            return list(map(launch_options.stored_grf_mode, texts))
+    return hardware.grf_modes if kernel.widen else ()
 
 
 def _varied_first(listed: Sequence[Config]) -> list[Config]:
@@ -144,7 +154,7 @@ def _varied_first(listed: Sequence[Config]) -> list[Config]:
     seen: dict[str, int] = defaultdict(int)
 
     def repeats(config: Config) -> int:
-        seen[key := canonical({name: config[name] for name in config if name not in LAUNCH_OPTIONS})] += 1
+        seen[key := kernel_arguments(config)] += 1
         return seen[key]
 
     return sorted(listed, key=repeats)

@@ -69,6 +69,11 @@ def kernels_to_verify(folder: Path) -> list["CapturedKernel"]:
     return [CapturedKernel(name, [each.folder for each in group], {}, True, True) for name, group in groups]
 
 
+def widens(widen: bool | None, executor: "Executor") -> bool:
+    """Return whether to widen. By default that is only on XPU, since libraries write their lists for NVIDIA."""
+    return executor.backend == "xpu" if widen is None else widen
+
+
 def search(
     folder: Path,
     patterns: Sequence[str],
@@ -138,13 +143,12 @@ def _knob_names(launches: Sequence[Launch]) -> set[str]:
 
 
 def _warn_of_wrong_configs(results: Sequence[SearchResult], groups: Mapping[str, Sequence[Launch]]) -> None:
-    from tuner.capture.configs import recorded_key
+    from tuner.capture.configs import is_among
 
     for result in results:
         launch = next(each for each in groups[result.kernel] if canonical(each.shape) == canonical(result.shape))
-        listed = set(map(recorded_key, launch.listed))
         for trial in result.study.trials:
-            if trial.outcome.status == "wrong" and recorded_key(trial.config) in listed:
+            if trial.outcome.status == "wrong" and is_among(trial.config, launch.listed):
                 log.warning(
                     "WARNING: %s %s gives a wrong result with %s, which the program may be running today: %s.",
                     result.kernel,

@@ -1,6 +1,7 @@
 """The commands that record a program's kernels: `capture`, and `tune`, which also searches and exports them."""
 
 import contextlib
+import math
 import re
 import signal
 import sys
@@ -18,6 +19,7 @@ from tuner.capture.folder import CaptureOptions
 from tuner.cli import display, options, search
 from tuner.errors import BadInput, ProgramFailed, TunerError
 from tuner.files import check_replaceable
+from tuner.search.options import SearchOptions
 from tuner_db import Store, format_kv
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
@@ -72,34 +74,56 @@ def capture(out: Path, command: tuple[str, ...], kernel: tuple[str, ...], max_si
 @options.max_configs
 @options.allow_interpreter
 def tune(
-    out: Path, command: tuple[str, ...], max_size: int, max_configs: int | None, allow_interpreter: bool, **given: Any
+    *,
+    out: Path,
+    command: tuple[str, ...],
+    kernel: tuple[str, ...],
+    max_size: int,
+    widen: bool | None,
+    device: str,
+    ray: str | None,
+    timer: str | None,
+    server: str | None,
+    db: str,
+    max_configs: int | None,
+    allow_interpreter: bool,
+    as_json: bool,
+    **searching: Any,
 ) -> None:
     """Tune the Triton kernels that a program launches, with no edits: capture, search and export in one."""
     from tuner.search.scheduler import choose_executor
 
-    if given.pop("server"):
+    if server:
         raise BadInput(search.NO_CAPTURE_ON_SERVER)
     # Mistakes must show before the program has run.
+    limits = SearchOptions(**searching)
     program.check_command(command)
     check_replaceable(out, "table")
-    executor = choose_executor(given["device"], given["ray"], given["timer"])
+    executor = choose_executor(device, ray, timer)
     if (interpreted := executor.timing == "interpreter") and not allow_interpreter:
         raise BadInput(
             "this would time kernels in the interpreter, which says nothing about a GPU: pass --allow-interpreter"
         )
-    with Store(given["db"], create=True):
+    with Store(db, create=True):
         pass
 
-    plain_kernels = bool(given["widen"] or given["settings"] or (given["widen"] is None and executor.backend == "xpu"))
-    recorded = CaptureOptions(given["kernel"], max_size, given["settings"], plain_kernels)
-    with _exit_on_sigterm(), tempfile.TemporaryDirectory(prefix="tuner-capture-") as scratch:
+    widen = tuning.widens(widen, executor)
+    recorded = CaptureOptions(kernel, max_size, limits.settings, plain_kernels=widen or bool(limits.settings))
+    with (
+        _exit_on_sigterm(),
+        tempfile.TemporaryDirectory(prefix="tuner-capture-") as scratch,
+        # The workers take seconds to start, so they do that while the program runs.
+        executor.keeping_workers(None, limits.timeout_s, math.inf) as workers,
+    ):
         environment = {"TRITON_INTERPRET": "1"} if interpreted else {}
-        status = tuning.run_command(command, Path(scratch), recorded, environment, quiet_stdout=given["as_json"])
+        status = tuning.run_command(command, Path(scratch), recorded, environment, quiet_stdout=as_json)
         if not (count := len(folder.read_launches(Path(scratch)))) and status:
             _check_program(status, 0)
-        found = search.search_here(capture=scratch, **given)
-    written = tuning.export(out, found, given["db"], allow_interpreter, max_configs)
-    with contextlib.redirect_stdout(sys.stderr if given["as_json"] else sys.stdout):
+        with display.progress() as progress:
+            found = tuning.search(Path(scratch), kernel, widen, limits, workers, db, progress)
+    display.print_results(found, as_json)
+    written = tuning.export(out, found, db, allow_interpreter, max_configs)
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         display.print_export(written)
     _check_program(status, count)
     search.raise_failure(found)

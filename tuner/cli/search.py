@@ -25,7 +25,7 @@ def search(device: str, ray: str | None, timer: str | None, server: str | None, 
     sources = {name: given.pop(name) for name in options.SOURCES}
     if server is None:
         shapes = [*sources.pop("texts"), *sources.pop("files")]
-        raise_failure(search_here(as_json, shapes=shapes, device=device, ray=ray, timer=timer, **sources, **given))
+        _search_here(as_json, shapes=shapes, device=device, ray=ray, timer=timer, **sources, **given)
         return
     if given.pop("capture") or given.pop("widen"):
         raise BadInput(NO_CAPTURE_ON_SERVER)
@@ -34,14 +34,12 @@ def search(device: str, ray: str | None, timer: str | None, server: str | None, 
     _search_on_server(server, sources, request, as_json)
 
 
-def search_here(
-    as_json: bool, time_s: float | None, timeout_s: float, settings: Any, **given: Any
-) -> list[results.SearchResult]:
+def _search_here(as_json: bool, time_s: float | None, timeout_s: float, settings: Any, **given: Any) -> None:
     """Search on this host or its cluster with a command's options, and print the results."""
     with display.progress() as progress:
         found = api.search(time=time_s, timeout=timeout_s, set=settings, progress=progress, **given)
     display.print_results(found, as_json)
-    return found
+    raise_failure(found)
 
 
 def raise_failure(found: list[results.SearchResult]) -> None:

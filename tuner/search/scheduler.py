@@ -22,6 +22,7 @@ from tuner.search import loop, rebenchmark, vote, warm_start
 from tuner.search.options import Budget, ProgressFactory, SearchOptions, check_choice, no_progress
 from tuner.search.plan import KernelPlan, deadline_of_next, plan_kernels
 from tuner.search.precompile import Lookahead, precompile_voters
+from tuner.search.space import SearchSpace
 from tuner.templates import TemplateSpec
 from tuner.workloads import shapes
 from tuner.workloads.sources import Entry
@@ -64,7 +65,9 @@ def run_search(
         for index in range(len(plans)):
             deadline = deadline_of_next(budget.deadline, [sum(plan.time_shares) for plan in plans[index:]])
             own_budget = dataclasses.replace(budget, deadline=deadline)
-            queues = ShapeScheduler(plans[index:], options, own_budget, store, progress).run(kept)
+            # The later kernels are prepared once, while the first is searched.
+            scheduled = [plans[index]] if index else plans
+            queues = ShapeScheduler(scheduled, options, own_budget, store, progress).run(kept)
             results += [result for each in queues for result in each.results()]
             budget = dataclasses.replace(budget, deadline=budget.deadline + max(each.waited_s for each in queues))
     return results
@@ -73,7 +76,8 @@ def run_search(
 class ShapeScheduler:
     """Searches the shapes of `plans[0]`, with a thread for each device.
 
-    It also builds the other plans' search spaces, so that a mistake in one is reported before any tuning starts.
+    It also builds the other plans' search spaces, so that a mistake in one is reported before any tuning starts,
+    and begins compiling the configs that they are sure to run.
     """
 
     def __init__(
@@ -204,17 +208,10 @@ class ShapeQueue:
         budget = dataclasses.replace(self._budget, deadline=deadline)
         # Either is a copy, so that the arrays which it caches are freed when its search ends.
         space = self._lookahead.start(position) if self._lookahead else dataclasses.replace(space)
-        majority = vote.Majority()
-        if isinstance(self._plan.template, ConsensusTemplate):
-            stored = (each.id for each in self._studies.values() if (each.setup, each.shape) == (self.setup, shape))
-            trials = [trial for study_id in stored for trial in store.study(study_id).trials]
-            update = progress(self._plan.label(shape))
-            majority = vote.resumed(trials, budget) or vote.run(
-                session, shape, space, budget, self._options.trials, update
-            )
-            if majority.dispute:
-                log.warning("Left %s to its own autotuner: %s", self._plan.label(shape), majority.dispute)
-                return None
+        majority = self._vote(session, shape, space, budget, progress)
+        if majority.dispute:
+            log.warning("Left %s to its own autotuner: %s", self._plan.label(shape), majority.dispute)
+            return None
         study_id = begin_study(store, self.setup, self._plan.template, self._plan.spec, shape)
         for config, outcome in majority.trials:
             store.record(study_id, config, outcome, retried=True)
@@ -234,6 +231,18 @@ class ShapeQueue:
             rebenchmark.compare_with_peers(store, benchmarker, store.study(study_id))
         self._studies[study_id] = study = store.study(study_id)
         return SearchResult.of(study, space.default, measured)
+
+    def _vote(
+        self, session: DeviceSession, shape: Shape, space: SearchSpace, budget: Budget, progress: ProgressFactory
+    ) -> vote.Majority:
+        """Find the reference config of a captured kernel. A template with its own reference needs none."""
+        if not isinstance(template := self._plan.template, ConsensusTemplate):
+            return vote.Majority()
+        stored = (each.id for each in self._studies.values() if (each.setup, each.shape) == (self.setup, shape))
+        if majority := vote.resumed([trial for each in stored for trial in self._store.study(each).trials], budget):
+            return majority
+        update = progress(self._plan.label(shape))
+        return vote.run(session, template, shape, space, budget, self._options.trials, update)
 
 
 def begin_study(store: Store, setup: Setup, template: Template, spec: TemplateSpec, shape: Shape) -> int:

@@ -1,11 +1,12 @@
 """Finds the reference of a kernel that has none: a config whose output most of the kernel's configs agree with."""
 
+import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tuner.benchmark.consensus import DISAGREES
+from tuner.benchmark.consensus import DISAGREES, ConsensusTemplate, kernel_arguments
 from tuner.benchmark.interface import Benchmarker, DeviceSession
 from tuner.search.options import Budget, Progress
 from tuner.search.space import SearchSpace
@@ -14,8 +15,12 @@ from tuner_kernels.template import Config, Shape
 
 # However low the limits on trials and time are, this many configs vote if the kernel has them.
 MIN_VOTERS = 2
-# Each costs a new worker. A kernel whose arguments hold addresses crashes with every config.
+# The vote ends after this many, since each restarts the worker, and some kernels crash with every config.
 _MAX_CRASHES = 3
+_NOTHING_TO_COMPARE = (
+    "on the captured inputs it changes nothing, or writes only zeros, so its configs cannot be checked. Capture a run "
+    "whose first launch has real data."
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Majority:
 
     reference: Config | None = None
     trials: list[tuple[Config, Outcome]] = field(default_factory=list)  # those of dissenters are `wrong`
-    dispute: str = ""  # why there is no majority
+    dispute: str = ""  # why no config can be the reference
 
 
 def voters(space: SearchSpace) -> list[Config]:
@@ -42,6 +47,7 @@ def resumed(trials: Sequence[Trial], budget: Budget) -> Majority | None:
 
 def run(
     session: DeviceSession,
+    template: ConsensusTemplate,
     shape: Shape,
     space: SearchSpace,
     budget: Budget,
@@ -49,15 +55,22 @@ def run(
     progress: Progress = lambda *_: None,
 ) -> Majority:
     """Run the voters against one candidate after another, until over half of those that work agree with one."""
-    everyone = voters(space)
+    everyone, is_listed = voters(space), functools.partial(template.is_listed, shape)
     first = everyone[: max(max_voters, MIN_VOTERS)] if max_voters else everyone
-    majority = _vote(session, shape, first, budget, progress)
+    majority = _vote(session, shape, first, is_listed, budget, progress)
     if majority.reference is None and len(first) < len(everyone):
-        return _vote(session, shape, everyone, budget, progress)
+        return _vote(session, shape, everyone, is_listed, budget, progress)
     return majority
 
 
-def _vote(session: DeviceSession, shape: Shape, configs: list[Config], budget: Budget, progress: Progress) -> Majority:
+def _vote(
+    session: DeviceSession,
+    shape: Shape,
+    configs: list[Config],
+    is_listed: Callable[[Config], bool],
+    budget: Budget,
+    progress: Progress,
+) -> Majority:
     failed: list[tuple[Config, Outcome]] = []
     candidates, dispute = list(configs), ""
     while candidates and sum(outcome.status in ("crash", "timeout") for _, outcome in failed) < _MAX_CRASHES:
@@ -68,22 +81,36 @@ def _vote(session: DeviceSession, shape: Shape, configs: list[Config], budget: B
             continue
         working = [config for config in configs if all(config != each for each, _ in failed)]
         trials = _run_all(session.benchmarker(shape, budget.seed, candidate), working, budget.deadline, progress)
-        agreeing = [trial for trial in trials if trial[1].status == "ok"]
-        dissenting = [trial for trial in trials if trial[1].message.startswith(DISAGREES)]
-        if len(agreeing) > len(dissenting):
+        agreeing = [config for config, outcome in trials if outcome.status == "ok"]
+        dissenting = [config for config, outcome in trials if outcome.message.startswith(DISAGREES)]
+        if _is_majority(agreeing, dissenting):
+            if any(outcome.kernel_metadata.get("only_zeros") for _, outcome in trials):
+                return Majority(dispute=_NOTHING_TO_COMPARE)
             # A resumed search takes the first correct trial as its reference.
             return Majority(candidate, sorted(trials, key=lambda trial: trial[0] != candidate) + failed)
-        failed += [trial for trial in trials if trial not in agreeing + dissenting]
+        failed += [trial for trial in trials if trial[0] not in agreeing + dissenting]
         if dissenting:
-            argument = dissenting[0][1].message.removeprefix(DISAGREES).partition(":")[0].strip()
+            message = next(outcome.message for config, outcome in trials if config == dissenting[0])
+            argument = message.removeprefix(DISAGREES).partition(":")[0].strip()
             dispute = (
                 f"no majority of its {len(agreeing + dissenting)} configs agrees on {argument}. That happens when a "
                 "workspace's layout follows a knob, or the result is random."
             )
-        candidates = [config for config, _ in dissenting if config in candidates]
-        if 2 * len(candidates) <= len(agreeing + dissenting):
+        remaining = [config for config in dissenting if config in candidates]
+        if 2 * len(remaining) <= len(agreeing + dissenting):
             break
+        # Configs that the program never runs must not outvote all of its own, whose result it may rely on.
+        candidates = list(filter(is_listed, remaining))
     return Majority(None, [] if dispute else failed, dispute)
+
+
+def _is_majority(agreeing: Sequence[Config], dissenting: Sequence[Config]) -> bool:
+    """Return whether over half of the configs agree, and over half of the block sizes too.
+
+    Configs that differ only in warps or stages share any fault of their block size, so their number proves little.
+    """
+    agreed, others = set(map(kernel_arguments, agreeing)), set(map(kernel_arguments, dissenting))
+    return len(agreeing) > len(dissenting) and len(agreed) > len(others - agreed)
 
 
 def _run_all(

@@ -138,7 +138,9 @@ class RowVerifier:
             self._error = str(error)
             return
         self._configs = [self._config] if self._config == self._default else [self._config, self._default]
-        majority = vote.run(session, shape, search_space, Budget()) if isinstance(template, ConsensusTemplate) else None
+        majority = None
+        if isinstance(template, ConsensusTemplate):
+            majority = vote.run(session, template, shape, search_space, Budget())
         if majority and majority.dispute:
             raise _CannotVerify(majority.dispute)
         if majority and majority.reference is None:
