@@ -10,15 +10,21 @@ from tuner.errors import BadInput, TunerError, unknown_name
 from tuner.search.options import ProgressFactory, SearchOptions
 from tuner.search.scheduler import run_search
 from tuner.workloads.sources import Sources, gather
-from tuner.workloads.suites import suites
+from tuner.workloads.suites import random_suites, suites
 from tuner_db import Study, format_kv
 
 
 def run(
-    name: str, device: Device, progress: ProgressFactory, db: str, effort: str | None = None, trials: int | None = None
+    name: str,
+    device: Device,
+    progress: ProgressFactory,
+    db: str,
+    effort: str | None = None,
+    trials: int | None = None,
+    seed: int = 0,
 ) -> dict[str, Any]:
     """Run a suite, and return what `tuner bench --json` prints."""
-    if name not in (known := suites()):
+    if name not in (known := suites() | random_suites(seed)):
         raise unknown_name("suite", name, known)
     if device.timing != "device":
         raise BadInput("a benchmark needs a GPU, since interpreter times say nothing about one: see `tuner devices`")

@@ -10,7 +10,7 @@ from tuner.benchmark.accuracy import AccuracyCheck, nan_filled_allocations
 from tuner.benchmark.compile_worker import as_tuple
 from tuner.search import space
 from tuner.workloads import shapes
-from tuner.workloads.suites import suites
+from tuner.workloads.suites import random_suites, suites
 from tuner_kernels import Hardware, flash_attn_varlen_func, flash_attn_with_kvcache, sparse_attention, use_table
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.registry import TEMPLATES
@@ -137,3 +137,15 @@ def test_every_card_has_a_default_for_the_largest_heads_and_it_lies_in_the_space
     shape = shapes.complete(template, template.example | largest)
     built = space.build(template, shape, hardware, {})
     assert built.default in built.legal
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_random_suite_is_fixed_by_its_seed_and_covers_the_range(seed):
+    assert random_suites(seed) == random_suites(seed) != random_suites(seed + 1)
+    gemms, attns = (
+        [shapes.parse(TEMPLATES[name], text) for text in texts] for name, texts in random_suites(seed).values()
+    )
+    for counts in ([shape["m"] for shape in gemms], [shape["sq"] for shape in attns]):
+        assert len(set(counts)) == 16 and min(counts) <= 4 and 13_000 < max(counts) <= 16_384
+    assert {shape["act"] for shape in gemms} == {"none"}
+    assert {(shape["d"], shape["causal"]) for shape in attns} == {(d, c) for d in (64, 128, 256) for c in (0, 1)}

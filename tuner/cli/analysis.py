@@ -47,6 +47,7 @@ def run(device: str, timer: str | None, as_json: bool, **given: Any) -> None:
 @options.timer
 @options.effort
 @options.trials
+@options.seed
 @options.db
 @options.as_json
 def bench_suite(name: str, device: str, timer: str | None, as_json: bool, **search: Any) -> None:
