@@ -1,6 +1,5 @@
 """Launchers of the kernels that append to a KV cache and apply rotary embedding. They have no knobs."""
 
-import torch
 from torch import Tensor
 
 from tuner_kernels.attention.inputs import KVCache, Positions, Rotary
@@ -66,7 +65,7 @@ def append(
 def rotate(x: Tensor, rotary: Rotary, start: Positions, step: int) -> Tensor:
     """Return a copy of x [b, s, h, d] with token t rotated to position start + step * t."""
     (b, tokens, heads, d), (rotary_length, pairs) = x.shape, rotary.cos.shape
-    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    out = x.new_empty(x.shape)
     source, target = Operand(x, BSHD), Operand(out, BSHD)
     launcher(rotate_kernel, b * heads * cdiv(tokens, _TOKENS_PER_PROGRAM), x.device)(
         X=source.tensor,

@@ -11,9 +11,13 @@ from tuner_kernels.attention.cache import append, rotate
 from tuner_kernels.attention.inputs import KVCache, Positions, Rotary, ScoreOptions
 from tuner_kernels.attention.launch import MAX_SPLITS, new_partials
 from tuner_kernels.attention.templates import attn_decode
-from tuner_kernels.runtime import autocast, dispatch
+from tuner_kernels.runtime import autocast, dispatch, plans
+from tuner_kernels.template import Shape
+
+_GROWING_CACHE = {"k_cache": 1, "v_cache": 1}
 
 
+@plans.planned(growing=_GROWING_CACHE | {"cache_seqlens": None})
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -86,7 +90,8 @@ def flash_attn_with_kvcache(
     override = dispatch.serialize_config(knobs | ({} if pack_gqa is None else {"PACK": int(pack_gqa)}))
     if k is not None:
         rotary = rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens
-        torch.ops.tuner.cache_append(k_cache, v_cache, k, v, table, offset, cache_batch_idx, pages, *rotary, override)
+        attention = () if override is None else (override, q, options.left, options.softcap)
+        torch.ops.tuner.cache_append(k_cache, v_cache, k, v, table, offset, cache_batch_idx, pages, *rotary, *attention)
         if rotary_cos is not None:
             q = torch.ops.tuner.rotate(q, table, offset, int(masked), *rotary)
     out, lse, partial_out, partial_lse = torch.ops.tuner.attn_decode(
@@ -121,10 +126,18 @@ def _append(
     interleaved: bool,
     positions: Tensor | None,
     config: str | None = None,
+    q: Tensor | None = None,
+    left: int = -1,
+    softcap: float = 0.0,
 ) -> None:
-    """Implement torch.ops.tuner.cache_append. It checks the attention's config, so a bad one leaves the cache as is."""
-    dispatch.check_override(attn_decode, config, k.device)
+    """Implement torch.ops.tuner.cache_append.
+
+    The arguments from `config` on are those of the attention that follows. A bad config raises before the append.
+    """
     cache, start = KVCache(k_cache, v_cache, arguments.int32(pages), arguments.int32(rows)), _positions(lengths, offset)
+    if config is not None and q is not None and q.numel() and cache.capacity:
+        shape = _shape_of(q, cache, ScoreOptions(1.0, left, softcap=softcap))
+        dispatch.check_override(attn_decode, shape, config, k.device)
     if k.numel():
         with dispatch.device_guard(k):
             rotary, rotary_start = arguments.rotary(cos, sin, interleaved), _positions(lengths, offset, positions)
@@ -177,11 +190,16 @@ def _attend(
     if q.numel() == 0 or cache.capacity == 0:
         out = q.new_zeros(b, sq, h, v.shape[-1])
         return out, lse.fill_(-torch.inf), partials.out.zero_(), partials.lse.fill_(-torch.inf)
-    shape = {"b": b, "sq": sq, "sk": cache.capacity, "page": cache.page_size} | shapes.common_keys(q, v, options)
     inputs = q, cache, _positions(lengths, offset), arguments.int32(leftpad), options
     outputs = lse if with_lse else None, partials if kept_splits else None
-    out = dispatch.run(attn_decode, shape, config, *inputs, *outputs)
+    out = dispatch.run(attn_decode, _shape_of(q, cache, options), config, *inputs, *outputs)
     return out, lse, partials.out, partials.lse
+
+
+def _shape_of(q: Tensor, cache: KVCache, options: ScoreOptions) -> Shape:
+    """Return the call's shape, as the tables key it."""
+    sizes = {"b": q.shape[0], "sq": q.shape[1], "sk": cache.capacity, "page": cache.page_size}
+    return sizes | shapes.common_keys(q, cache.v, options)
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, ...]:
@@ -190,6 +208,8 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, ...]:
     return q.new_empty(b, sq, h, dv), arguments.new_lse(q, with_lse, b, h, sq), *new_partials(q, dv, kept_splits)
 
 
-dispatch.register_op("cache_append", _append, lambda *_: None, mutates=("k_cache", "v_cache"))
-dispatch.register_op("rotate", _rotate, lambda q, *_: q.new_empty(q.shape))
-dispatch.register_op("attn_decode", _attend, _fake)
+dispatch.register_op(
+    "cache_append", _append, lambda *_: None, mutates=("k_cache", "v_cache"), growing=_GROWING_CACHE | {"offset": None}
+)
+dispatch.register_op("rotate", _rotate, lambda q, *_: q.new_empty(q.shape), growing={"offset": None})
+dispatch.register_op("attn_decode", _attend, _fake, growing={"k": 1, "v": 1, "offset": None})

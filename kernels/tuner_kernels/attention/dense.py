@@ -9,9 +9,10 @@ from torch import Tensor
 from tuner_kernels.attention import arguments, shapes
 from tuner_kernels.attention.inputs import ScoreOptions
 from tuner_kernels.attention.templates import attn
-from tuner_kernels.runtime import autocast, dispatch
+from tuner_kernels.runtime import autocast, dispatch, plans
 
 
+@plans.planned(growing={"k": 1, "v": 1})
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -65,4 +66,4 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor
     return q.new_empty(b, sq, h, v.shape[-1]), arguments.new_lse(q, with_lse, b, h, sq)
 
 
-dispatch.register_op("attn", _run, _fake)
+dispatch.register_op("attn", _run, _fake, growing={"k": 1, "v": 1})

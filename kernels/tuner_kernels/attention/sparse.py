@@ -7,9 +7,11 @@ from tuner_kernels.attention import arguments, shapes
 from tuner_kernels.attention.inputs import KVCache, Layouts
 from tuner_kernels.attention.templates import attn_sparse
 from tuner_kernels.common.dtypes import NAMES
-from tuner_kernels.runtime import autocast, dispatch
+from tuner_kernels.runtime import autocast, dispatch, plans
+from tuner_kernels.runtime.symbols import as_int
 
 
+@plans.planned(growing={"total_sequence_length": None})
 def sparse_attention(
     query: Tensor,
     key: Tensor | None,
@@ -65,7 +67,7 @@ def sparse_attention(
         raise ValueError(f"there are {layouts} layouts: their number must divide the {q.shape[2]} heads")
     if isinstance(total_sequence_length, Tensor) and total_sequence_length.device.type != "cpu":
         raise TypeError("total_sequence_length must be an int: reading it from the device would synchronise")
-    total, limit = int(total_sequence_length), min(capacity, blocks * sparse_block_size)
+    total, limit = as_int(total_sequence_length), min(capacity, blocks * sparse_block_size)
     if not q.shape[1] <= total <= limit:
         raise ValueError(
             f"total_sequence_length is {total}: the tokens, cache and layouts allow {q.shape[1]} to {limit}"
@@ -127,4 +129,10 @@ def _run(
     return dispatch.run(attn_sparse, shape, config, *inputs)[0]
 
 
-dispatch.register_op("attn_sparse", _run, lambda q, *_: q.new_empty(q.shape), mutates=("key_cache", "value_cache"))
+dispatch.register_op(
+    "attn_sparse",
+    _run,
+    lambda q, *_: q.new_empty(q.shape),
+    mutates=("key_cache", "value_cache"),
+    growing={"total": None},
+)

@@ -10,11 +10,12 @@ from tuner_kernels.attention import arguments, shapes
 from tuner_kernels.attention.inputs import KVCache, Packing, ScoreOptions, Tags
 from tuner_kernels.attention.templates import attn_varlen
 from tuner_kernels.common.operands import cdiv
-from tuner_kernels.runtime import autocast, dispatch
+from tuner_kernels.runtime import autocast, dispatch, plans
 
 _MASK_IS_UPPER = {"tags-upper": True, "upper": True, 1: True, "tags-lower": False, "lower": False, 2: False}
 
 
+@plans.planned(growing={"max_seqlen_k": None})
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -75,6 +76,7 @@ def flash_attn_varlen_func(
     return (out, lse) if return_attn_probs else out
 
 
+@plans.planned()
 def segment_attention(
     q: Tensor,
     k: Tensor,
@@ -180,4 +182,4 @@ def _new_lse(q: Tensor, tags: Tensor | None, wanted: bool) -> Tensor:
     return arguments.new_lse(q, wanted, *((h, tokens) if tags is None else (tokens, h)))
 
 
-dispatch.register_op("attn_varlen", _run, _fake)
+dispatch.register_op("attn_varlen", _run, _fake, growing={"longest": None})

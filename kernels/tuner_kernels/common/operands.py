@@ -1,6 +1,6 @@
 """Host code for launching kernels: turns tensors into the arguments that tiles.py reads in each load style.
 
-This runs on every call of an op, so it makes no tensor views, and caches what follows from sizes and strides.
+This runs on every call that has no plan, so it makes no tensor views, and caches what follows from sizes and strides.
 """
 
 import contextvars
@@ -24,6 +24,10 @@ _ALIGNMENT = 16
 _MIN_ROW_BYTES, _MAX_ROW_BYTES, _MAX_ROWS = 64, 2**24 - 64, 2**24
 _MAX_CACHED_LAYOUTS = 4096
 
+# While it is set, it is called in place of each launch, with the arguments of `launcher` and then the kernel's.
+# Sizes and strides may then be symbols, which cannot be cached.
+recorder: contextvars.ContextVar[Callable[..., None] | None] = contextvars.ContextVar("recorder", default=None)
+
 
 class _Layout(NamedTuple):
     """An operand's sizes and strides as [batch, head, row, column], and which descriptors they allow."""
@@ -46,18 +50,23 @@ class Operand:
         if x.stride(axes[3]) != 1 and x.size(axes[3]) > 1:
             x = x.movedim(axes[3], -1).contiguous().movedim(-1, axes[3])
         self.tensor = x
-        self.layout = _layout(x.shape, x.stride(), x.element_size(), axes)
+        layout_of = _layout.__wrapped__ if recorder.get() else _layout
+        self.layout = layout_of(x.shape, x.stride(), x.element_size(), axes)
         self.strides = self.layout.strides
 
     def argument(self, loads: str, rows: int, cols: int, heads: int = 1) -> Any:
         """Return a TMA descriptor for tiles of this size if the load style is "tma", or else the tensor."""
         if loads != "tma":
             return self.tensor
-        # Validating a descriptor takes longer than launching with it, so this copies one that was validated before.
-        descriptor = object.__new__(TensorDescriptor)
-        fields = _descriptor_fields(self.layout, self.tensor.dtype, (1, heads, rows, cols))
-        vars(descriptor).update(fields, base=self.tensor)
-        return descriptor
+        fields_of = _descriptor_fields.__wrapped__ if recorder.get() else _descriptor_fields
+        return descriptor(fields_of(self.layout, self.tensor.dtype, (1, heads, rows, cols)), self.tensor)
+
+
+def descriptor(fields: dict[str, Any], base: Any) -> TensorDescriptor:
+    """Return a descriptor with fields that were validated before. Validating takes longer than launching."""
+    made = object.__new__(TensorDescriptor)
+    made.__dict__ = {**fields, "base": base}
+    return made
 
 
 def load_style(wanted: str, *operands: Operand) -> str:
@@ -87,9 +96,14 @@ def cdiv(a: int, b: int) -> int:
 def launcher(kernel: Any, programs: int, device: torch.device, loads: str = "pointers") -> Callable[..., Any]:
     """Return `kernel[(programs,)]`, with FMA fusion on, and with the scratch memory that NVIDIA's descriptors need."""
     # The softmax relies on FMA fusion, which is off by default from Triton 3.10 on.
+    if record := recorder.get():
+        return functools.partial(record, kernel, programs, device, loads, enable_fp_fusion=True)
     launch = functools.partial(kernel.run, grid=(programs,), warmup=False, enable_fp_fusion=True)
-    if loads != "descriptors":
-        return launch
+    return with_scratch(launch, device) if loads == "descriptors" else launch
+
+
+def with_scratch(launch: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """Return a function for one call of `launch`, in which Triton can allocate scratch memory on the device."""
     # Setting the allocator in a copy of the context leaves the caller's allocator in place.
     context = contextvars.copy_context()
     context.run(triton.set_allocator, lambda size, _align, _stream: torch.empty(size, dtype=torch.int8, device=device))

@@ -11,10 +11,11 @@ from tuner_kernels.common.dtypes import ALL_NAMES, NAMES
 from tuner_kernels.gemm.launch import Fusion, columns_per_output, is_transposed
 from tuner_kernels.gemm.reference import ACTIVATIONS, reference
 from tuner_kernels.gemm.templates import MAX_INT8_K, PRE_OPS, gemm
-from tuner_kernels.runtime import autocast, dispatch
+from tuner_kernels.runtime import autocast, dispatch, plans, tracing
 from tuner_kernels.template import Shape
 
 
+@plans.planned()
 def fused_gemm(
     a: Tensor,
     b: Tensor,
@@ -68,7 +69,7 @@ def _run(
     if flattened := a.dim() != b.dim() or a.dim() > 3:
         a, b = a.reshape(*batch, m, k), b.reshape(*batch, k, width)
         residual = None if residual is None else residual.reshape(*batch, m, n)
-    tf32 = a.dtype == torch.float32 and allows_tf32(a.device)
+    tf32 = a.dtype == torch.float32 and tracing.setting(allows_tf32, a.device)
     scales = _reshape_scale(scale_a, *batch, m, 1), _reshape_scale(scale_b, *batch, 1, width)
     fusion = Fusion(out_dtype, act, pre, tf32, bias, residual, *scales)
     if 0 in (*batch, m, n, k):

@@ -14,8 +14,10 @@ from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.dtypes import NAMES
 from tuner_kernels.common.math import INTERPRETED
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.runtime import launch_options
-from tuner_kernels.runtime.lookup import config_for
+from tuner_kernels.runtime import key_lengths, launch_options, plans
+from tuner_kernels.runtime.symbols import concrete
+from tuner_kernels.runtime.traced_tensor import IMPLEMENTATIONS
+from tuner_kernels.runtime.tracing import config_for, device_count
 from tuner_kernels.template import Config, Shape, Template
 from tuner_kernels.version import knob_rules_of
 
@@ -42,27 +44,33 @@ def run(template: Template, shape: Shape, override: str | None, *inputs: Any) ->
             overridden = _parse_config(override or "{}")
             if template.picks is None or not overridden.keys() <= set(template.host_knobs):
                 raise
-            for pick in template.picks(shape, hardware):
+            for pick in template.picks(concrete(shape), hardware):
                 with contextlib.suppress(triton.OutOfResources):
                     return template.launch(launch_options.to_triton(pick | overridden, triton.__version__), *inputs)
             raise
 
 
-def check_override(template: Template, override: str | None, device: torch.device) -> None:
-    """Raise ValueError if an override has an impossible value. An op that launches before `run` calls this first."""
-    if override is not None:
-        _override_knobs(template, override, hardware_of(device))
+def check_override(template: Template, shape: Shape, override: str, device: torch.device) -> None:
+    """Raise ValueError if `run` would refuse an override. An op that launches before `run` calls this first."""
+    hardware = hardware_of(device)
+    # A plan needs no guard for this: it has one on the config, and checks all its guards before it launches.
+    _apply_override(template, key_lengths.choice_for(template, concrete(shape), hardware).config, override, hardware)
 
 
 def register_op(
-    name: str, implementation: Callable[..., Any], fake: Callable[..., Any], mutates: tuple[str, ...] = ()
+    name: str,
+    implementation: Callable[..., Any],
+    fake: Callable[..., Any],
+    mutates: tuple[str, ...] = (),
+    growing: plans.Growing | None = None,
 ) -> None:
     """Register `torch.ops.tuner.<name>`, with the schema of `implementation`. `fake` is its meta function."""
     # `torch.library.custom_op` would add its own wrappers to every call.
     qualified = f"tuner::{name}"
     torch.library.define(qualified, torch.library.infer_schema(implementation, mutates_args=mutates))
-    torch.library.impl(qualified, "default", implementation)
+    torch.library.impl(qualified, "default", plans.planned(growing, inside_op=True)(implementation))
     torch.library.register_fake(qualified, fake)
+    IMPLEMENTATIONS[getattr(torch.ops.tuner, name)] = implementation
 
 
 def config_as_dict(config: ConfigOverride) -> Config:
@@ -86,7 +94,7 @@ def device_guard(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     device = x.device
     if device.type == "cpu" and not INTERPRETED:
         raise ValueError("CPU tensors need Triton's interpreter: set TRITON_INTERPRET=1 before importing triton")
-    if device.index is None or _device_count() == 1:
+    if device.index is None or device_count() == 1:
         return contextlib.nullcontext()
     return torch.accelerator.device_index(device.index)
 
@@ -152,5 +160,4 @@ def _parse_config(override: str) -> Config:
         raise ValueError(f"config is {override:.200}: give each knob a Python int, str or None") from error
 
 
-_device_count = functools.cache(torch.accelerator.device_count)
 _overridden: dict[tuple[int, str, int], tuple[Config, Config, Hardware]] = {}

@@ -102,7 +102,7 @@ def stats(by: str | None = None) -> dict[str, Any]:
 def config_for(template: Template, shape: Shape, hardware: Hardware) -> Config:
     """Return the config to run a shape with, and count the call. A template's shapes must all have one key order."""
     key = (template, id(hardware), *shape.values())
-    choice = choices.get(key) or _choose_for_template(template, key, shape, hardware)
+    choice = choices.get(key) or choose_for_template(template, key, shape, hardware)
     choice.calls += 1
     if choice.calls >= choice.next_flush:
         flush_calls(choice)
@@ -181,7 +181,8 @@ def _find_config(
     return reason, None, None
 
 
-def _choose_for_template(template: Template, key: Hashable, shape: Shape, hardware: Hardware) -> Choice:
+def choose_for_template(template: Template, key: Hashable, shape: Shape, hardware: Hardware) -> Choice:
+    """Choose a template's config for a shape, and cache the choice under `key`."""
     default, rules = template.default_for(shape, hardware), knob_rules_of(template)
 
     def legal_config(row: Row) -> Config | None:
@@ -213,7 +214,7 @@ def _choose_for_template(template: Template, key: Hashable, shape: Shape, hardwa
         template.name,
         shape,
         hardware,
-        index=functools.partial(_index_for, template, hardware),
+        index=functools.partial(index_for, template, hardware),
         default=default,
         legal_config=legal_config,
         passes_cost_check=passes_cost_check,
@@ -221,7 +222,8 @@ def _choose_for_template(template: Template, key: Hashable, shape: Shape, hardwa
     )
 
 
-def _index_for(template: Template, hardware: Hardware) -> RowIndex:
+def index_for(template: Template, hardware: Hardware) -> RowIndex:
+    """Return the rows that a template may use on a device. Hold `choices_lock`."""
     if (key := (template, hardware.name)) not in indexes:
         # A row that was exported before a shape key existed has that key's default.
         defaults = {name: k.default for name, k in template.keys.items() if k.default is not None and not k.sample}

@@ -1,0 +1,69 @@
+"""Lets nearby key lengths share one table lookup, since a KV cache that grows has a new length at every step."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+from tuner_kernels.hardware import Hardware
+from tuner_kernels.runtime import lookup
+from tuner_kernels.runtime.row_index import RowIndex
+from tuner_kernels.runtime.symbols import Symbol
+from tuner_kernels.template import Shape, Template
+
+_MIN_STEP = 16
+
+# The key lengths of each template's rows on each device model. Plans hold these sets, so they are changed in place.
+_row_lengths: dict[tuple[Template, str], set[int]] = defaultdict(set)
+_read_from: dict[tuple[Template, str], RowIndex] = {}
+
+
+def rounded(length: int) -> int:
+    """Round a length up to one of four values in each power of two."""
+    step = max(1 << length.bit_length() >> 3, _MIN_STEP)
+    return -(-length // step) * step
+
+
+def cache_key(template: Template, shape: Shape, hardware: Hardware) -> Hashable:
+    """Return the key of a shape's entry in `lookup.choices`. The shape may hold symbols."""
+    if not _grows(shape):
+        return (template, id(hardware), *shape.values())
+    length, known = shape["sk"], _row_lengths[template, hardware.name]
+    if isinstance(length, Symbol):
+        group: Any = Symbol(length.program, length.program.call(_group, length, known), _group(length.value, known))
+    else:
+        group = _group(length, known)
+    return (template, id(hardware), *(shape | {"sk": group}).values())
+
+
+def choice_for(template: Template, shape: Shape, hardware: Hardware) -> lookup.Choice:
+    """Return the cached choice for a shape, or make it. It does not count a call."""
+    if choice := lookup.choices.get(cache_key(template, shape, hardware)):
+        return choice
+    with lookup.choices_lock:
+        wanted = shape_to_look_up(template, shape, hardware)
+        choice = lookup.choose_for_template(template, cache_key(template, shape, hardware), wanted, hardware)
+        if wanted is not shape:
+            # The miss log gets a length that was really used, so that a cache of fixed size can get its exact row.
+            choice.shape, choice.served = dict(shape), "near" if choice.served == "exact" else choice.served
+        return choice
+
+
+def shape_to_look_up(template: Template, shape: Shape, hardware: Hardware) -> Shape:
+    """Return the shape itself, or a copy with its key length rounded if no row has that length. Hold `choices_lock`."""
+    if not _grows(shape):
+        return shape
+    index, known = lookup.index_for(template, hardware), _row_lengths[key := (template, hardware.name)]
+    if _read_from.get(key) is not index:
+        known.clear()
+        known.update(row.shape.get("sk", 0) for row in index.rows())
+        _read_from[key] = index
+    return shape if shape["sk"] in known else shape | {"sk": rounded(shape["sk"])}
+
+
+def _grows(shape: Shape) -> bool:
+    """Return whether a shape has cached keys besides those of its queries. A paged cache grows a page at a time."""
+    return "sk" in shape and "sq" in shape and shape["sq"] < shape["sk"] and not shape.get("page")
+
+
+def _group(length: int, known: set[int]) -> int:
+    return length if length in known else -rounded(length)
