@@ -138,6 +138,7 @@ def test_a_plan_skips_no_check(device):
     warm(lambda: tk.flash_attn_with_kvcache(q, cache, cache, cache_seqlens=10))
 
 
+@pytest.mark.service
 def test_modes_subclasses_and_the_profiler_see_the_torch_op(device):
     a, b = operands(device)
     seen = []
@@ -173,8 +174,10 @@ def test_a_growing_cache_is_traced_and_looked_up_once(device):
     assert (len(seen), len(lookup.choices), sum(tk.stats().values())) == (2, 1, 6)
 
 
-def test_only_a_rows_own_length_is_exact(device, tmp_path):
+def test_only_a_rows_own_length_is_exact(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNER_MISSES", str(tmp_path / "misses"))
     warm(lambda: decode_over(47, device))
+    assert '"sk": 47' in (tmp_path / "misses").read_text()
     use_row(tmp_path, device, "attn-decode", "h=1,sk=48,d=16,dtype=fp16", {})
     for length in (46, 47, 48):
         decode_over(length, device)

@@ -79,7 +79,7 @@ def statements(
     compiled = kernel.run(grid=(1,), warmup=True, **{name: _example(value) for name, value in arguments.items()})
     compiled = compiled.result() if hasattr(compiled, "result") else compiled
     launcher = load(compiled)
-    needs_scratch = loads == "descriptors" and getattr(compiled.metadata, "global_scratch_size", 0)
+    needs_scratch = loads == "descriptors" and getattr(compiled.metadata, "global_scratch_size", 0) > 0
     launch = program.call(with_scratch, launcher, device) if needs_scratch else program.source_of(launcher)
     # Intel's driver makes a Stream object on each call. Inductor passes this function's result to the same launcher.
     raw_stream = torch._C._xpu_getCurrentRawStream if device.type == "xpu" else driver.get_current_stream  # type: ignore[attr-defined,unused-ignore]

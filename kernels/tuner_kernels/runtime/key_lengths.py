@@ -41,11 +41,8 @@ def choice_for(template: Template, shape: Shape, hardware: Hardware) -> lookup.C
         return choice
     with lookup.choices_lock:
         wanted = shape_to_look_up(template, shape, hardware)
-        choice = lookup.choose_for_template(template, cache_key(template, shape, hardware), wanted, hardware)
-        if wanted is not shape:
-            # The miss log gets a length that was really used, so that a cache of fixed size can get its exact row.
-            choice.shape, choice.served = dict(shape), "near" if choice.served == "exact" else choice.served
-        return choice
+        key, called = cache_key(template, shape, hardware), None if wanted is shape else shape
+        return lookup.choose_for_template(template, key, wanted, hardware, called)
 
 
 def shape_to_look_up(template: Template, shape: Shape, hardware: Hardware) -> Shape:

@@ -120,13 +120,17 @@ def choose(
     legal_config: Callable[[Row], Config | None],
     passes_cost_check: Callable[[Row, Config], bool] = lambda row, config: True,
     length_keys: Sequence[str] = (),
+    called: Shape | None = None,
 ) -> Choice:
     """Choose a shape's config, and cache the choice under `key`.
 
     `legal_config` turns a row into a full config, or None if it cannot run. Only a nearby row needs the cost check.
+    `called` is the call's own shape, if `shape` is a rounded one.
     """
     with choices_lock:
         served, row, config = _find_config(index(), shape, legal_config, passes_cost_check)
+        if called:
+            shape, served = called, "near" if served == "exact" else served
         with _counts_lock:
             misses = None if served == "exact" else miss_log.group_of(kernel, shape, served, length_keys)
         next_flush = 1 if misses else math.inf
@@ -181,7 +185,9 @@ def _find_config(
     return reason, None, None
 
 
-def choose_for_template(template: Template, key: Hashable, shape: Shape, hardware: Hardware) -> Choice:
+def choose_for_template(
+    template: Template, key: Hashable, shape: Shape, hardware: Hardware, called: Shape | None = None
+) -> Choice:
     """Choose a template's config for a shape, and cache the choice under `key`."""
     default, rules = template.default_for(shape, hardware), knob_rules_of(template)
 
@@ -219,6 +225,7 @@ def choose_for_template(template: Template, key: Hashable, shape: Shape, hardwar
         legal_config=legal_config,
         passes_cost_check=passes_cost_check,
         length_keys=getattr(template, "length_keys", ()),
+        called=called,
     )
 
 

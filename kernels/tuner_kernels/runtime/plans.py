@@ -51,7 +51,6 @@ def planned(growing: Growing | None = None, *, inside_op: bool = False) -> Calla
     def decorate(op: F) -> F:
         positional, grows = op.__code__.co_varnames[: op.__code__.co_argcount], growing or {}
 
-        @functools.wraps(op)
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or not enabled or _is_observed(inside_op):
                 return op(*args, **kwargs)
@@ -67,7 +66,7 @@ def planned(growing: Growing | None = None, *, inside_op: bool = False) -> Calla
 
         # torch.compile limits the recompilations of each code object, so the ops must not share one.
         call.__code__ = call.__code__.replace(co_name=op.__name__)
-        return cast(F, call)
+        return cast(F, functools.wraps(op)(call))
 
     return decorate
 

@@ -58,7 +58,7 @@ class TracedTensor(Tensor):
         x.owner, x.buffer, x.offset, x.sizes = owner, buffer, offset, sizes if has_symbols(sizes) else torch.Size(sizes)
         return x
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         """Return the sizes, or one of them."""
         return self.sizes if dim is None else self.sizes[dim]
 
