@@ -213,7 +213,7 @@ def first_is_fastest(call, quantiles):
     return [1.0] * 3
 
 
-@triton.autotune(blocks(16, 32, 64), key=["n"], reset_to_zero=["partial"], do_bench=first_is_fastest)
+@triton.autotune(blocks(128, 256, 16, 32), key=["n"], reset_to_zero=["partial"], do_bench=first_is_fastest)
 @triton.jit
 def workspace_kernel(x, partial, n, BLOCK: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

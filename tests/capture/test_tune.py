@@ -79,7 +79,7 @@ def test_every_kind_of_kernel_is_tuned_and_pinned(on, monkeypatch, tmp_path):
 
 def test_a_capture_is_searched_widened_resumed_and_verified(device):
     Path("program.py").write_text(CENSUS.read_text())
-    cases = "no_autotuner", "pruning_atomics_reset_and_restore", "dissenters"
+    cases = "no_autotuner", "pruning_atomics_reset_and_restore", "dissenters", "workspace_and_best_config"
     assert tuner("capture", "--out", "capture", *census(*cases, file="program.py")).exit_code == 0
     # The capture holds all that a search needs.
     os.remove("program.py")
@@ -90,7 +90,12 @@ def test_a_capture_is_searched_widened_resumed_and_verified(device):
     with Store("tuner.db") as store:
         assert all(trial.config["num_warps"] <= 4 for trial in store.studies("__main__.atomic_kernel")[0].trials)
 
-    tuner_json("search", "--capture", "capture", "--device", device.type, "--kernel", "buggy")
+    # Its first two configs agree. The full vote that follows has no majority, so the table gets no row for it.
+    search = "search", "--capture", "capture", "--device", device.type, "--kernel", "workspace"
+    assert [result["trials"]["ok"] for result in tuner_json(*search, "--trials", 2)["results"]] == [2]
+    assert [result["kernel"] for result in tuner_json(*search, "--kernel", "buggy")["results"]] == [
+        "__main__.buggy_kernel"
+    ]
     assert tuner("export", "--out", "table.json", "--allow-interpreter").exit_code == 0
     table = json.loads(Path("table.json").read_text())
     table["rows"][1]["config"]["BLOCK"] = 128

@@ -27,7 +27,7 @@ def precompile_voters(session: DeviceSession, plans: Sequence[KernelPlan], optio
         for plan in plans:
             if isinstance(plan.template, ConsensusTemplate) and (precompiler := session.precompiler_of(plan.spec)):
                 for shape, space in zip(plan.shapes, plan.spaces(session.info, options), strict=True):
-                    precompiler.precompile(shape, vote.voters(space)[: options.trials])
+                    precompiler.precompile(shape, vote.voters(space, options.trials))
 
     threading.Thread(target=work, daemon=True).start()
 

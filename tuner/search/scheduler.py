@@ -26,7 +26,7 @@ from tuner.search.space import SearchSpace
 from tuner.templates import TemplateSpec
 from tuner.workloads import shapes
 from tuner.workloads.sources import Entry
-from tuner_db import Setup, Store, Study, StudySummary
+from tuner_db import Outcome, Setup, Store, Study, StudySummary
 from tuner_kernels.template import Shape, Template
 
 log = logging.getLogger(__name__)
@@ -238,11 +238,16 @@ class ShapeQueue:
         """Find the reference config of a captured kernel. A template with its own reference needs none."""
         if not isinstance(template := self._plan.template, ConsensusTemplate):
             return vote.Majority()
-        stored = (each.id for each in self._studies.values() if (each.setup, each.shape) == (self.setup, shape))
-        if majority := vote.resumed([trial for each in stored for trial in self._store.study(each).trials], budget):
+        study_id = next((s.id for s in self._studies.values() if (s.setup, s.shape) == (self.setup, shape)), None)
+        trials, limit = [] if study_id is None else self._store.study(study_id).trials, self._options.trials
+        if majority := vote.resumed(trials, space, budget, limit):
             return majority
-        update = progress(self._plan.label(shape))
-        return vote.run(session, template, shape, space, budget, self._options.trials, update)
+        majority = vote.run(session, template, shape, space, budget, limit, progress(self._plan.label(shape)))
+        if majority.dispute and study_id is not None:
+            # The winner of an earlier, smaller vote must not be exported.
+            for trial in (trial for trial in trials if trial.outcome.status == "ok"):
+                self._store.record(study_id, trial.config, Outcome("wrong", "run", majority.dispute), retried=True)
+        return majority
 
 
 def begin_study(store: Store, setup: Setup, template: Template, spec: TemplateSpec, shape: Shape) -> int:

@@ -32,14 +32,20 @@ class Majority:
     dispute: str = ""  # why no config can be the reference
 
 
-def voters(space: SearchSpace) -> list[Config]:
+def voters(space: SearchSpace, limit: int | None = None) -> list[Config]:
     """Return the configs that vote, in order: the default, and then the template's picks."""
-    return list({canonical(config): config for config in (space.default, *space.picks)}.values())
+    everyone = list({canonical(config): config for config in (space.default, *space.picks)}.values())
+    return everyone[: max(limit, MIN_VOTERS)] if limit else everyone
 
 
-def resumed(trials: Sequence[Trial], budget: Budget) -> Majority | None:
-    """Return the majority that a study's stored trials have found, if they have and are not to be run again."""
-    for trial in () if budget.retry == "all" else trials:
+def resumed(trials: Sequence[Trial], space: SearchSpace, budget: Budget, max_voters: int | None) -> Majority | None:
+    """Return the majority that a study's stored trials found, or None if the vote must be held again."""
+    stored = [trial.config for trial in trials]
+    # More voters may overturn the result. Under a time limit, though, a new vote might get no further than the last.
+    has_new_voters = budget.deadline == math.inf and any(each not in stored for each in voters(space, max_voters))
+    if budget.retry == "all" or has_new_voters:
+        return None
+    for trial in trials:
         if trial.outcome.status == "ok" and trial.outcome.kernel_metadata.get("check") == budget.check_version:
             return Majority(trial.config)
     return None
@@ -55,8 +61,8 @@ def run(
     progress: Progress = lambda *_: None,
 ) -> Majority:
     """Run the voters against one candidate after another, until over half of those that work agree with one."""
-    everyone, is_listed = voters(space), functools.partial(template.is_listed, shape)
-    first = everyone[: max(max_voters, MIN_VOTERS)] if max_voters else everyone
+    first, everyone = voters(space, max_voters), voters(space)
+    is_listed = functools.partial(template.is_listed, shape)
     majority = _vote(session, shape, first, is_listed, budget, progress)
     if majority.reference is None and len(first) < len(everyone):
         return _vote(session, shape, everyone, is_listed, budget, progress)
