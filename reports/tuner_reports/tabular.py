@@ -71,7 +71,7 @@ def _csv(table: list[list[Any]]) -> str:
 
 def _markdown(table: list[list[Any]]) -> str:
     def escape(cell: Any) -> str:
-        text = re.sub(r"([\\`*\[\]|~$!]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(str(cell).split()))
+        text = re.sub(r"([\\`*\[\]|~$!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(str(cell).split()))
         return "" if cell is None else text.replace("&", "&amp;").replace("<", "&lt;")
 
     head, *rows = ([escape(cell) for cell in row] for row in table)

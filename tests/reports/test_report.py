@@ -78,6 +78,11 @@ def test_stored_text_is_no_formula_and_no_markup(tmp_path):
     assert ("<" in line, line.replace("\\|", "").count("|")) == (False, head.count("|"))
 
 
+def test_a_scripts_kernel_keeps_its_underscores_in_markdown(tmp_path):
+    store_winner(db := str(tmp_path / "t.db"), {"m": 1}, {"B": 1}, kernel="__main__.add_kernel")
+    assert r"| \_\_main\_\_.add_kernel |" in tuner("report", "--db", db, "--format", "md").stdout
+
+
 def test_a_pause_between_two_runs_is_not_search_time():
     trials = [Trial({}, Outcome("ok", "run", us=1, compile_s=2), at) for at in (100, 100.5, 9000)]
     assert details._seconds(trials) == [2, 2.5, 5.5]
