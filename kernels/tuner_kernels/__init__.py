@@ -20,6 +20,7 @@ from tuner_kernels.runtime.lookup import stats, use_table
 from tuner_kernels.runtime.pinned import pinned
 from tuner_kernels.runtime.pinning import pin_all
 from tuner_kernels.template import Key, Template
+from tuner_kernels.warming import warm_up
 
 interpreter.patch_triton_3_6()
 
@@ -38,4 +39,5 @@ __all__ = [
     "sparse_attention",
     "stats",
     "use_table",
+    "warm_up",
 ]

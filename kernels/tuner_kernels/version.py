@@ -6,7 +6,7 @@ from typing import Any
 
 from tuner_kernels.fingerprint import digest, fingerprint
 from tuner_kernels.runtime.knob_rules import BY_KERNEL, LAUNCH_OPTION_RULES, KnobRules
-from tuner_kernels.template import Template
+from tuner_kernels.template import Shape, Template
 
 # Databases and tables store version 1 of these templates as a source hash. Each has three: for a GPU, for the
 # interpreter, and for its accuracy check.
@@ -33,6 +33,10 @@ class BuiltinTemplate(Template):
     knob_rules: KnobRules = LAUNCH_OPTION_RULES
     # The sizes that vary from one request to the next. The miss log groups shapes that differ little in these.
     length_keys: Sequence[str] = ()
+    # For `warm_up`: returns a shape with one of those changed, if other keys must change with it.
+    resized: Callable[[Shape, str, int], Shape] | None = None
+    # For `warm_up`: like `launch`, but also with the op's common options that no shape key tells apart.
+    launch_variants: Callable[..., None] | None = None
     # The name that it was first given, which a renamed copy keeps.
     original_name: str = ""
 

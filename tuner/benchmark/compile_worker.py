@@ -15,6 +15,7 @@ from tuner.backends.triton_hooks import compile_for, intercepted
 from tuner.errors import describe_error
 from tuner.templates import TemplateSpec
 from tuner_db import Outcome
+from tuner_kernels.common.meta import SkipRandomFills
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.template import Config, Shape, Template
 
@@ -123,20 +124,8 @@ def shared_memory_error(shared: int, limit: int) -> str:
 
 def meta_inputs(make_inputs: Callable[..., Any], shape: Shape) -> tuple[Any, ...]:
     """Call a template's `inputs` on the meta device, whose tensors have sizes and strides but no memory."""
-    with _SkipRandomFills():
+    with SkipRandomFills():
         return as_tuple(make_inputs(dict(shape), torch.device("meta")))
-
-
-class _SkipRandomFills(torch.overrides.TorchFunctionMode):
-    """Skips filling meta tensors with random values, which would import torch's compiler and take seconds."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (torch.randn, torch.rand) and str(kwargs.get("device")) == "meta" and "generator" not in kwargs:
-            func = torch.empty
-        elif func in (torch.Tensor.normal_, torch.Tensor.uniform_) and args[0].is_meta:
-            return args[0]
-        return func(*args, **kwargs)
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from tuner_kernels.attention import baselines, configs, launch, reference, shapes
-from tuner_kernels.attention.inputs import KVCache, Layouts, Packing, Positions, Rotary, Tags
+from tuner_kernels.attention.cache import append
+from tuner_kernels.attention.inputs import KVCache, Layouts, Packing, Positions, Rotary, ScoreOptions, Tags
 from tuner_kernels.common.dtypes import DTYPES, itemsize
 from tuner_kernels.common.operands import cdiv
-from tuner_kernels.template import Key, Shape, sampled_rows
+from tuner_kernels.template import Config, Key, Shape, sampled_rows
 from tuner_kernels.version import BuiltinTemplate
 
 
@@ -42,6 +43,12 @@ def paged_cache(shape: Shape, device: torch.device, lengths: list[int]) -> KVCac
     table = from_host(scattered, (len(counts), max(counts)), torch.int32, device)
     k, v = (normal(shape, device, sum(counts), "page", "hkv", size) for size in ("d", "dv"))
     return KVCache(k, v, table)
+
+
+def _resized(shape: Shape, name: str, length: int) -> Shape:
+    """Change one length. In a prompt, the queries and the keys change together."""
+    prompt = name != "b" and shape["sq"] == shape["sk"]
+    return shape | ({"sq": length, "sk": length} if prompt else {name: length})
 
 
 # `attn`: a batch of sequences of one length.
@@ -74,6 +81,7 @@ attn = BuiltinTemplate(
     },
     short_form=("b", "h", "s", "d"),
     length_keys=("b", "sq", "sk"),
+    resized=_resized,
     example={"h": 2, "hkv": 1, "s": 96, "d": 32, "causal": 1},
     check_shape=shapes.check_heads,
     **configs.DENSE.template_fields(),
@@ -122,6 +130,12 @@ def _segment_tags(length: int, groups: int) -> Tensor:
     return positions * (groups + 1) // max(length, 1) if groups else (positions == 0).long()
 
 
+def _varlen_resized(shape: Shape, name: str, length: int) -> Shape:
+    """Change one length, and keep `max` possible, as the op does."""
+    shape = shape | {name: length}
+    return shape | {"max": min(max(shape["max"], cdiv(shape["tokens"], shape["seqs"])), shape["tokens"])}
+
+
 def _varlen_sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
     rows = sampled_rows(len(q), q.device)
     return (q, *others, rows), lambda out: out[rows]
@@ -147,6 +161,7 @@ attn_varlen = BuiltinTemplate(
     },
     derive=shapes.derive_lengths,
     length_keys=("tokens", "seqs", "max"),
+    resized=_varlen_resized,
     example={"lengths": "70/0/33", "h": 2, "hkv": 1, "d": 32, "mask": "causal"},
     check_shape=_check_varlen,
     **configs.VARLEN.template_fields(),
@@ -186,6 +201,18 @@ def _decode_inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
     return q, cache, lengths, None, shapes.score_options_of(shape, causal=True)
 
 
+def _decode_variants(
+    config: Config, q: Tensor, cache: KVCache, lengths: Positions, leftpad: None, options: ScoreOptions
+) -> None:
+    """Append and attend with lengths on the device and on the host, and for a batch also with left padding."""
+    k, v = (x.new_empty(*q.shape[:2], *x.shape[2:]) for x in (cache.k, cache.v))
+    for each in (lengths, Positions(None)):
+        append(cache, k, v, each, ends=None, rotary=None, rotary_start=each)
+        launch.decode(config, q, cache, each, leftpad, options)
+        if len(q) > 1 and not cache.page_size:
+            launch.decode(config, q, cache, each, lengths.table, options)
+
+
 def _decode_bytes(s: Shape) -> int:
     keys = min(_cached_tokens(s), s["window"] + s["sq"] - 1) if s["window"] else _cached_tokens(s)
     return s["b"] * (s["sq"] * s["h"] + keys * s["hkv"]) * (s["d"] + s["dv"]) * itemsize(s["dtype"])
@@ -214,6 +241,7 @@ attn_decode = BuiltinTemplate(
     host_knobs=("PACK", "SPLITS"),
     inputs=_decode_inputs,
     launch=launch.decode,
+    launch_variants=_decode_variants,
     reference=lambda *inputs: reference.decode(*inputs)[0],
     flops=lambda s: s["b"] * shapes.sequence_flops(s, s["sq"], _cached_tokens(s), causal=True),
     bytes=_decode_bytes,
@@ -299,6 +327,7 @@ attn_sparse = BuiltinTemplate(
     },
     derive=shapes.derive_pattern,
     length_keys=("b", "sq", "sk"),
+    resized=_resized,
     example={"h": 2, "hkv": 1, "s": 96, "d": 32, "block": 32, "local": 1, "stride": 2, "rotary": 1},
     check_shape=_check_sparse,
     **configs.SPARSE.template_fields(),

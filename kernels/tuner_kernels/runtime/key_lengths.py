@@ -8,7 +8,7 @@ from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime import lookup
 from tuner_kernels.runtime.row_index import RowIndex
 from tuner_kernels.runtime.symbols import Symbol
-from tuner_kernels.template import Shape, Template
+from tuner_kernels.template import Config, Shape, Template
 
 _MIN_STEP = 16
 
@@ -40,12 +40,18 @@ def choice_for(template: Template, shape: Shape, hardware: Hardware) -> lookup.C
     if choice := lookup.choices.get(cache_key(template, shape, hardware)):
         return choice
     with lookup.choices_lock:
-        wanted = shape_to_look_up(template, shape, hardware)
+        wanted = _shape_to_look_up(template, shape, hardware)
         key, called = cache_key(template, shape, hardware), None if wanted is shape else shape
         return lookup.choose_for_template(template, key, wanted, hardware, called)
 
 
-def shape_to_look_up(template: Template, shape: Shape, hardware: Hardware) -> Shape:
+def uncached_config(template: Template, shape: Shape, hardware: Hardware) -> Config:
+    """Return the config that a call with this shape would run, and leave no choice in the cache."""
+    with lookup.choices_lock:
+        return lookup.choose_for_template(template, None, _shape_to_look_up(template, shape, hardware), hardware).config
+
+
+def _shape_to_look_up(template: Template, shape: Shape, hardware: Hardware) -> Shape:
     """Return the shape itself, or a copy with its key length rounded if no row has that length. Hold `choices_lock`."""
     if not _grows(shape):
         return shape

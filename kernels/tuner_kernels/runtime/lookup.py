@@ -125,10 +125,12 @@ def choose(
     """Choose a shape's config, and cache the choice under `key`.
 
     `legal_config` turns a row into a full config, or None if it cannot run. Only a nearby row needs the cost check.
-    `called` is the call's own shape, if `shape` is a rounded one.
+    `called` is the call's own shape, if `shape` is a rounded one. With no key, nothing is cached or logged.
     """
     with choices_lock:
         served, row, config = _find_config(index(), shape, legal_config, passes_cost_check)
+        if key is None:
+            return Choice(kernel, shape, hardware, config or default, served, row)
         if called:
             shape, served = called, "near" if served == "exact" else served
         with _counts_lock:
