@@ -8,6 +8,7 @@ except ModuleNotFoundError as error:
         name="triton",
     ) from error
 
+from tuner_kernels.acceleration.model import accelerate, undo_accelerate
 from tuner_kernels.attention.decode import flash_attn_with_kvcache
 from tuner_kernels.attention.dense import flash_attn_func
 from tuner_kernels.attention.sparse import sparse_attention
@@ -28,6 +29,7 @@ __all__ = [
     "Hardware",
     "Key",
     "Template",
+    "accelerate",
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
@@ -38,6 +40,7 @@ __all__ = [
     "segment_attention",
     "sparse_attention",
     "stats",
+    "undo_accelerate",
     "use_table",
     "warm_up",
 ]

@@ -15,6 +15,7 @@ from tuner_kernels.common.operands import cdiv
 from tuner_kernels.template import Key, Shape
 
 MAX_HEAD_SIZE = 256
+_MAX_DECODE_QUERIES = 16
 # The limits of a shape to tune, whose lengths and layouts are made on the host. The ops do not have them.
 MAX_SEQUENCES = 100_000
 _MAX_TOKENS = 2**31 - 1  # offsets are int32
@@ -28,6 +29,11 @@ HEAD_SIZE_KEYS = {"d": Key(int, exact=True), "dv": Key(int, same_as="d", exact=T
 SCORE_KEYS = {"window": Key(int, 0, minimum=0), "softcap": Key(float, 0.0, minimum=0)}
 PAGE_KEY = {"page": Key(int, 0, minimum=0)}
 DTYPE_KEY = {"dtype": Key(str, "bf16", choices=tuple(DTYPES))}
+
+
+def uses_decode_op(sq: int, sk: int) -> bool:
+    """Return whether a model's call with these lengths runs `flash_attn_with_kvcache`."""
+    return sq <= _MAX_DECODE_QUERIES and sq < sk
 
 
 def check_heads(shape: Shape) -> None:

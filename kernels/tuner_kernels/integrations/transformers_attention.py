@@ -7,8 +7,9 @@ from torch import Tensor
 
 from tuner_kernels.attention.decode import flash_attn_with_kvcache
 from tuner_kernels.attention.dense import flash_attn_func
+from tuner_kernels.attention.shapes import uses_decode_op
 from tuner_kernels.attention.varlen import flash_attn_varlen_func
-from tuner_kernels.integrations.transformers_mask import USE_EAGER, Mask, uses_decode_op
+from tuner_kernels.integrations.transformers_mask import USE_EAGER, Mask
 
 # Models forward their caller's keyword arguments to each layer, so only those that change the result are refused.
 _UNSUPPORTED = {
@@ -19,6 +20,7 @@ _UNSUPPORTED = {
     "s_aux": "an attention sink",
     "sinks": "an attention sink",
 }
+_BEYOND_SDPA = frozenset((*_UNSUPPORTED, "cache", "softcap"))
 
 
 def attention_forward(
@@ -35,7 +37,7 @@ def attention_forward(
     """Run one layer's attention, for AttentionInterface. Takes [b, heads, s, d]; returns [b, sq, h, dv] and None."""
     _check_supported(dropout, others)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    if torch.is_autocast_enabled(q.device.type):
+    if not q.is_meta and torch.is_autocast_enabled(q.device.type):
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     if q.shape[0] == 1:  # learned queries are shared by the batch
         q = q.expand(k.shape[0], -1, -1, -1)
@@ -69,6 +71,11 @@ def attention_forward(
     else:
         out = flash_attn_func(q, k[:, : mask.end], v[:, : mask.end], **options)
     return out, None
+
+
+def changes_scores(others: dict[str, Any]) -> bool:
+    """Return whether a layer's keyword arguments ask for more than plain, masked attention."""
+    return any(others[name] is not None for name in others if name in _BEYOND_SDPA)
 
 
 def _check_supported(dropout: float, others: dict[str, Any]) -> None:

@@ -14,9 +14,10 @@ from torch.nn.functional import pad
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from tuner_kernels.attention.shapes import uses_decode_op
+
 USE_EAGER = 'use attn_implementation="eager"'
 
-_MAX_DECODE_QUERIES = 16
 _MAX_PAIRS_AT_ONCE = 2**26
 # Inductor pastes this into C++ as it is, so it must hold no quotes.
 _UNSUPPORTED_MASK = (
@@ -59,11 +60,6 @@ class Mask:
         raise NotImplementedError(_NOT_A_TENSOR)
 
 
-def uses_decode_op(sq: int, sk: int) -> bool:
-    """Return whether a call with these lengths runs `flash_attn_with_kvcache`."""
-    return sq <= _MAX_DECODE_QUERIES and sq < sk
-
-
 def create_mask(
     batch_size: int,
     q_length: int,
@@ -75,11 +71,13 @@ def create_mask(
     local_size: int | None = None,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
+    always_sync: bool = False,
     **others: Any,
 ) -> Mask:
     """Convert a mask function and a padding mask to a Mask, for AttentionMaskInterface.
 
-    It never returns None, which a model that computes its own attention would take to mean no mask.
+    It never returns None, which a model that computes its own attention would take to mean no mask. With
+    `always_sync`, a decoding step is checked on the host too, and so never fails an assertion on the device.
     """
     if isinstance(attention_mask, Mask):
         return attention_mask
@@ -103,7 +101,7 @@ def create_mask(
     mask = Mask((b, sq, sk), window, start + sq if causal else sk)
     may_sync = not uses_decode_op(sq, sk) and not is_tracing()
 
-    checks, real = [], None
+    checks, real, on_meta = [], None, torch.device(device).type == "meta"
     if isinstance(mask.end, Tensor):
         checks.append(mask.end <= sk)
         mask = replace(mask, end=mask.end.to(torch.int32).expand(b).contiguous())
@@ -114,7 +112,7 @@ def create_mask(
         real = real.bool().expand(b, sk)
         mask, contiguous = _apply_padding(mask, real, start)
         checks.append(contiguous)
-    elif not plain and not use_vmap and isinstance(start, int) and start == 0 and sq == sk:
+    elif not plain and not use_vmap and not on_meta and isinstance(start, int) and start == 0 and sq == sk:
         mask = _detect_packing(mask, mask_function, q_offset, device, may_sync)
 
     if not plain:
@@ -133,11 +131,14 @@ def create_mask(
                 device=device,
             )
             checks.append(_matches(mask, wanted[:, 0], row, start, real))
-    if checks:
+    # A meta tensor has no values to check.
+    if checks and not on_meta:
         supported = torch.stack([check.all() for check in checks]).all()
         if may_sync:
             mask = _check_on_host(mask, supported)
-        else:
+        elif always_sync and not supported:
+            raise NotImplementedError(_UNSUPPORTED_MASK)
+        elif not always_sync:
             torch._assert_async(supported, _UNSUPPORTED_MASK)
     return _add_varlen_offsets(mask, device)
 

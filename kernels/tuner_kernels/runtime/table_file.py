@@ -36,6 +36,7 @@ class Row:
     gain: float | None  # the speed-up over the default config
     # The size keys along which export checked the config on nearby shapes, and it passed. None if it was not checked.
     near: tuple[str, ...] | None
+    ratio: float | None = None  # the fastest peer's time over ours, if the peers were timed with this config
 
     @property
     def knobs(self) -> Config:
@@ -151,7 +152,7 @@ class _RowParser:
         if not isinstance(row, dict):
             raise TypeError(f"it is {row!r:.40}, and not an object")
         near = None if row.get("near") is None else tuple(row["near"])
-        us, gain = row.get("us"), row.get("gain")
+        us, gain, ratio = row.get("us"), row.get("gain"), row.get("ratio")
         return Row(
             sys.intern(row["kernel"]),
             sys.intern(row["device"]),
@@ -162,6 +163,7 @@ class _RowParser:
             us and float(us),
             gain and float(gain),
             near and self._names.setdefault(near, near),
+            None if ratio is None else float(ratio),
         )
 
     def row_or_dict(self, value: dict[str, Any]) -> Row | dict[str, Any]:

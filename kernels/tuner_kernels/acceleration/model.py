@@ -1,0 +1,97 @@
+"""`accelerate` and `undo_accelerate`."""
+
+import sys
+from collections import Counter
+from typing import Any, TypeVar
+
+from torch import nn
+
+from tuner_kernels.acceleration import rewriting, shared_input, stacking
+from tuner_kernels.acceleration.layers import (
+    LinearForward,
+    Override,
+    Restack,
+    SharedInput,
+    SharedInputForward,
+    is_linear,
+)
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def accelerate(model: Model, *, force: bool = False) -> Model:
+    """Make a model's Linear layers and attention call our kernels, fused where possible. Return the same model.
+
+    A call uses our kernel if its table row says that it beats torch's, or with `force` wherever it applies.
+    """
+    undo_accelerate(model)
+    modules = list(model.modules())
+    uses = Counter(_address(x) for module in modules for x in module._parameters.values() if x is not None)
+    parents = Counter(id(child) for module in modules for child in module._modules.values())
+    linears = {id(module): module for module in modules if is_linear(module)}
+
+    def is_stackable(layer: nn.Module) -> bool:
+        tied = parents[id(layer)] > 1 or any(uses[_address(x)] > 1 for x in layer.parameters())
+        return type(layer) is nn.Linear and not tied
+
+    # Everything is traced before anything is changed.
+    overrides: list[tuple[nn.Module, str, Override]] = [
+        (layer, "forward", LinearForward(layer, force)) for layer in linears.values()
+    ]
+    for module in modules:
+        if "forward" not in module.__dict__:
+            names = [name for name, child in module._modules.items() if id(child) in linears]
+            overrides += _fuse(module, names, [name for name in names if is_stackable(getattr(module, name))], force)
+    for module, method, override in overrides:
+        module.__dict__[method] = override
+        if isinstance(override, Restack):
+            override.for_each_stack(stacking.stack)
+    if (attention := _transformers_attention(model)) is not None:
+        attention.enable(model, force)
+    return model
+
+
+def undo_accelerate(model: Model) -> Model:
+    """Make an accelerated model run torch's own code again. Return the same model."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    for module in model.modules():
+        for method in ("forward", "_apply"):
+            if isinstance(override := module.__dict__.get(method), Override):
+                del module.__dict__[method]
+            if isinstance(override, Restack):
+                override.for_each_stack(stacking.unstack)
+    if (attention := _transformers_attention(model)) is not None:
+        attention.disable(model)
+    return model
+
+
+def _fuse(
+    module: nn.Module, linears: list[str], stackable: list[str], force: bool
+) -> list[tuple[nn.Module, str, Override]]:
+    """Return the overrides that fuse a module's own steps and its direct children."""
+    forward, pairs = rewriting.rewrite(module, linears, stackable, force) or (None, [])
+    overrides: list[tuple[nn.Module, str, Override]] = [(module, "forward", forward)] if forward else []
+    fused = [layer for step in forward.steps for layer in getattr(step, "layers", ())] if forward else []
+    groups = shared_input.find_groups(module, [name for name in stackable if getattr(module, name) not in fused])
+    for names in groups:
+        group = SharedInput(module, names, force)
+        for index, layer in enumerate(getattr(module, name) for name in names):
+            overrides.append((layer, "forward", SharedInputForward(layer, group, index)))
+    return [*overrides, (module, "_apply", Restack(module, pairs + groups))] if pairs or groups else overrides
+
+
+def _address(parameter: nn.Parameter) -> int:
+    """Return a number that tied parameters share."""
+    has_data = type(parameter) is nn.Parameter and not parameter.is_meta and not parameter.is_sparse
+    return parameter.data_ptr() if has_data else id(parameter)
+
+
+def _transformers_attention(model: nn.Module) -> Any:
+    """Return the module that handles transformers' attention, or None if the model has no part from transformers."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if base is None or not any(isinstance(module, base) for module in model.modules()):
+        return None
+    from tuner_kernels.integrations import transformers_sdpa
+
+    return transformers_sdpa

@@ -1,0 +1,253 @@
+"""Traces a module's `forward` with torch.fx, and rewrites it to call fused steps.
+
+A trace holds only if the code depends on nothing that the trace missed. So the code may use only torch and the module's
+own members, and each call checks that the attributes which the trace read still have their values.
+"""
+
+import dis
+import functools
+import inspect
+import operator
+import types
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+
+from tuner_kernels.acceleration.fused_steps import Activated, Attention, activation_name
+from tuner_kernels.acceleration.layers import Override
+
+_SCALARS = (bool, int, float, str, type(None), torch.dtype)
+_ACTIVATION_FUNCTIONS = (functional.relu, functional.gelu, functional.silu, torch.relu)
+_ACTIVATION_MODULES = ("torch.nn.modules.activation", "transformers.activations")
+_PURE_BUILTINS = ("float", "int", "range", "enumerate", "zip", "tuple", "list")
+_SIDE_EFFECTS = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME")
+# The names of torch's functions that read or set global state start with these.
+_STATEFUL = ("is_", "get_", "set_", "manual_seed", "backends", "compiler", "cuda", "xpu", "distributed")
+
+
+class RewrittenForward(Override):
+    """The `forward` of a module with fused steps. It runs the original if anything differs from the trace."""
+
+    def __init__(self, module: nn.Module, graph: fx.Graph, steps: list[Any], attributes: dict[str, Any]) -> None:
+        super().__init__(module)
+        self.code, self.steps, self.attributes = fx.GraphModule(nn.Module(), graph), steps, attributes
+        self.children = dict(module._modules)
+        self.arguments = len(graph.find_nodes(op="placeholder")) - 1 - len(steps)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(types.MethodType(type(self.module()).forward, self))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        if self._as_traced(module, args, kwargs):
+            return self.code.forward(module, *self.steps, *args)
+        return type(module).forward(module, *args, **kwargs)
+
+    def _as_traced(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if kwargs or len(args) != self.arguments or len(module._modules) != len(self.children):
+            return False
+        for x in args:
+            if not isinstance(x, Tensor):
+                return False
+        for name, value in self.attributes.items():
+            if getattr(module, name) != value:
+                return False
+        if not torch.compiler.is_dynamo_compiling():
+            return module._modules == self.children
+        return all(module._modules.get(name) is child for name, child in self.children.items())
+
+
+def rewrite(module: nn.Module, linears: Collection[str], stackable: Collection[str], force: bool) -> Any:
+    """Return a module's new `forward` and the pairs of layers that it needs stacked, or None if nothing is fused."""
+    forward = type(module).forward
+    if not _self_contained(forward) or not (linears or "scaled_dot_product_attention" in forward.__code__.co_names):
+        return None
+    tracer = _Tracer()
+    try:
+        graph = tracer.trace_module(module)
+    except Exception:
+        return None
+    rewriter = _Rewriter(module, graph, linears, stackable, force)
+    for node in list(graph.nodes):
+        if not node._erased:
+            rewriter.fuse(node)
+    if not rewriter.steps:
+        return None
+    rewriter.pass_module_as_argument()
+    return RewrittenForward(module, graph, rewriter.steps, tracer.attributes), rewriter.pairs
+
+
+def _self_contained(function: Any) -> bool:
+    """Return whether a function has no `with`, `try`, closure or side effect, and no globals but torch and math."""
+    if not isinstance(function, types.FunctionType) or function.__closure__:
+        return False
+    codes = [function.__code__]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+        instructions = list(dis.get_instructions(code))
+        if any(each.opname in (*_SIDE_EFFECTS, "BEFORE_WITH", "LOAD_SPECIAL", "POP_EXCEPT") for each in instructions):
+            return False
+        if any(name.startswith(_STATEFUL) and name != "is_causal" for name in code.co_names):
+            return False
+        for name in {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}:
+            value = function.__globals__.get(name)
+            home = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
+            if str(home).partition(".")[0] not in ("torch", "math") and not (value is None and name in _PURE_BUILTINS):
+                return False
+    return True
+
+
+class _Members:
+    """Stands for `self` during a trace. It gives proxies for children and tensors, and records the other attributes."""
+
+    def __init__(self, module: nn.Module, tracer: "_Tracer") -> None:
+        self.__module, self.__tracer = module, tracer
+
+    def __iter__(self) -> Any:
+        if type(self.__module).__iter__ is not nn.Sequential.__iter__:  # type: ignore[attr-defined]
+            raise TypeError("only a Sequential's iteration is known")
+        return (getattr(self, name) for name in self.__module._modules)
+
+    def __getattr__(self, name: str) -> Any:
+        module, tracer = self.__module, self.__tracer
+        # A trace is for inference, whichever mode the module is in now.
+        value = False if name == "training" else getattr(module, name)
+        if isinstance(value, nn.Module):
+            return lambda *args, **kwargs: tracer.create_proxy("call_module", name, args, kwargs)
+        if isinstance(value, Tensor):
+            return tracer.create_proxy("get_attr", name, (), {})
+        if not (isinstance(value, _SCALARS) or any(value is each for each in _ACTIVATION_FUNCTIONS)):
+            raise TypeError(f"{name} may change without notice")
+        tracer.attributes[name] = value
+        return value
+
+
+class _Tracer(fx.proxy.GraphAppendingTracer):
+    """Records one module's own operations. Unlike `fx.Tracer`, it patches nothing global and enters no child."""
+
+    def __init__(self) -> None:
+        super().__init__(fx.Graph())
+        self.attributes: dict[str, Any] = {}
+
+    def trace_module(self, module: nn.Module) -> fx.Graph:
+        """Trace a call with a tensor for each required argument."""
+        forward = type(module).forward
+        _, *parameters = inspect.signature(forward).parameters.values()
+        required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+        inputs = [_Proxy(self.graph.placeholder(f"input{index}"), self) for index in range(len(required))]
+        self.graph.output(self.create_arg(forward(_Members(module, self), *inputs)))
+        return self.graph
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def create_arg(self, a: Any) -> Any:
+        if isinstance(a, Tensor):
+            raise TypeError("a tensor that the code makes may differ from call to call")
+        return super().create_arg(a)
+
+
+class _Proxy(fx.Proxy):
+    """A proxy that refuses `x += y` and the like, which fx would record as if they left x unchanged."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise TypeError("an augmented assignment is not traced")
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __iand__ = __ior__ = __imatmul__ = _refuse
+
+
+class _Rewriter:
+    """Replaces patterns in a graph with calls of fused steps, which become the graph's first arguments."""
+
+    def __init__(
+        self, module: nn.Module, graph: fx.Graph, linears: Collection[str], stackable: Collection[str], force: bool
+    ) -> None:
+        self.module, self.graph, self.linears, self.stackable, self.force = module, graph, linears, stackable, force
+        self.first: fx.Node = next(iter(graph.nodes))
+        self.steps: list[Any] = []
+        self.pairs: list[list[str]] = []
+
+    def fuse(self, node: fx.Node) -> None:
+        """Fuse the pattern that this node is the attention or the activation of, if there is one."""
+        if node.target is functional.scaled_dot_product_attention:
+            self._replace([node], Attention(self.force), node.args, node.kwargs)
+        elif found := self._activation(node):
+            activation, name = found
+            source: Any = node.args[0]
+            if len(source.users) == 1 and not (name == "silu" and self._fuse_gated(node, source, activation)):
+                self._fuse_layers([source], [node], activation, "plain")
+
+    def pass_module_as_argument(self) -> None:
+        """Make the graph look children and tensors up on its first argument, as the original code does on `self`."""
+        with self.graph.inserting_before(next(iter(self.graph.nodes))):
+            module = self.graph.placeholder("module")
+        for node in self.graph.nodes:
+            if node.op == "call_module":
+                node.op, node.args = "call_method", (module, *node.args)
+            elif node.op == "get_attr":
+                node.op, node.target, node.args = "call_function", getattr, (module, node.target)
+
+    def _fuse_gated(self, node: fx.Node, gate: Any, activation: nn.Module | str) -> bool:
+        product: Any = next(iter(node.users), None)
+        if len(node.users) != 1 or product.target not in (operator.mul, torch.mul) or product.kwargs:
+            return False
+        up: Any = product.args[product.args[0] is node]
+        if not isinstance(up, fx.Node) or len(up.users) != 1:
+            return False
+        if gate.target is up.target is operator.getitem:
+            halves = gate.args[0]
+            options = (*halves.args[1:], *halves.kwargs.values())
+            is_chunk = halves.op != "call_module" and halves.target in ("chunk", torch.chunk) and options == (2, -1)
+            if not is_chunk or (gate.args, up.args) != ((halves, 0), (halves, 1)) or len(halves.users) != 2:
+                return False
+            return self._fuse_layers([halves.args[0]], [halves, gate, up, node, product], activation, "halves")
+        names = [gate.target, up.target]
+        if gate.args != up.args or gate.target == up.target or not all(name in self.stackable for name in names):
+            return False
+        first, second = (getattr(self.module, name) for name in names)
+        alike = first.weight.shape == second.weight.shape and (first.bias is None) == (second.bias is None)
+        stacked = {name for pair in self.pairs if pair != names for name in pair}
+        if not alike or stacked & {*names} or not self._fuse_layers([gate, up], [node, product], activation, "gated"):
+            return False
+        self.pairs.append(names)
+        return True
+
+    def _fuse_layers(self, calls: list[Any], rest: list[fx.Node], activation: nn.Module | str, form: str) -> bool:
+        for call in calls:
+            if call.op != "call_module" or call.target not in self.linears or call.kwargs or len(call.users) != 1:
+                return False
+        # Any other operation in between could change the input in place.
+        nodes = [node for node in self.graph.nodes if node in (*calls, *rest)]
+        if any(node.next not in nodes for node in nodes[:-1]):
+            return False
+        layers = [getattr(self.module, call.target) for call in calls]
+        self._replace(nodes, Activated(layers, activation, form, self.force), calls[0].args, {})
+        return True
+
+    def _replace(self, nodes: list[fx.Node], step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with self.graph.inserting_before(self.first):
+            argument = self.graph.placeholder(f"step{len(self.steps)}")
+        self.steps.append(step)
+        with self.graph.inserting_after(nodes[-1]):
+            nodes[-1].replace_all_uses_with(self.graph.call_method("run", (argument, *args), kwargs))
+        for node in reversed(nodes):
+            self.graph.erase_node(node)
+
+    def _activation(self, node: Any) -> tuple[nn.Module | str, str] | None:
+        """Return an activation's module, or its name if it is a function, and its name. None for any other node."""
+        if len(node.args) != 1 or node.all_input_nodes != [node.args[0]]:
+            return None
+        if node.op == "call_module":
+            child = getattr(self.module, node.target)
+            known = type(child).__module__ in _ACTIVATION_MODULES and "forward" not in child.__dict__
+            name = activation_name(child.forward) if known and not child.state_dict() and not node.kwargs else None
+            return (child, name) if name else None
+        function = torch.relu if (node.op, node.target) == ("call_method", "relu") else node.target
+        name = (
+            activation_name(functools.partial(function, **node.kwargs)) if function in _ACTIVATION_FUNCTIONS else None
+        )
+        return (name, name) if name else None

@@ -1,0 +1,185 @@
+"""The attention of an accelerated transformers model: `sdpa`, with our kernels for the calls that they win.
+
+The model gets the very masks that `sdpa` would, so any call can go to torch. A mask that our kernels can express
+also carries that form, or the means to work it out, as an attribute.
+"""
+
+import contextlib
+import functools
+import inspect
+import re
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.utils.import_utils import is_tracing
+
+from tuner_kernels.acceleration.decisions import decode_may_win, use_attention
+from tuner_kernels.acceleration.fused_steps import unmasked_attention
+from tuner_kernels.attention.shapes import uses_decode_op
+from tuner_kernels.integrations.transformers_attention import attention_forward, changes_scores
+from tuner_kernels.integrations.transformers_mask import Mask, create_mask
+
+# By `force`. transformers treats a name with "sdpa" in it as a kind of sdpa.
+_NAMES = {False: "tuner_sdpa", True: "tuner_sdpa_forced"}
+_COMPARES_WITH_SDPA = re.compile(r"_attn_implementation\s*(==|!=|in|not in)[^\n]*[\"']sdpa[\"']")
+
+
+class _Registration:
+    """Registers the functions when it is made or unpickled, so that a pickled model runs in another process."""
+
+    def __init__(self) -> None:
+        for force, name in _NAMES.items():
+            AttentionInterface.register(name, _forced_attention if force else _attention)
+            AttentionMaskInterface.register(name, functools.partial(_create_mask, force))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Registration, ()
+
+
+class _Conversion:
+    """Converts a mask to the ops' terms when the first layer needs it, so that a pass on torch's kernels never pays."""
+
+    def __init__(self, arguments: dict[str, Any], window: tuple[int, int]) -> None:
+        self.arguments, self.window = arguments, window
+
+    @functools.cached_property
+    def mask(self) -> Mask | None:
+        """Return the converted mask, or None if it has holes or an unknown pattern. It syncs once to find out."""
+        with contextlib.suppress(NotImplementedError):
+            return create_mask(**self.arguments, always_sync=True)
+        return None
+
+
+def enable(model: nn.Module, force: bool) -> None:
+    """Switch each part of a model that uses `sdpa` through transformers' attention interface."""
+    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    # Parts can share a config, so one that cannot switch keeps the others from it.
+    kept = {id(part.config) for part in parts if not _can_switch(type(part))}
+    for part in parts:
+        if id(part.config) not in kept and part.config._attn_implementation in ("sdpa", *_NAMES.values()):
+            part._tuner_registration = _Registration()
+            # The public setter would also set every nested config, whichever implementation it has.
+            part.config._attn_implementation_internal = _NAMES[force]
+
+
+def disable(model: nn.Module) -> None:
+    """Switch the parts that `enable` switched back to `sdpa`."""
+    for part in model.modules():
+        if part.__dict__.pop("_tuner_registration", None) and part.config._attn_implementation in _NAMES.values():
+            part.config._attn_implementation_internal = "sdpa"
+
+
+@functools.cache
+def _can_switch(model_class: type) -> bool:
+    """Return whether a model's code takes its attention from the interface, and has no branch of its own for sdpa."""
+    classes = [
+        each for each in model_class.__mro__ if issubclass(each, PreTrainedModel) and each is not PreTrainedModel
+    ]
+    source = ""
+    for name in {each.__module__ for each in classes}:
+        with contextlib.suppress(KeyError, OSError, TypeError):
+            source += inspect.getsource(sys.modules[name])
+    return "ALL_ATTENTION_FUNCTIONS" in source and not _COMPARES_WITH_SDPA.search(source)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    tuner_force: bool = False,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    out = None
+    if not dropout and query.dim() == 4:
+        if attention_mask is not None:
+            out = _masked_attention(module, query, key, value, attention_mask, scaling, tuner_force, others)
+        elif not changes_scores(others):
+            causal = getattr(module, "is_causal", True) if others.get("is_causal") is None else others["is_causal"]
+            out = unmasked_attention(query, key, value, bool(causal and query.shape[2] > 1), scaling, tuner_force)
+    if out is not None:
+        return out, None
+    return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **others)
+
+
+def _forced_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    return _attention(*args, **kwargs, tuner_force=True)
+
+
+def _masked_attention(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor: Tensor,
+    scale: float | None,
+    force: bool,
+    others: dict[str, Any],
+) -> Tensor | None:
+    """Return the attention from our kernel, or None if torch should compute it."""
+    source = getattr(tensor, "tuner_mask", None)
+    if not is_dynamo_compiling():
+        # A model may have changed the mask in place.
+        if getattr(tensor, "tuner_version", None) is None or tensor.tuner_version != tensor._version:  # type: ignore[attr-defined]
+            return None
+        source = source or getattr(tensor, "tuner_conversion", None)
+    sizes = q.shape[0], q.shape[2], k.shape[2]
+    if source is None or changes_scores(others):
+        return None
+    if not use_attention(q, k, v, source.window, uses_decode_op(*sizes[1:]), force):
+        return None
+    mask = source if isinstance(source, Mask) else source.mask
+    # A padded prefill runs the varlen op, of which the dense op's row says nothing.
+    if mask is None or mask.sizes != sizes or (mask.cu_q is not None and not force):
+        return None
+    return attention_forward(module, q, k, v, mask, scaling=scale)[0]
+
+
+def _create_mask(force: bool, **arguments: Any) -> Tensor | None:
+    b, sq, sk = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
+    offset, function = arguments.get("q_offset", 0), arguments.get("mask_function", masking_utils.causal_mask_function)
+    static_decode = isinstance(offset, Tensor) and uses_decode_op(sq, sk)
+    tensor: Any
+    if is_tracing():
+        tensor = masking_utils.sdpa_mask(**arguments)
+        # Values cannot be read here, so only a mask whose form is certain goes to our kernel.
+        plain = function is masking_utils.causal_mask_function and arguments.get("attention_mask") is None
+        if tensor is not None and static_decode and plain and is_dynamo_compiling():
+            end = (offset + sq - arguments.get("kv_offset", 0)).clamp(max=sk).to(torch.int32)
+            tensor.tuner_mask = Mask((b, sq, sk), (-1, 0), end.expand(b).contiguous())
+        return tensor
+
+    # A tensor from inference mode has no version counter.
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+        tensor = masking_utils.sdpa_mask(**arguments)
+    if tensor is None or tensor.is_inference():
+        return tensor
+    tensor.tuner_version = tensor._version
+    size, causal = arguments.get("local_size"), "allow_is_bidirectional_skip" not in arguments
+    window = ((size or 0) - 1, 0) if causal else (size or -1, size or -1)
+    if not static_decode:
+        # The first layer advances a static cache's offset in place.
+        arguments["q_offset"] = offset.clone() if isinstance(offset, Tensor) else offset
+        tensor.tuner_conversion = _Conversion(arguments, window)
+    # `generate` makes this mask outside the compiled model, which could not convert it.
+    elif force or _decode_may_win(arguments, window, tensor.device):
+        tensor.tuner_mask = _Conversion(arguments, window).mask
+    return tensor
+
+
+def _decode_may_win(arguments: dict[str, Any], window: tuple[int, int], device: torch.device) -> bool:
+    config = arguments.get("config")
+    if not (h := getattr(config, "num_attention_heads", None)):
+        return False
+    d = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // h
+    hkv = getattr(config, "num_key_value_heads", None) or h
+    sizes = arguments["batch_size"], h, arguments["q_length"], d, hkv, arguments["kv_length"], d
+    return decode_may_win(sizes, window, device, arguments["dtype"])
