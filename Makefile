@@ -40,7 +40,7 @@ $(VENV)/.opencl: $(VENV)/.test
 
 # The `test` extra without its Triton, which would overwrite the one that Intel's torch brings.
 $(VENV)/.test: $(VENV)/.installed
-	$(VENV)/bin/pip install -q pytest pytest-xdist onnx onnxruntime playwright transformers
+	$(VENV)/bin/pip install -q pytest pytest-xdist onnx onnxruntime playwright
 	touch $@
 
 # Only torch, Triton and the project's own dependencies.

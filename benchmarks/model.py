@@ -19,7 +19,8 @@ import torch
 import tuner_kernels
 from tuner import backends
 from tuner.benchmark import timing
-from tuner.workloads.sources import Sources, gather
+from tuner.workloads.hf_model import load_config
+from tuner.workloads.meta_model.passes import trace
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import lookup
 from tuner_kernels.runtime import table as tables
@@ -40,9 +41,9 @@ def main(folder: Path) -> None:
     tuner("export", "--db", f"{folder}/model.db", "--out", f"{folder}/table.json", "--device", "none")
 
     # Each token count takes one of the model's shapes, in turn.
-    passes = [gather(Sources(model=MODEL, tokens=[tokens])) for tokens in UNTUNED]
+    passes = [trace(load_config(MODEL), tokens=[tokens])[0] for tokens in UNTUNED]
     chosen = [entries[n % len(entries)] for n, entries in enumerate(passes)]
-    (folder / "untuned.json").write_text(json.dumps([{"kernel": each.kernel, "shape": each.shape} for each in chosen]))
+    (folder / "untuned.json").write_text(json.dumps([{"kernel": name, "shape": shape} for name, shape, _ in chosen]))
     found = tuner("search", "--shapes", f"{folder}/untuned.json", "--db", f"{folder}/untuned.db", "--json")["results"]
 
     # Only the rows that were just tuned may serve.

@@ -85,9 +85,9 @@ def test_reading_commands_do_not_import_torch(tmp_path):
     code = f"""
 import sys
 from tests.support import tuner
-print([tuner(*command).exit_code for command in {commands}], "torch" in sys.modules, "triton" in sys.modules)
+print([tuner(*command).exit_code for command in {commands}], sys.modules.keys() & {{"torch", "triton", "transformers"}})
 """
-    assert python(code, TUNER_DB=str(tmp_path / "t.db"), PYTHONPATH=":".join(sys.path)) == "[0, 0, 0, 0] False False\n"
+    assert python(code, TUNER_DB=str(tmp_path / "t.db"), PYTHONPATH=":".join(sys.path)) == "[0, 0, 0, 0] set()\n"
 
 
 def test_start_up_imports_neither_the_server_nor_the_http_client():

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from tests.support import ROOT, TILED_KERNELS
+from tests.support import TILED_KERNELS
 from tuner.backends import typical_card
 from tuner.workloads import shapes
-from tuner.workloads.sources import Sources, gather
+from tuner.workloads.hf_model import TOKENS
 from tuner.workloads.suites import suites
 from tuner_kernels import stats
 from tuner_kernels.registry import TEMPLATES
@@ -16,9 +16,14 @@ from tuner_kernels.runtime.table_file import read
 H100 = dataclasses.replace(typical_card("cuda:90"), name="NVIDIA H100 80GB HBM3")
 
 
-def llama(tokens=None):
-    sources = Sources(model=str(ROOT / "examples" / "llama-3-8b.json"), tokens=tokens)
-    return [(entry.template, entry.shape) for entry in gather(sources)]
+def llama(tokens=TOKENS):
+    """Llama-3-8B's GEMMs, its prefill of one sequence, and its decoding over a full cache."""
+    weights = "n=6144,k=4096", "n=4096,k=4096", "n=14336,k=4096,act=swiglu", "n=4096,k=14336", "n=128256,k=4096"
+    heads = "h=32,hkv=8,d=128"
+    texts = [("gemm", f"m={m},{weight}") for m in tokens for weight in weights]
+    texts += [("attn", f"b=1,s={s},{heads},causal=1") for s in tokens if s > 1]
+    texts += [("attn-decode", f"b={b},sk={min(4096, 2**18 // b)},{heads}") for b in tokens if b <= 256]
+    return [(TEMPLATES[kernel], shapes.parse(TEMPLATES[kernel], text)) for kernel, text in texts]
 
 
 def served(calls):

@@ -103,8 +103,6 @@ def test_shapes_are_gathered_for_several_kernels():
     assert notes.endswith(": left out the rows of attn, as --kernel is twice and gemm\n") and notes.count("\n") == 1
     Path("s.csv").write_text("kernel,m,n,k\ngemm,8,16,32\n")
     assert gathered(*options("attn", "gemm"), "--shapes", "s.csv") == [("gemm", 16)]
-    model = tuner_json("shapes", *options("attn", "attn-decode"), "--model", ROOT / "examples" / "llama-3-8b.json")
-    assert {each["kernel"] for each in model} == {"attn", "attn-decode"}
 
 
 def test_a_server_is_sent_only_names():

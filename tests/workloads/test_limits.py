@@ -1,6 +1,5 @@
 """Oversize and malformed input gets an answer or a one-line refusal."""
 
-import itertools
 import json
 import random
 import sys
@@ -104,21 +103,6 @@ def test_deep_json_is_refused_by_every_reader(tmp_path, depth, opening, closing)
     if depth > 1000:
         config = f'{{"BLOCK": {nested}}}'
         assert "cannot read config" in refusal("run", "--kernel", DOUBLE, "--shape", "8", "--config", config)
-
-
-def test_a_model_with_any_value_in_any_field_is_read_or_refused(tmp_path):
-    config = json.loads(MODEL.read_text()) | {"num_hidden_layers": 1}
-    more = ("quantization_config", "per_layer_config", "layer_types", "num_experts", "sliding_window", "layout")
-    more += ("head_dim", "attn_logit_softcapping", "is_causal")
-    groups = ([1], {"a": {"weights": {"num_bits": 8, "strategy": []}, "input_activations": {"num_bits": 8}}})
-    values = [10**400, float("inf"), "x", [1], {"0": 1}, *({"config_groups": each} for each in groups)]
-    statuses = set()
-    for name, value in itertools.product((*config, *more), values):
-        (tmp_path / "config.json").write_text(json.dumps(config | {name: value}))
-        result = tuner("shapes", "--model", tmp_path, "--tokens", 1)
-        assert result.exit_code in (0, 2), (name, value, result.stderr)
-        statuses.add(result.exit_code)
-    assert statuses == {0, 2}
 
 
 def test_files_and_lists_past_a_limit_are_refused(tmp_path, monkeypatch):

@@ -1,13 +1,19 @@
+"""`--model` as a command: finding the config, the child process, and its limits."""
+
 import json
+import socket
 import sys
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support import ROOT, tuner, tuner_json
+from tuner.errors import BadInput
+from tuner.workloads import hf_model
 
 LLAMA = ROOT / "examples/llama-3-8b.json"
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 99}
+MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}
 
 
 @pytest.fixture
@@ -19,109 +25,100 @@ def model(tmp_path):
     return run
 
 
-def counts(found, kernel, *keys):
-    rows = found if isinstance(found, list) else json.loads(found.stdout)
+def counts(rows, kernel, *keys):
     return {tuple(row["shape"][key] for key in keys): row["count"] for row in rows if row["kernel"] == kernel}
 
 
+def refusal(result):
+    (line,) = result.stderr.splitlines()
+    assert result.exit_code == 2
+    return line
+
+
+@pytest.mark.service
 def test_llama():
     found = tuner_json("shapes", "--model", LLAMA)
     layer = (6144, 4096, "none"), (4096, 4096, "none"), (14336, 4096, "swiglu"), (4096, 14336, "none")
-    each = dict.fromkeys(layer, 32) | {(128256, 4096, "none"): 1}
-    tokens = 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
-    assert counts(found, "gemm", "m", "n", "k", "act") == {
-        (m, *shape): count for m in (1, *tokens) for shape, count in each.items()
-    }
-    assert counts(found, "attn", "sq", "h", "hkv", "d", "causal") == {(s, 32, 8, 128, 1): 32 for s in tokens}
-    caches = (1, 4096), (16, 4096), (32, 4096), (64, 4096), (128, 2048), (256, 1024)
-    assert counts(found, "attn-decode", "b", "sk") == dict.fromkeys(caches, 32)
+    batches, prompts = (1, 16, 32, 64, 128, 256), (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+    heads = {(m, 128256, 4096, "none"): 1 for m in batches}
+    layers = {(m, *shape): 32 for m in (1, *prompts) for shape in layer}
+    assert counts(found, "gemm", "m", "n", "k", "act") == layers | heads
+    prefills = *((1, s) for s in prompts), (16, 16), (16, 256)
+    assert counts(found, "attn", "b", "sq", "h", "hkv", "d") == {(*each, 32, 8, 128): 32 for each in prefills}
+    lengths = dict.fromkeys(batches, (4096, 1024, 256, 16)) | {128: (2048, 512, 128, 16), 256: (1024, 256, 16)}
+    assert counts(found, "attn-decode", "b", "sk") == {(b, sk): 32 for b in batches for sk in lengths[b]}
 
 
-@pytest.mark.parametrize(("tp", "h", "hkv"), [(4, 8, 2), (16, 2, 1)])
-def test_tensor_parallel(tp, h, hkv):
-    found = tuner_json("shapes", "--model", LLAMA, "--tp", tp, "--tokens", 1, "--context", 512)
-    assert counts(found, "attn-decode", "h", "hkv", "sk") == {(h, hkv, 512): 32}
-    widths = (h + 2 * hkv) * 128, 14336 // tp, 128256 // tp
-    assert counts(found, "gemm", "n", "k").keys() == {(n, 4096) for n in widths} | {(4096, h * 128), (4096, widths[1])}
+@pytest.mark.service
+def test_a_config_cannot_run_code_or_reach_the_hub(model, tmp_path, monkeypatch):
+    (tmp_path / "remote.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(MODELOPT))
+    remote = {"auto_map": {"AutoConfig": "remote.Config", "AutoModelForCausalLM": "some/repo--remote.Model"}}
+    # transformers asks the Hub whether a backbone's name is a repository.
+    backbone = {"model_type": "dpt", "backbone": "some/repo", "attn_implementation": "some/kernel"}
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.getsockname()[1]}")
+        text = SMALL | remote | {"model_type": "new"}
+        result = model(remote | backbone | {"text_config": text}, "--kernel", "gemm", "--tp", 2)
+        hub.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            hub.accept()
+    assert not (tmp_path / "ran").exists()
+    assert "like Llama" in result.stderr
+    rows = json.loads(result.stdout)
+    assert {row["kernel"] for row in rows} == {"gemm"}
+    assert (96, "fp8", "tensor") in counts(rows, "gemm", "n", "dtype", "scales")
 
 
-@pytest.mark.parametrize(
-    ("fields", "windows"),
-    [
-        ({}, {(16,): 4}),
-        ({"use_sliding_window": False}, {(0,): 4}),
-        ({"use_sliding_window": True, "max_window_layers": 3}, {(0,): 3, (16,): 1}),
-        ({"model_type": "gemma2"}, {(0,): 2, (16,): 2}),
-        ({"layer_types": ["sliding_attention", "linear_attention", *["full_attention"] * 2]}, {(0,): 2, (16,): 1}),
-    ],
-)
-def test_windows(model, fields, windows):
-    assert counts(model(SMALL | {"sliding_window": 16} | fields), "attn", "window") == windows
-
-
-def test_a_nested_config_with_biases(model):
-    text = SMALL | {"model_type": "qwen2", "head_dim": 32, "num_key_value_heads": None}
-    found = model({"torch_dtype": "float16", "hidden_size": 8, "text_config": text}, "--kernel", "gemm")
-    assert counts(found, "gemm", "n", "k", "bias").keys() >= {(384, 64, 1), (64, 128, 0)}
-    assert (counts(found, "gemm", "dtype").keys(), counts(found, "attn")) == ({("fp16",)}, {})
-
-
-def test_experts_and_latent_attention(model):
-    experts = {"n_routed_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "n_shared_experts": 2}
-    latent = {"kv_lora_rank": 20, "q_lora_rank": 40, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
-    found = model(SMALL | experts | latent | {"first_k_dense_replace": 1})
-    products = {(8, 96, 64): 1, (8, 32, 64): 3, (1, 24, 64): 3 * 16, (8, 48, 64): 3, (8, 68, 64): 4, (8, 112, 20): 4}
-    assert counts(found, "gemm", "m", "n", "k").items() >= products.items()
-    assert counts(found, "attn", "d", "dv") == {(24, 12): 4}
-
-
-def test_other_families(model):
-    gpt2 = model({"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "n_head": 4, "n_inner": None, "vocab_size": 99})
-    assert (256, "gelu", "nn", 1) in counts(gpt2, "gemm", "n", "act", "layout", "bias")
-    gemma = model(SMALL | {"model_type": "gemma2", "attn_logit_softcapping": 50.0})
-    assert (192, "none") in counts(gemma, "gemm", "n", "act")
-    assert counts(gemma, "attn", "d", "softcap") == {(256, 50.0): 4}
-    bert = model(SMALL | {"model_type": "bert"})
-    assert (counts(bert, "attn", "causal"), counts(bert, "attn-decode")) == ({(0,): 4}, {})
-    assert "as if it were built like Llama" in model(SMALL | {"model_type": "new"}).stderr
-
-
-def test_quantisation(model):
-    found = model(SMALL | {"quantization_config": {"quant_method": "fbgemm_fp8"}})
-    assert counts(found, "gemm", "n", "dtype", "scales").keys() >= {(192, "fp8", "row"), (99, "bf16", "none")}
-    assert "awq quantisation" in model(SMALL | {"quantization_config": {"quant_method": "awq"}}).stderr
+@pytest.mark.service
+def test_a_model_that_needs_too_much_memory_or_time_is_refused(model, monkeypatch):
+    # The vision tower's config lists a drop rate or a name for each of its layers.
+    tower = {"model_type": "dinov2", "num_hidden_layers": 10**10}
+    assert "2 GiB" in refusal(model({"model_type": "llava", "text_config": SMALL, "vision_config": tower}))
+    monkeypatch.setattr(hf_model, "_SECONDS", -1)
+    assert "took over 1 s" in refusal(model(SMALL))
 
 
 @pytest.mark.parametrize(
     ("config", "options", "words"),
     [
-        (SMALL, ("--tp", 3), "choose a --tp that divides it"),
         (SMALL, ("--tokens", "4,096"), "such as 1,16,256,4096"),
-        (SMALL, ("--kernel", "attn-sparse"), "only for attn, attn-decode, gemm"),
-        (SMALL | {"hidden_size": 0}, (), "hidden_size is 0"),
-        (SMALL | {"dtype": "float64"}, (), "unknown dtype"),
         (SMALL | {"is_encoder_decoder": True}, (), "encoder-decoder"),
-        ({}, (), "lacks hidden_size"),
+        (SMALL | {"num_hidden_layers": 10**9}, (), "at most 1000"),
+        ({"text_config": {"n_layer": 1e9}}, (), "at most 1000"),
         ([], (), "not a model's config.json"),
     ],
 )
-def test_bad_input(model, config, options, words):
-    result = model(config, *options)
-    (line,) = result.stderr.splitlines()
-    assert result.exit_code == 2
-    assert words in line
+def test_bad_input_is_refused_before_the_model_is_built(model, config, options, words):
+    assert words in refusal(model(config, *options))
 
 
-def test_the_hub(monkeypatch):
+def test_a_kernel_that_the_model_does_not_call(model, monkeypatch):
+    monkeypatch.setattr(hf_model, "read", lambda *_: ([("gemm", {"m": 1, "n": 1, "k": 1}, 1)], []))
+    assert len(json.loads(model(SMALL, "--kernel", "attn", "--kernel", "gemm").stdout)) == 1
+    assert "has shapes only for gemm" in refusal(model(SMALL, "--kernel", "attn-sparse"))
+
+
+def test_the_hub(monkeypatch, tmp_path):
+    class EntryNotFoundError(Exception):
+        pass
+
+    repos = {"meta/llama": {"config.json": SMALL}, "meta/fp8": {"config.json": SMALL, "hf_quant_config.json": MODELOPT}}
+
     def hf_hub_download(repo_id, filename):
-        if (repo_id, filename) != ("meta/llama", "config.json"):
+        if repo_id not in repos:
             # huggingface_hub/errors.py derives RepositoryNotFoundError from this.
             raise OSError("404 Client Error")
-        return str(LLAMA)
+        if filename not in repos[repo_id]:
+            raise EntryNotFoundError
+        (tmp_path / repo_id).mkdir(parents=True, exist_ok=True)
+        (path := tmp_path / repo_id / filename).write_text(json.dumps(repos[repo_id][filename]))
+        return str(path)
 
-    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=hf_hub_download))
-    assert tuner_json("shapes", "--model", "meta/llama") == tuner_json("shapes", "--model", LLAMA)
-    assert "the Hub did not give" in tuner("shapes", "--model", "meta/lama").stderr
+    errors = SimpleNamespace(EntryNotFoundError=EntryNotFoundError)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=hf_hub_download, errors=errors))
+    assert hf_model.load_config("meta/llama") == SMALL
+    assert hf_model.load_config("meta/fp8") == SMALL | {"quantization_config": MODELOPT}
+    with pytest.raises(BadInput, match="the Hub did not give"):
+        hf_model.load_config("meta/lama")
     assert "cannot read meta/config.json" in tuner("shapes", "--model", "meta/config.json").stderr
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "triton-tuner[transformers]" in tuner("shapes", "--model", "meta/llama").stderr

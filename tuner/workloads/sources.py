@@ -159,12 +159,12 @@ def _read_all(
     if sources.model:
         config = hf_model.load_config(sources.model)
         try:
-            calls, caveats = hf_model.calls(config, sources.tp or 1, sources.tokens or hf_model.TOKENS, sources.context)
-            wanted = [call for call in calls if not chosen or call.kernel in chosen]
+            calls, caveats = hf_model.read(config, sources.tp or 1, sources.tokens or hf_model.TOKENS, sources.context)
+            wanted = [call for call in calls if not chosen or call[0] in chosen]
             for kernel, given, count in wanted:
                 yield sources.model, TEMPLATES[kernel], shapes.complete(TEMPLATES[kernel], given), count
-        except (ValueError, BadInput) as error:
+        except BadInput as error:
             raise BadInput(f"{sources.model}: {error}") from error
         notes += [f"{sources.model}: {caveat}" for caveat in caveats]
         if not wanted:
-            notes.append(f"{sources.model} has shapes only for {', '.join(sorted({call.kernel for call in calls}))}")
+            notes.append(f"{sources.model} has shapes only for {', '.join(sorted({call[0] for call in calls}))}")

@@ -1,0 +1,166 @@
+"""Runs an accelerated model's prefill and decode steps on the meta device, and counts the shapes that they call."""
+
+import contextlib
+import inspect
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+
+import tuner_kernels
+from tuner.errors import BadInput, describe_error
+from tuner.workloads import hf_model, shapes
+from tuner.workloads.meta_model import build, layers, quantisation, tensor_parallel
+from tuner.workloads.meta_model.recorder import Call, Recorder
+from tuner_kernels.attention.shapes import DTYPE_KEY
+from tuner_kernels.common.dtypes import DTYPES
+from tuner_kernels.common.operands import cdiv
+from tuner_kernels.runtime.row_index import MAX_FACTOR
+
+_DEFAULT_CONTEXT = 4096
+_MAX_DECODE_BATCH = 256
+_MAX_CACHED_TOKENS = 2**18  # per batch, so that the search's copies of the KV cache fit in device memory
+# One row for the shortest cache serves every length up to the next one.
+_SHORT_CACHES = 16, 256
+# These token counts are also run as a batch of prompts. Two such rows serve up to 64 prompts of up to 1,024 tokens.
+_BATCHED_PREFILLS, _PREFILL_BATCH = (256, 4096), 16
+_CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"
+
+
+def trace(
+    config: dict[str, Any], tp: int = 1, tokens: Sequence[int] = hf_model.TOKENS, context: int | None = None
+) -> tuple[list[hf_model.Counted], list[str]]:
+    """Return one tensor-parallel rank's shapes, each with its most calls in one pass, and notes. Raises BadInput."""
+    nested = list(hf_model.with_nested(config))
+    given = [each[name] for each in nested for name in ("torch_dtype", "dtype") if each.get(name)]
+    dtype = shapes.value_of("dtype", DTYPE_KEY["dtype"], given[-1]) if given else "bf16"
+    scheme: Any = next((each["quantization_config"] for each in nested if each.get("quantization_config")), {})
+    notes: list[str] = []
+    if len(nested) > 1:
+        notes.append("only the language model is read")
+    shape_of = quantisation.quantiser(scheme, dtype, notes)
+    model, passes = _run_first_that_works(config, DTYPES[dtype], tokens, context, notes)
+    counts: Counter[tuple[str, tuple[tuple[str, Any], ...]]] = Counter()
+    for calls in passes:
+        in_pass: Counter[tuple[str, tuple[tuple[str, Any], ...]]] = Counter()
+        for call in tensor_parallel.shard(calls, model.config.get_text_config(), tp) if tp > 1 else calls:
+            in_pass[call.kernel, tuple(shape_of(call).items())] += call.times
+        counts |= in_pass
+    if not counts:
+        raise BadInput(f"{type(model).__name__} has no layer that our kernels can run: give a transformer's config")
+    if all(kernel == "gemm" for kernel, _ in counts):
+        notes.append("our attention kernels serve none of its layers, so it has only GEMM shapes")
+    return [(kernel, dict(shape), count) for (kernel, shape), count in counts.items()], notes
+
+
+def _run_first_that_works(
+    config: dict[str, Any], dtype: torch.dtype, tokens: Sequence[int], context: int | None, notes: list[str]
+) -> tuple[Any, list[list[Call]]]:
+    """Return the model and each pass's calls. If transformers cannot run the config, a model like Llama stands in."""
+    failure = ""
+    try:
+        for fields, is_own in build.candidates(config):
+            try:
+                model = build.build(fields, dtype)
+                passes = list(_Runner(model).passes(tokens, context))
+            except (BadInput, MemoryError):
+                raise
+            except Exception as error:
+                failure = failure or " ".join(describe_error(error).split())[:300]
+                continue
+            if not is_own and (failure or "model_type" in config):
+                reason = f"transformers cannot run it ({failure})" if failure else "transformers does not know it"
+                notes.append(
+                    f"model_type {config.get('model_type')} is read as if it were built like Llama, since {reason}: "
+                    "check what `tuner shapes` shows"
+                )
+            return model, passes
+    except ValueError as error:
+        if not failure or "lacks" not in str(error):
+            raise BadInput(str(error)) from error
+    raise BadInput(f"transformers cannot run this model ({failure}): fix the config, or list its shapes for --shapes")
+
+
+class _Runner:
+    """Accelerates a model, and runs it as `generate` does."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._config = model, model.config.get_text_config()
+        tuner_kernels.accelerate(model, force=True)
+        self._recorder = Recorder(model)
+        layers.route_evenly(model, self._recorder.calls)
+        layers.skip_repeats(model, self._recorder.calls)
+        self._arguments = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), "")
+
+    def passes(self, tokens: Sequence[int], context: int | None) -> Iterator[list[Call]]:
+        """Yield the calls of each pass that the token counts stand for."""
+        if "input_ids" not in self._arguments:
+            yield from self._image_passes(tokens)
+            return
+        # A model with no limit has None or -1 here.
+        longest = max(getattr(self._config, "max_position_embeddings", None) or 0, 0)
+        decodes = self._decodes()
+        for count in tokens:
+            if count > 1 or not decodes:
+                # Tokens beyond the maximum sequence length are split into several sequences.
+                batch = cdiv(count, longest or count)
+                yield self._text(batch, count // batch)[0]
+                if decodes:
+                    yield from self._static(batch, max(count // batch, context or _DEFAULT_CONTEXT), count // batch)
+            if count in _BATCHED_PREFILLS and count // _PREFILL_BATCH <= (longest or count):
+                yield self._text(_PREFILL_BATCH, count // _PREFILL_BATCH)[0]
+            if decodes and count <= _MAX_DECODE_BATCH:
+                capacity = context or min(longest or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT, _MAX_CACHED_TOKENS // count)
+                for length in _cache_lengths(capacity):
+                    cache = self._text(count, length - 1)[1] if length > 1 else None
+                    yield self._text(count, 1, cache)[0]
+                    yield from self._static(count, length, 1, 1)
+
+    def _static(self, batch: int, capacity: int, *lengths: int) -> Iterator[list[Call]]:
+        """Yield the calls of the last of several passes with a static cache, if the model can use one."""
+        if self._cache_name:
+            with contextlib.suppress(Exception):
+                cache = {self._cache_name: transformers.StaticCache(self._model.config, max_cache_len=capacity)}
+                yield [self._text(batch, length, cache)[0] for length in lengths][-1]
+
+    def _decodes(self) -> bool:
+        bidirectional = getattr(self._config, "use_bidirectional_attention", None) is True
+        return self._model.can_generate() and getattr(self._config, "is_causal", True) and not bidirectional
+
+    def _text(self, batch: int, length: int, cache: dict[str, Any] | None = None) -> tuple[list[Call], dict[str, Any]]:
+        """Run one pass, and return its calls and the arguments that continue from its cache."""
+        options = {"use_cache": True, "logits_to_keep": 1} if self._model.can_generate() else {}
+        options = {name: value for name, value in options.items() if name in self._arguments}
+        ids = torch.zeros(batch, length, dtype=torch.long, device="meta")
+        calls, out = self._run(input_ids=ids, **options, **cache or {})
+        kept = next((out[name] for name in _CACHE_NAMES if name in out), None)
+        return calls, {self._cache_name: kept} if self._cache_name else {}
+
+    def _image_passes(self, tokens: Sequence[int]) -> Iterator[list[Call]]:
+        """Yield the calls for each number of images that a token count rounds up to."""
+        if "pixel_values" not in self._arguments:
+            raise ValueError(f"{type(self._model).__name__} takes neither text nor images")
+        size = getattr(self._config, "image_size", 224)
+        sizes = getattr(self._config, "num_channels", 3), *((size, size) if isinstance(size, int) else size)
+
+        def run(batch: int) -> list[Call]:
+            return self._run(pixel_values=torch.empty(batch, *sizes, dtype=self._model.dtype, device="meta"))[0]
+
+        per_image = max((call.shape.get("m", 1) for call in run(1)), default=1)
+        yield from map(run, dict.fromkeys(cdiv(count, per_image) for count in tokens))
+
+    def _run(self, **inputs: Any) -> tuple[list[Call], Any]:
+        self._recorder.calls.clear()
+        with torch.no_grad(), self._recorder:
+            out = self._model(**inputs, return_dict=True)
+        return list(self._recorder.calls), out
+
+
+def _cache_lengths(capacity: int) -> Iterator[int]:
+    """Yield KV cache lengths from `capacity` down, whose rows serve a cache as it grows from 4 tokens."""
+    yield (length := capacity)
+    while length > _SHORT_CACHES[0]:
+        yield (length := cdiv(length, MAX_FACTOR) if length > _SHORT_CACHES[1] else _SHORT_CACHES[0])

@@ -1,0 +1,73 @@
+"""Reads a config's `quantization_config`: whether weights and activations have 8 bits, and in which layers."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tuner.errors import BadInput
+from tuner.workloads.meta_model.recorder import Call
+from tuner.workloads.meta_model.tensor_parallel import is_router
+from tuner_kernels.template import Shape
+
+# ModelOpt's `quant_algo`, as a dtype and scales.
+_ALGORITHMS = {
+    "FP8": ("fp8", "tensor"),
+    "FP8_PER_CHANNEL_PER_TOKEN": ("fp8", "row"),
+    "W8A8_SQ_PER_CHANNEL": ("int8", "row"),
+}
+_EXCLUSIONS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
+
+
+def quantiser(scheme: Any, dtype: str, notes: list[str]) -> Callable[[Call], Shape]:
+    """Return a function that gives a call's shape in the quantised model. Routers and the output head keep `dtype`."""
+    if not isinstance(scheme, dict):
+        raise BadInput(f"quantization_config is {scheme!r:.100}: give an object")
+    if isinstance(inner := scheme.get("quantization"), dict):
+        scheme = inner
+    found = _dtype_and_scales(scheme)
+    # A ModelOpt scheme with a null algorithm quantises only the KV cache.
+    if not found and scheme and scheme.get("quant_algo", "") is not None:
+        name = scheme.get("quant_algo") or scheme.get("quant_method") or "kind of"
+        notes.append(f"no kernel takes this {name} quantisation, so the shapes are in {dtype}")
+    patterns = [str(each) for name in _EXCLUSIONS if isinstance(scheme.get(name), list) for each in scheme[name]]
+    excluded = functools.cache(lambda module: any(_matches(pattern, module) for pattern in patterns))
+
+    def shape_of(call: Call) -> Shape:
+        if not found or call.kernel != "gemm" or not call.layer or is_router(call):
+            return call.shape
+        if excluded(f"{call.layer}.{call.module}"):
+            return call.shape
+        return call.shape | {"dtype": found[0], "scales": found[1]}
+
+    return shape_of
+
+
+def _dtype_and_scales(scheme: dict[str, Any]) -> tuple[str, str] | None:
+    """Return the `gemm` shape's dtype and scales, if `fused_gemm` supports the scheme."""
+    if algorithm := scheme.get("quant_algo"):
+        return _ALGORITHMS.get(str(algorithm).upper())
+    method = scheme.get("quant_method")
+    if method in ("fp8", "fbgemm_fp8") and not scheme.get("weight_block_size"):
+        return "fp8", "tensor" if method == "fp8" else "row"
+    match list(groups.values()) if isinstance(groups := scheme.get("config_groups"), dict) else []:
+        case [{"weights": {"num_bits": 8} as weights, "input_activations": {"num_bits": 8} as inputs}]:
+            strategies = {str(weights.get("strategy")), str(inputs.get("strategy"))}
+            if strategies <= {"tensor", "channel", "token"}:
+                return "int8" if weights.get("type") == "int" else "fp8", "tensor" if strategies == {
+                    "tensor"
+                } else "row"
+    return None
+
+
+def _matches(pattern: str, module: str) -> bool:
+    """Return whether a glob, or `re:` and a regular expression, names the module or one around it."""
+    if pattern.startswith("re:"):
+        try:
+            return bool(re.match(pattern[3:], module))
+        except re.error as error:
+            raise BadInput(f"quantization_config has {pattern!r:.100}, which is not valid ({error}): fix it") from error
+    # A checkpoint's names may have other prefixes than transformers' modules.
+    tail = re.sub(r"^((model|language_model)\.)+", "", pattern)
+    return fnmatch.fnmatchcase(f".{module}.", f"*.{tail}.*")
