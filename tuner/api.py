@@ -80,6 +80,7 @@ def search(
     set: Mapping[str, Any] | None = None,
     retry: str | None = None,
     peers: bool = False,
+    ratios: bool = False,
     sampler: Sampler = "guided",
     seed: int = 0,
     db: PathLike | None = None,
@@ -94,6 +95,7 @@ def search(
         widen: For a capture, also search warps, stages and the GRF mode. By default, only on XPU.
         time: Seconds, or a text such as "5m", for all shapes together. `timeout` limits one compile and one run.
         set: Values that replace a knob's own, as in {"BLOCK_M": [64, 128]}.
+        ratios: Time the peers once beside each new winner, for `accelerate`. A model's search always does.
         sampler: "guided" (our Gaussian process), "tpe", "random", or an instance of any Optuna sampler.
         progress: Called with each shape's label. It returns a function of (trials done, total, best microseconds).
 
@@ -112,6 +114,7 @@ def search(
         effort=effort,
         sampler=sampler,
         peers=peers,
+        ratios=ratios or model is not None,
     )
     counts = None if tokens is None else _as_list(tokens)
     for name, value in (("tp", tp), ("context", context), *(("tokens", count) for count in counts or ())):

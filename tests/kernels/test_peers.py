@@ -1,11 +1,31 @@
-"""The peers that are particular to Intel GPUs."""
+"""The peers that stand for what a model would run, and those that are particular to Intel GPUs."""
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend
 
+from tuner.workloads import shapes
 from tuner_kernels.attention.baselines import sdpa_backends
+from tuner_kernels.attention.templates import attn, attn_decode
 from tuner_kernels.gemm.reference import ACTIVATIONS, fused_epilogue
+from tuner_kernels.gemm.templates import gemm
+
+
+@pytest.mark.parametrize(
+    ("template", "shape", "peer"),
+    [
+        (attn, "h=4,hkv=2,s=9,d=8,causal=1", "SDPA"),
+        (attn, "h=4,hkv=2,s=9,d=8,causal=1,window=3", "SDPA"),
+        (attn, "h=2,s=9,d=8,window=3", "SDPA"),
+        (attn_decode, "h=4,hkv=2,sq=2,sk=9,d=8", "SDPA"),
+        (attn_decode, "h=4,hkv=2,sk=9,d=8,window=9", "SDPA"),
+        (gemm, "m=3,n=5,k=8,bias=1,act=swiglu", "torch/unfused"),
+    ],
+)
+def test_a_models_own_code_is_a_peer_and_computes_the_same(template, shape, peer):
+    inputs = template.inputs(shapes.parse(template, f"{shape},dtype=fp32"), torch.device("cpu"))
+    expected = template.reference(*inputs)
+    torch.testing.assert_close(template.peers(*inputs)[peer]().reshape(expected.shape), expected)
 
 
 def test_attention_on_xpu_is_compared_with_torchs_default_backend():

@@ -1,12 +1,15 @@
+import json
+
 import pytest
 import torch
 
-from tests.support import ROOT, tuner
+from tests.support import ROOT, search_on, tuner
 from tests.tuner import fake_xpu
 from tuner import bench
 from tuner.benchmark.interface import PeakRates
 from tuner.benchmark.local import LocalSession
 from tuner.cli import display
+from tuner.search import rebenchmark
 from tuner_kernels import Template
 
 
@@ -59,6 +62,19 @@ def test_winners_are_compared_with_each_peer_at_its_best(tmp_path, monkeypatch, 
     assert summary[2].startswith("compared,n=40,Scripted Intel GPU,,80.0,40.0,40.0,40.0,2.0,Peer,20.0,40.0,0.5,")
     display.print_suite(found)
     assert capsys.readouterr().out.splitlines()[3].split() == ["n=40", "40.0", "40", "TFLOP/s", "50%", "0.50x", "-"]
+
+
+@pytest.mark.service
+def test_a_search_for_ratios_times_the_peers_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRIPTED_DRIVER", "1")
+    monkeypatch.setattr("tuner.benchmark.local.max_workers", lambda reserved_cores: 0)
+    db, kernel, timed = str(tmp_path / "t.db"), f"{ROOT}/tests/tuner/test_bench.py:compared", []
+    compare = rebenchmark.compare_with_peers
+    monkeypatch.setattr(rebenchmark, "compare_with_peers", lambda *args: timed.append(compare(*args)))
+    for _ in range(2):
+        search_on(fake_xpu.ScriptedXpu(0), kernel, ["40"], db=db, ratios=True)
+    tuner("export", "--db", db, "--out", tmp_path / "t.json", "--device", "none")
+    assert (len(timed), json.loads((tmp_path / "t.json").read_text())["rows"][0]["ratio"]) == (1, 0.5)
 
 
 @pytest.mark.parametrize(("name", "words"), [("atn", "did you mean attn"), ("attn", "needs a GPU")])

@@ -9,6 +9,7 @@ import click
 from tuner import results
 from tuner.cli import display, options
 from tuner.errors import TunerError
+from tuner.search.options import SearchOptions
 from tuner_db import format_kv, summarize_error
 
 
@@ -42,7 +43,15 @@ def run(device: str, timer: str | None, as_json: bool, **given: Any) -> None:
 
 
 @click.command("bench")
-@click.option("--suite", "name", required=True, metavar="NAME", help="A suite of docs/performance.md, such as attn.")
+@click.option("--suite", "name", metavar="NAME", help="A suite of docs/performance.md, such as attn.")
+@click.option("--model", metavar="config.json|FOLDER|HUB_ID", help="A Hugging Face model, built with random weights.")
+@click.option("--layers", type=click.IntRange(min=1), metavar="N", help="Keep only the model's first N layers.")
+@click.option("--prefill", callback=options.token_counts, metavar="512,4096", help="Prompt lengths to time.")
+@click.option("--batch", callback=options.token_counts, metavar="1,32", help="Batch sizes to time decoding at.")
+@click.option("--context", type=click.IntRange(min=1), metavar="N", help="Tokens before decoding [default: 512].")
+@click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Tokens to decode [default: 32].")
+@click.option("--rounds", type=click.IntRange(min=1), metavar="N", help="Timed runs of each model [default: 9].")
+@click.option("--mode", "modes", type=click.Choice(["eager", "compiled"]), multiple=True, help="[default: both]")
 @options.device
 @options.timer
 @options.effort
@@ -50,13 +59,27 @@ def run(device: str, timer: str | None, as_json: bool, **given: Any) -> None:
 @options.seed
 @options.db
 @options.as_json
-def bench_suite(name: str, device: str, timer: str | None, as_json: bool, **search: Any) -> None:
-    """Tune a suite of shapes, and compare the results with torch's own kernels."""
+def bench_suite(
+    name: str | None, model: str | None, device: str, timer: str | None, as_json: bool, **given: Any
+) -> None:
+    """Tune a suite of shapes or a model, and compare the results with torch's own kernels."""
+    search = {option: given.pop(option) for option in ("effort", "trials", "seed")}
+    db, sizes = given.pop("db"), {option: value for option, value in given.items() if value}
+    if (name is None) == (model is None):
+        raise click.UsageError("give either --suite or --model")
+    if sizes and model is None:
+        raise click.UsageError("a suite has its own sizes: drop the model's options, or give --model")
     from tuner import backends, bench
 
+    chosen = backends.choose_device(device, timer)
     with display.progress() as progress:
-        found = bench.run(name, backends.choose_device(device, timer), progress, **search)
-    (display.print_json if as_json else display.print_suite)(found)
+        if model is None:
+            found = bench.run(str(name), chosen, progress, db, **search)
+        else:
+            from tuner import model_bench
+
+            found = model_bench.run(model, model_bench.Sizes(**sizes), chosen, progress, db, SearchOptions(**search))
+    (display.print_json if as_json else display.print_suite if model is None else display.print_model_bench)(found)
 
 
 @click.command("screen")

@@ -56,6 +56,24 @@ def print_export(result: results.ExportResult) -> None:
     click.echo("\n".join([f"Wrote {result.rows} row(s) to {result.path}{unchecked}", *result.remarks]))
 
 
+def print_model_bench(found: dict[str, Any]) -> None:
+    """Prints the result of `tuner bench --model`."""
+    table = [["mode", "phase", "batch", "tokens", f"{found['baseline']}, ms", "ours, ms", "ratio", "our calls"]]
+    for row in found["results"]:
+        case = [str(row[name]) for name in ("mode", "phase", "batch", "tokens")]
+        times = [f"{row['stock_ms']:.2f}", f"{row['ms']:.2f}", f"{row['ratio']:.2f}x"]
+        table.append([*case, *times, f"{sum(row['calls'].values()):,}"])
+    table += [[mode, "geomean", "", "", "", "", f"{mean:.3f}x", ""] for mode, mean in found["geomean"].items()]
+    click.echo(f"{found['model']} with {found['layers']} layer(s), on {found['device']}")
+    print_table("<<>>>>>>", table)
+    if found["served"] is None:
+        click.echo("No row beats torch's kernel, so ours were not called.")
+    else:
+        click.echo(f"An exact or near row served {found['served']:.1%} of our calls.")
+    if found["timing"] != "device":
+        click.echo(results.INTERPRETER_NOTE)
+
+
 def print_suite(found: dict[str, Any]) -> None:
     """Prints the result of `bench`: each shape's time and rate, and each baseline's ratio."""
     rows, ceilings = found["results"], found["ceilings"]

@@ -31,7 +31,7 @@ def search(device: str, ray: str | None, timer: str | None, server: str | None, 
         raise BadInput(NO_CAPTURE_ON_SERVER)
     # Send `timer` only if it was given, since an older server refuses a field that it does not know.
     request = options.for_server(given) | {"device": device} | ({"timer": timer} if timer else {})
-    _search_on_server(server, sources, request, as_json)
+    _search_on_server(server, sources, request | ({"ratios": True} if sources["model"] else {}), as_json)
 
 
 def _search_here(as_json: bool, time_s: float | None, timeout_s: float, settings: Any, **given: Any) -> None:

@@ -85,6 +85,8 @@ class SearchOptions:
     effort: str | None = None
     sampler: Sampler = "guided"
     peers: bool = False
+    # Time the peers only for a winner that has not been timed beside them, so that its row can record a ratio.
+    ratios: bool = False
 
     def __post_init__(self) -> None:
         check_count("trials", self.trials)

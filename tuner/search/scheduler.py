@@ -229,6 +229,8 @@ class ShapeQueue:
             if position == 0 and not self.setup.interpreted:
                 store.record_ceilings(self.setup, dataclasses.asdict(session.measure_peak_rates()))
             rebenchmark.compare_with_peers(store, benchmarker, store.study(study_id))
+        elif self._options.ratios and not self.setup.interpreted and _lacks_peer_times(study := store.study(study_id)):
+            rebenchmark.compare_with_peers(store, benchmarker, study)
         self._studies[study_id] = study = store.study(study_id)
         return SearchResult.of(study, space.default, measured)
 
@@ -248,6 +250,10 @@ class ShapeQueue:
             for trial in (trial for trial in trials if trial.outcome.status == "ok"):
                 self._store.record(study_id, trial.config, Outcome("wrong", "run", majority.dispute), retried=True)
         return majority
+
+
+def _lacks_peer_times(study: Study) -> bool:
+    return study.best is not None and (study.peer_times is None or study.peer_times.ours.config != study.best.config)
 
 
 def begin_study(store: Store, setup: Setup, template: Template, spec: TemplateSpec, shape: Shape) -> int:

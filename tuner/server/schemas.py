@@ -38,6 +38,7 @@ class Search(_Request):
     settings: dict[Name, Annotated[list[Name], Field(min_length=1)]] = Field({}, description="--set: values as text")
     retry: Literal["failed", "all"] | None = None
     peers: bool = False
+    ratios: bool = Field(False, description="Time the peers once for each new winner, as a model's search does")
     sampler: Literal["guided", "tpe", "random"] = "guided"
     seed: int = Field(0, ge=0, lt=2**32)
 

@@ -56,6 +56,9 @@ class Service:
         if (timer := search.get("timer")) not in (None, own := self.catalogue.device.timer):
             raise BadInput(f"this server's timer is {own}, not {timer}: drop --timer, or give it to `tuner serve`")
         request = {name: value for name, value in search.items() if name not in ("device", "timer")}
+        # Without it, the request has the key that an older server gave the same job.
+        if not request.get("ratios"):
+            request.pop("ratios", None)
         request["shapes"] = self.catalogue.entries(search["shapes"], search["settings"])
         model = self.catalogue.device.model
         key = _job_key(request | {"shapes": sorted(request["shapes"], key=canonical)}, model)

@@ -144,6 +144,16 @@ def _key_rules(study: StudySummary) -> dict[str, Any]:
     return {"defaults": defaults, "same_as": study.key_rules["same_as"]}
 
 
+def _ratio(selected: Selection) -> float | None:
+    """Return the fastest peer's time over ours, if the peers were timed on a device beside the exported config."""
+    times = selected.study.peer_times
+    if times is None or times.ours.config != selected.trial.config or selected.study.setup.interpreted:
+        return None
+    # A copy of the same bytes shows the memory's limit, and computes nothing.
+    peers = [peer.us for name, peer in times.peers.items() if name != "copy"]
+    return round(min(peers) / times.ours.us, 3) if peers else None
+
+
 def _row(selected: Selection) -> dict[str, Any]:
     study, trial = selected.study, selected.trial
     return {
@@ -154,6 +164,7 @@ def _row(selected: Selection) -> dict[str, Any]:
         "host": trial.host_knobs,
         "us": round(selected.us, 2),
         "gain": selected.gain and round(selected.gain, 3),
+        "ratio": _ratio(selected),
         "timing": study.setup.timing,
         "near": trial.outcome.kernel_metadata.get("near"),
         "sample": study.sample,

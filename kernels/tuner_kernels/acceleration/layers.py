@@ -26,7 +26,7 @@ class Override:
         return self.__dict__ | {"module": self.module()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, module=weakref.ref(state["module"]))
+        self.__dict__.update(state, module=_gone if state["module"] is None else weakref.ref(state["module"]))
 
 
 class LinearForward(Override):
@@ -54,11 +54,12 @@ class LinearForward(Override):
         return type(module).forward(module, input) if out is None else out
 
 
-class SharedInput:
+class SharedInput(Override):
     """Computes layers that read the same input, such as Q, K and V, in one GEMM when the first of them is called."""
 
     def __init__(self, parent: nn.Module, names: Sequence[str], force: bool) -> None:
-        self.children, self.names, self.force = parent._modules, tuple(names), force
+        super().__init__(parent)
+        self.names, self.force = tuple(names), force
         widths = [getattr(parent, name).out_features for name in names]
         self.n, self.bias = sum(widths), getattr(parent, names[0]).bias is not None
         self.enabled = True
@@ -67,7 +68,9 @@ class SharedInput:
 
     def compute(self, first: nn.Module, x: Tensor) -> Tensor | None:
         """Return the first layer's output and keep the others', or return None if they must run one by one."""
-        layers: list[Any] = [self.children.get(name) for name in self.names]
+        if (parent := self.module()) is None:
+            return None
+        layers: list[Any] = [parent._modules.get(name) for name in self.names]
         if layers[0] is not first or (out := stacked_with(layers, x, "none")) is None:
             return None
         parts = out.split_with_sizes([layer._parameters["weight"].shape[0] for layer in layers], -1)
@@ -175,7 +178,8 @@ def is_conv1d(module: nn.Module) -> bool:
 
 def _parameters_of(layers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]] | None:
     """Return the layers' weights and biases, or None if one has been wrapped, parametrized or quantised since."""
-    weights, biases = [], []
+    weights: list[Any] = []
+    biases: list[Tensor] = []
     for layer in layers:
         if type(layer) is not nn.Linear or "bias" not in (parameters := layer._parameters):
             return None
@@ -185,6 +189,10 @@ def _parameters_of(layers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]] |
         if (bias := parameters["bias"]) is not None:
             biases.append(bias)
     return (weights, biases) if len(biases) in (0, len(weights)) else None
+
+
+def _gone() -> None:
+    """Stand for a reference to a parent that was deleted while its layer lived on."""
 
 
 def _fits(x: Tensor, weight: Tensor, bias: Tensor | None, inner: int) -> bool:

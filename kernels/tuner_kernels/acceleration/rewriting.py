@@ -205,7 +205,7 @@ class _Rewriter:
             if not is_chunk or (gate.args, up.args) != ((halves, 0), (halves, 1)) or len(halves.users) != 2:
                 return False
             return self._fuse_layers([halves.args[0]], [halves, gate, up, node, product], activation, "halves")
-        names = [gate.target, up.target]
+        names: list[Any] = [gate.target, up.target]
         if gate.args != up.args or gate.target == up.target or not all(name in self.stackable for name in names):
             return False
         first, second = (getattr(self.module, name) for name in names)

@@ -51,8 +51,12 @@ def find_groups(module: nn.Module, names: Collection[str]) -> list[list[str]]:
 def _may_be_strided(calls: list[_Call], run: _Run) -> bool:
     """Return whether there are several calls, and no code that was not run can rely on a contiguous output."""
     outputs = [call.output for call in calls]
-    live = [x for x in run.live if isinstance(x, Tensor) and x.is_contiguous()]
-    return len(calls) > 1 and not any(torch._C._is_alias_of(x, output) for x in live for output in outputs)
+    # One head that was moved in front of the tokens counts as contiguous, though several would not.
+    one_head = (_PROBE_SIZES[0], 1, _PROBE_SIZES[1])
+    live = [x for x in run.live if isinstance(x, Tensor) and x.is_contiguous() and x.shape[:-1] != one_head]
+    return len(calls) > 1 and not any(
+        x.untyped_storage() is output.untyped_storage() for x in live for output in outputs
+    )
 
 
 def _run(module: nn.Module, layers: dict[str, nn.Linear], width: int, strided: Collection[str]) -> _Run:

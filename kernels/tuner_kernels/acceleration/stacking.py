@@ -4,6 +4,7 @@ Each parameter gets a storage object of its own over its part. Saving and copyin
 the allocation is freed with its last parameter.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -71,7 +72,7 @@ def _run(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: str) -> Te
     weight, bias = _stacked(weights), _stacked(biases) if biases else None
     if weight is not None and (bias is not None or not biases):
         return fused_gemm(x, weight.to(x.dtype), bias=bias, act=act)
-    pairs = zip(weights, [each.to(x.dtype) for each in biases] or [None] * len(weights), strict=True)
+    pairs = itertools.zip_longest(weights, [each.to(x.dtype) for each in biases])
     return ACTIVATIONS[act](torch.cat([functional.linear(x, w.to(x.dtype), b) for w, b in pairs], -1))
 
 

@@ -18,23 +18,40 @@ Baselines = dict[str, Callable[[], Tensor]]
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, options: ScoreOptions) -> Baselines:
-    """Return SDPA, once for each of its fused backends."""
+    """Return SDPA as torch dispatches it, and once for each of its fused backends if it needs no mask."""
     causal = options.right == 0 and q.shape[1] > 1
     # SDPA has no window or softcap, and aligns its causal mask top-left.
-    if options.left >= 0 or options.right > 0 or options.softcap or (causal and q.shape[1] != k.shape[1]):
+    if options.softcap:
         return {}
+    if 0 <= options.left < k.shape[1] - 1 or options.right > 0 or (causal and q.shape[1] != k.shape[1]):
+        return {"SDPA": _masked_sdpa(q, k, v, options)}
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+
+    def sdpa() -> Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=causal, scale=options.scale, enable_gqa=q.shape[1] != k.shape[1]
+        ).transpose(1, 2)
 
     def with_backend(backend: SDPBackend) -> Callable[[], Tensor]:
         def call() -> Tensor:
             with sdpa_kernel(backend):
-                return torch.nn.functional.scaled_dot_product_attention(
-                    q, k, v, is_causal=causal, scale=options.scale, enable_gqa=q.shape[1] != k.shape[1]
-                ).transpose(1, 2)
+                return sdpa()
 
         return call
 
-    return {name: with_backend(backend) for name, backend in sdpa_backends(q.device).items()}
+    return {"SDPA": sdpa} | {name: with_backend(backend) for name, backend in sdpa_backends(q.device).items()}
+
+
+def _masked_sdpa(q: Tensor, k: Tensor, v: Tensor, options: ScoreOptions) -> Callable[[], Tensor]:
+    """Return SDPA with the window as a mask. The KV heads are repeated beforehand, as CUDA's masked kernels need."""
+    sq, sk, group = q.shape[1], k.shape[1], 1 if q.is_xpu else q.shape[2] // k.shape[2]
+    mask = torch.ones(sq, sk, dtype=torch.bool, device=q.device)
+    mask = mask if options.left < 0 else mask.triu(sk - sq - options.left)
+    mask = mask if options.right < 0 else mask.tril(sk - sq + options.right)
+    q, k, v = q.transpose(1, 2), *(x.transpose(1, 2).repeat_interleave(group, 1) for x in (k, v))
+    return lambda: torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, mask, scale=options.scale, enable_gqa=q.shape[1] != k.shape[1]
+    ).transpose(1, 2)
 
 
 def sdpa_backends(device: torch.device) -> dict[str, SDPBackend]:

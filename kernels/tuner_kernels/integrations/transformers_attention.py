@@ -20,7 +20,7 @@ _UNSUPPORTED = {
     "s_aux": "an attention sink",
     "sinks": "an attention sink",
 }
-_BEYOND_SDPA = frozenset((*_UNSUPPORTED, "cache", "softcap"))
+_BEYOND_SDPA = frozenset((*_UNSUPPORTED, "softcap"))
 
 
 def attention_forward(

@@ -112,6 +112,9 @@ def create_mask(
         real = real.bool().expand(b, sk)
         mask, contiguous = _apply_padding(mask, real, start)
         checks.append(contiguous)
+        if always_sync and causal:
+            # Generation reads the last position, and where that is padding its output would differ from sdpa's.
+            checks.append(real | (torch.arange(sk, device=real.device) != start + sq - 1))
     elif not plain and not use_vmap and not on_meta and isinstance(start, int) and start == 0 and sq == sk:
         mask = _detect_packing(mask, mask_function, q_offset, device, may_sync)
 

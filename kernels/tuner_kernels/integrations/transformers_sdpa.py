@@ -34,7 +34,7 @@ class _Registration:
 
     def __init__(self) -> None:
         for force, name in _NAMES.items():
-            AttentionInterface.register(name, _forced_attention if force else _attention)
+            AttentionInterface.register(name, functools.partial(_attention, tuner_force=True) if force else _attention)
             AttentionMaskInterface.register(name, functools.partial(_create_mask, force))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,9 +57,9 @@ class _Conversion:
 
 def enable(model: nn.Module, force: bool) -> None:
     """Switch each part of a model that uses `sdpa` through transformers' attention interface."""
-    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    parts: list[Any] = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
     # Parts can share a config, so one that cannot switch keeps the others from it.
-    kept = {id(part.config) for part in parts if not _can_switch(type(part))}
+    kept = {id(part.config) for part in parts if not _can_switch(part.__class__)}
     for part in parts:
         if id(part.config) not in kept and part.config._attn_implementation in ("sdpa", *_NAMES.values()):
             part._tuner_registration = _Registration()
@@ -69,6 +69,7 @@ def enable(model: nn.Module, force: bool) -> None:
 
 def disable(model: nn.Module) -> None:
     """Switch the parts that `enable` switched back to `sdpa`."""
+    part: Any
     for part in model.modules():
         if part.__dict__.pop("_tuner_registration", None) and part.config._attn_implementation in _NAMES.values():
             part.config._attn_implementation_internal = "sdpa"
@@ -95,6 +96,7 @@ def _attention(
     attention_mask: Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
+    *,
     tuner_force: bool = False,
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -108,10 +110,6 @@ def _attention(
     if out is not None:
         return out, None
     return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **others)
-
-
-def _forced_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    return _attention(*args, **kwargs, tuner_force=True)
 
 
 def _masked_attention(

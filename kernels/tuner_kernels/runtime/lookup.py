@@ -114,7 +114,7 @@ def config_for(template: Template, shape: Shape, hardware: Hardware) -> Config:
 def beats_peers(template: Template, shape: Shape, hardware: Hardware) -> bool:
     """Return whether the row that would serve a shape was measured faster than torch's kernels. It counts no call."""
     key = (template, id(hardware), *shape.items())
-    row = (choices.get(key) or _choose_for_template(template, key, shape, hardware)).row
+    row = (choices.get(key) or choose_for_template(template, key, shape, hardware)).row
     return row is not None and (row.ratio or 0) > 1
 
 

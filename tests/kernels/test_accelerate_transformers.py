@@ -1,0 +1,134 @@
+"""`accelerate` on transformers models, and `tuner bench --model`."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_model
+
+from tests.kernels.test_accelerate import OurCalls
+from tests.support import tuner_json
+from tuner_kernels import accelerate, undo_accelerate
+
+pytestmark = [pytest.mark.service, pytest.mark.filterwarnings("ignore::FutureWarning")]
+
+SIZES = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 50}
+TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+GQA = {"num_key_value_heads": 1, "head_dim": 16}
+LLAMA = [(64, "none"), "attn", (32, "none"), (80, "swiglu"), (32, "none")]
+
+
+def ungated(width, act):
+    return [(96, "none"), "attn", (32, "none"), (width, act), (32, "none")]
+
+
+FAMILIES = {
+    "llama": (GQA, LLAMA),
+    "mistral": (GQA | {"sliding_window": 3}, LLAMA),
+    "qwen2": (GQA, LLAMA),
+    "qwen3": (GQA, LLAMA),
+    "phi3": (GQA, LLAMA),
+    "olmo2": (GQA, LLAMA),
+    "gemma": (GQA, [*LLAMA[:3], (40, "gelu_tanh"), (40, "none"), (32, "none")]),
+    "gpt2": ({}, ungated(128, "gelu_tanh")),
+    "gpt_neox": ({}, ungated(40, "gelu")),
+    "phi": ({}, ungated(40, "gelu_tanh")),
+    "opt": ({"ffn_dim": 40, "word_embed_proj_dim": 32}, ungated(40, "none")),
+}
+
+
+def config_of(family):
+    return transformers.AutoConfig.for_model(family, initializer_range=0.2, **SIZES, **TOKENS, **FAMILIES[family][0])
+
+
+def pair(family, device):
+    stock = transformers.AutoModelForCausalLM.from_config(config_of(family)).to(device).eval()
+    return stock, accelerate(copy.deepcopy(stock), force=True)
+
+
+def generate(model, ids, steps=2, **options):
+    options |= {"return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+    return torch.stack(model.generate(ids, max_new_tokens=steps, **options).logits)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_is_fused_and_generates_the_same_logits(device, family):
+    (stock, ours), ids = pair(family, device), torch.randint(2, 50, (1, 5), device=device)
+    with OurCalls() as seen:
+        actual = generate(ours, ids)
+    torch.testing.assert_close(actual, generate(stock, ids), atol=1e-4, rtol=1e-4)
+    prefill = [*FAMILIES[family][1], (50, "none")]
+    assert seen.calls == prefill + ["attn_decode" if call == "attn" else call for call in prefill]
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(("row", "ours_decodes"), [([0, 0, 1, 1], True), ([1, 1, 0, 0], False), ([1, 0, 1, 1], False)])
+def test_any_padding_generates_the_same_logits(device, cache, row, ours_decodes):
+    (stock, ours), ids = pair("llama", device), torch.randint(2, 50, (2, 4), device=device)
+    mask = torch.tensor([[1] * 4, row], device=device)
+    options = {"attention_mask": mask, "cache_implementation": cache, "disable_compile": True}
+    with OurCalls() as seen:
+        actual = generate(ours, ids, **options)
+    torch.testing.assert_close(actual, generate(stock, ids, **options), atol=1e-4, rtol=1e-4)
+    assert ("attn_decode" in seen.calls) == ours_decodes
+
+
+def test_a_4d_mask_and_gradients_go_to_torch(device):
+    (stock, ours), ids = pair("llama", device), torch.randint(2, 50, (1, 4), device=device)
+    mask = torch.eye(4, dtype=torch.bool, device=device)[None, None]
+    with torch.no_grad():
+        torch.testing.assert_close(*(model(ids, attention_mask=mask).logits for model in (ours, stock)))
+    for model in (stock, ours):
+        model(ids, labels=ids).loss.backward()
+    torch.testing.assert_close(*([x.grad for x in model.parameters()] for model in (ours, stock)))
+
+
+def test_saving_is_unchanged(device, tmp_path):
+    stock, ours = pair("qwen2", device)
+    for name, model in (("stock", stock), ("ours", pickle.loads(pickle.dumps(ours))), ("ours", ours)):
+        model.save_pretrained(tmp_path / name)
+        save_model(model, tmp_path / name / "plain.safetensors")
+    files = [{path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("stock", "ours")]
+    assert files[0] == files[1]
+    assert undo_accelerate(ours).config._attn_implementation == "sdpa"
+
+
+def test_compiled_decoding_with_a_static_cache_is_one_graph(device):
+    (stock, ours), ids = pair("llama", device), torch.randint(2, 50, (2, 4), device=device)
+    graphs, options = [], {"attention_mask": torch.tensor([[1, 1, 1, 1], [0, 1, 1, 1]], device=device)}
+    compiling = transformers.CompileConfig(fullgraph=True, mode=None, backend=lambda g, _: graphs.append(g) or g)
+    compiling._compile_all_devices = True
+    torch.compiler.reset()
+    actual = generate(ours, ids, 5, cache_implementation="static", compile_config=compiling, **options)
+    torch.testing.assert_close(actual, generate(stock, ids, 5, **options), atol=1e-4, rtol=1e-4)
+    (graph,) = graphs
+    assert graph.code.count("tuner.attn_decode") == 1
+    assert graph.code.count("tuner_accelerate.stacked_gemm") == 2
+
+
+def test_smollm2_gives_the_same_logits(device):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+        ids = transformers.AutoTokenizer.from_pretrained(name)("The capital of France", return_tensors="pt").input_ids
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    with torch.no_grad():
+        expected = model(ids.to(device)).logits
+        with OurCalls() as seen:
+            actual = accelerate(model, force=True)(ids.to(device)).logits
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
+    assert len(seen.calls) == 5 * model.config.num_hidden_layers + 1
+
+
+def test_bench_tunes_and_times_a_model(device, tmp_path):
+    config_of("llama").save_pretrained(tmp_path)
+    sizes = ["--prefill", 1, "--batch", 1, "--context", 4, "--steps", 2, "--rounds", 1, "--trials", 1]
+    found = tuner_json("bench", "--model", tmp_path, "--device", device.type, "--db", tmp_path / "t.db", *sizes)
+    cases = [(row["mode"], row["phase"]) for row in found["results"]]
+    assert cases == [(mode, phase) for mode in ("eager", "compiled") for phase in ("prefill", "decode")]
+    assert all(row["ratio"] == pytest.approx(row["stock_ms"] / row["ms"]) for row in found["results"])
+    # On a GPU, no row of so small a model need beat torch.
+    assert found["served"] == 1 or (found["served"] is None and device.type != "cpu")
