@@ -125,6 +125,7 @@ def test_experts_and_latent_attention():
     products = {(8, 96, 64): 1, (1, 24, 64): 3 * 16, (1, 64, 24): 3 * 16, (8, 48, 64): 3, (8, 96, 40): 4}
     assert found.counts("gemm", "m", "n", "k").items() >= products.items()
     assert found.counts("attn", "d", "dv") == {(24, 12): 4}
+    assert max(Traced(config, tokens=(8,), context=4096).counts("gemm", "m")) <= (16384,)
     assert Traced(config, 2).counts("gemm", "n", "k").keys() >= {(48, 40), (56, 20), (64, 24), (12, 64), (64, 12)}
 
 

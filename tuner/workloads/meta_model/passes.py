@@ -22,6 +22,8 @@ from tuner_kernels.runtime.row_index import MAX_FACTOR
 _DEFAULT_CONTEXT = 4096
 _MAX_DECODE_BATCH = 256
 _MAX_CACHED_TOKENS = 2**18  # per batch, so that the search's copies of the KV cache fit in device memory
+# Latent attention multiplies its whole cache at each step. With more rows than this, a search could run out of memory.
+_MAX_DECODE_ROWS = 2**14
 # One row for the shortest cache serves every length up to the next one.
 _SHORT_CACHES = 16, 256
 # These token counts are also run as a batch of prompts. Two such rows serve up to 64 prompts of up to 1,024 tokens.
@@ -116,8 +118,8 @@ class _Runner:
                 capacity = context or min(longest or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT, _MAX_CACHED_TOKENS // count)
                 for length in _cache_lengths(capacity):
                     cache = self._text(count, length - 1)[1] if length > 1 else None
-                    yield self._text(count, 1, cache)[0]
-                    yield from self._static(count, length, 1, 1)
+                    for calls in (self._text(count, 1, cache)[0], *self._static(count, length, 1, 1)):
+                        yield [call for call in calls if call.shape.get("m", 0) <= _MAX_DECODE_ROWS]
 
     def _static(self, batch: int, capacity: int, *lengths: int) -> Iterator[list[Call]]:
         """Yield the calls of the last of several passes with a static cache, if the model can use one."""
