@@ -16,7 +16,7 @@ class Sequence:
     """Draws the same options for every step of a seed, and other values."""
 
     def __init__(self, seed, step, device):
-        self.rng, self.step, self.device = random.Random(seed), step, device
+        self.rng, self.seed, self.step, self.device = random.Random(seed), seed, step, device
         self.dtype, self.choice = self.rng.choice([torch.float16, torch.bfloat16]), self.rng.choice
         torch.manual_seed(seed * 1000 + step)
 
@@ -96,7 +96,7 @@ def decode(s):
 
 def sparse(s):
     total, caches = s.length(), [torch.randn(1, 1, 96, 16, dtype=s.dtype, device=s.device) for _ in range(2)]
-    qkv = s.choice([(s.normal(1, 1, 64), None, None), tuple(s.normal(1, 1, width) for width in (32, 16, 16))])
+    qkv = [s.normal(1, 1, width) for width in (32, 16, 16)] if s.seed % 2 else (s.normal(1, 1, 64), None, None)
     args = *qkv, *caches, s.ints([[0, 1, 3, 5]]), s.ints([[0, 0, 1, 0, 2]]), s.ints([total])
     options = {"total_sequence_length": total, "sparse_block_size": 32, "config": s.config(SPLITS=s.choice([1, 2]))}
     return tk.sparse_attention, args, options | s.maybe(rotary_cos=s.normal(96, 4), rotary_sin=s.normal(96, 4))

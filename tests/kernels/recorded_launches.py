@@ -33,7 +33,8 @@ def record(op, args, kwargs, *, planned):
         # A plan passes None for the hooks and their metadata, since it never runs while there are hooks.
         return repr(None if type(x).__name__ in ("HookChain", "LazyDict") else x)
 
-    launches = tree_map(plain, [[*each] for each in DRIVER.launches])
+    # Since Triton 3.7, the last argument holds the kernel's own. Triton passes it as a tuple or a list.
+    launches = tree_map(plain, [[tuple(x) if type(x) is list else x for x in each] for each in DRIVER.launches])
     return launches, tree_map(lambda x: (x.shape, x.stride(), x.dtype, x.numel() and plain(x)), result)
 
 

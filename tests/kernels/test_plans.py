@@ -92,6 +92,25 @@ def test_a_plan_keeps_no_tensor_alive(device):
     assert alive == [None] * 3
 
 
+def test_a_plan_works_in_inference_mode(device):
+    a, b = operands(device)
+    with torch.inference_mode():
+        out = warm(lambda: tk.fused_gemm(a[None] + 0, b))
+    assert out.is_inference()
+    assert not tk.fused_gemm(a[None] + 0, b).is_inference()
+
+
+@pytest.mark.service
+def test_a_compiled_graph_calls_the_torch_op_which_has_its_own_plan(device):
+    (a, b), graphs = operands(device), []
+    expected = warm(lambda: tk.fused_gemm(a, b))
+    compiled = torch.compile(tk.fused_gemm, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    plans.cache.clear()
+    assert all(torch.equal(compiled(a, b), expected) for _ in range(3))
+    assert "torch.ops.tuner.gemm" in graphs[0].code
+    assert [len(each) for each in plans.cache.values()] == [1]
+
+
 def test_a_plan_counts_calls_and_follows_a_new_table(device, tmp_path, monkeypatch):
     monkeypatch.setenv("TUNER_MISSES", str(tmp_path / "misses"))
     a, b = operands(device)

@@ -1,6 +1,6 @@
 """Generates a plan's call of a compiled kernel's own launcher, which skips the binder and cache of `JITFunction.run`.
 
-This is all that plans assume of Triton. It holds for the versions in `_KNOWN_VERSIONS`, on NVIDIA and on Intel.
+With `tensor_maps.py`, this is all that plans assume of Triton. It holds for `_KNOWN_VERSIONS`, on NVIDIA and Intel.
 """
 
 import functools
@@ -14,6 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tuner_kernels.common.math import INTERPRETED
 from tuner_kernels.common.operands import descriptor, with_scratch
+from tuner_kernels.runtime import tensor_maps
 from tuner_kernels.runtime.interception import unhooked_jit_runs
 from tuner_kernels.runtime.launch_options import version_of
 from tuner_kernels.runtime.symbols import NotTraceableError, Symbol, concrete
@@ -79,6 +80,13 @@ def statements(
     compiled = kernel.run(grid=(1,), warmup=True, **{name: _example(value) for name, value in arguments.items()})
     compiled = compiled.result() if hasattr(compiled, "result") else compiled
     launcher = load(compiled)
+    # A kernel has this metadata if its descriptors become TMA's, with an entry for each of them in order.
+    if maps := backend == "cuda" and [*(getattr(compiled.metadata, "tensordesc_meta", None) or ())]:
+        launcher = tensor_maps.without_encoding(launcher)
+    passed = ", ".join(
+        _encoded(trace, value, maps.pop(0)) if maps and isinstance(value, TensorDescriptor) else _source(trace, value)
+        for value in values
+    )
     needs_scratch = loads == "descriptors" and getattr(compiled.metadata, "global_scratch_size", 0) > 0
     launch = program.call(with_scratch, launcher, device) if needs_scratch else program.source_of(launcher)
     # Intel's driver makes a Stream object on each call. Inductor passes this function's result to the same launcher.
@@ -87,7 +95,6 @@ def statements(
     handles = ", ".join(map(program.source_of, (compiled.function, compiled.packed_metadata)))
     # Triton unloads a binary when its CompiledKernel is freed, so the plan holds that too.
     keep = program.source_of(compiled)
-    passed = ", ".join(_source(trace, value) for value in values)
     return [keep, f"{launch}({grid}, 1, 1, {stream}, {handles}, None, None, None, {passed})"]
 
 
@@ -124,6 +131,17 @@ def _source(trace: "Trace", value: Any) -> str:
     if isinstance(value, TracedTensor):
         return trace.tensor(value) if INTERPRETED else trace.address(value)
     if isinstance(value, TensorDescriptor):
-        fields = trace.program.source_of({name: each for name, each in vars(value).items() if name != "base"})
+        fields = trace.program.source_of(_fields(value))
         return f"{trace.program.source_of(descriptor)}({fields}, {trace.tensor(value.base, any_layout=True)})"
     return trace.program.source_of(value)
+
+
+def _encoded(trace: "Trace", value: TensorDescriptor, metadata: dict[str, Any]) -> str:
+    """Return an expression that unpacks the launch arguments of a TMA descriptor."""
+    source_of, encode = trace.program.source_of, tensor_maps.encoder(concrete(_fields(value)), metadata)
+    layout = f"{source_of(tuple(value.shape))}, {source_of(tuple(value.strides))}"
+    return f"*{source_of(tensor_maps.encoded)}({source_of(encode)}, {trace.address(value.base)}, {layout})"
+
+
+def _fields(value: TensorDescriptor) -> dict[str, Any]:
+    return {name: each for name, each in vars(value).items() if name != "base"}

@@ -109,7 +109,7 @@ def _hook_run(kind: Any) -> None:
         return original(self, *args, **kwargs)
 
     _hook_codes.add(run.__code__)
-    kind.run = _hidden_from_dynamo(run)
+    kind.run = hidden_from_dynamo(run)
 
 
 _hook_codes: set[object] = set()
@@ -124,14 +124,14 @@ def _hook_jit_functions() -> None:
                 return original(self, *args, **kwargs)
             return handler(self, original, args, kwargs)
 
-        return _hidden_from_dynamo(run)
+        return hidden_from_dynamo(run)
 
     for kind in (triton.JITFunction, InterpretedFunction):
         original, kind.run = kind.run, hooked(kind.run)
         unhooked_jit_runs[kind.run] = original
 
 
-def _hidden_from_dynamo(run: Any) -> Any:
+def hidden_from_dynamo(run: Any) -> Any:
     """Do what `torch.compiler.disable` does, for launches after a graph break. That imports the whole compiler."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(run.__code__, eval_frame._FrameExecStrategy(skip, skip))

@@ -22,6 +22,7 @@ from torch.nn import Parameter
 
 from tuner_kernels.common.operands import recorder
 from tuner_kernels.runtime import direct_launch
+from tuner_kernels.runtime.interception import hidden_from_dynamo
 from tuner_kernels.runtime.symbols import GUARD_FAILED
 from tuner_kernels.runtime.tracing import Plan, Trace
 
@@ -38,7 +39,7 @@ enabled = direct_launch.is_supported()
 cache: dict[Hashable, tuple[Plan, ...]] = {}
 
 _SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype})
-# What a plan returns for calls that could not be traced.
+# Sends a call to the ordinary path. The plan of a call that could not be traced returns it too.
 _NO_PLAN = object()
 
 
@@ -52,23 +53,38 @@ def planned(growing: Growing | None = None, *, inside_op: bool = False) -> Calla
         positional, grows = op.__code__.co_varnames[: op.__code__.co_argcount], growing or {}
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or not enabled or _is_observed(inside_op):
+            if is_compiling() or (result := _run(op, positional, grows, inside_op, args, kwargs)) is _NO_PLAN:
                 return op(*args, **kwargs)
-            names, values = positional[: len(args)], args
-            if kwargs:
-                names, values = (*names, *kwargs), (*args, *kwargs.values())
-            if (key := _key(op, names, values, len(args), grows)) is None:
-                return op(*args, **kwargs)
-            plans = cache.get(key)
-            if not plans or (result := plans[0](values)) is GUARD_FAILED:
-                result = _run_other_plan(key, plans, values, lambda: _trace(op, names, values, len(args), grows))
-            return op(*args, **kwargs) if result is _NO_PLAN else result
+            return result
 
         # torch.compile limits the recompilations of each code object, so the ops must not share one.
         call.__code__ = call.__code__.replace(co_name=op.__name__)
         return cast(F, functools.wraps(op)(call))
 
     return decorate
+
+
+@hidden_from_dynamo
+def _run(
+    op: Any,
+    positional: tuple[str, ...],
+    growing: Growing,
+    inside_op: bool,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Run a call from its plan and return the result, or return `_NO_PLAN`."""
+    if not enabled or _is_observed(inside_op):
+        return _NO_PLAN
+    names, values = positional[: len(args)], args
+    if kwargs:
+        names, values = (*names, *kwargs), (*args, *kwargs.values())
+    if (key := _key(op, names, values, len(args), growing)) is None:
+        return _NO_PLAN
+    plans = cache.get(key)
+    if plans and (result := plans[0](values)) is not GUARD_FAILED:
+        return result
+    return _run_other_plan(key, plans, values, functools.partial(_trace, op, names, values, len(args), growing))
 
 
 def _is_observed(inside_op: bool) -> bool:
@@ -87,8 +103,8 @@ def _key(op: Any, names: tuple[str, ...], values: tuple[Any, ...], positional: i
     """Return all that a plan may assume about a call, or None if the call must take the ordinary path."""
     key: list[Any] = [op, names, positional, _is_any_autocast_enabled() and _autocast_state(values)]
     try:
-        for name, x in zip(names, values, strict=True):
-            kind = type(x)
+        for index, x in enumerate(values):
+            kind, name = type(x), names[index]
             if kind is Tensor or kind is Parameter:
                 if (x.requires_grad and torch.is_grad_enabled()) or x.is_neg():
                     return None
@@ -109,7 +125,7 @@ def _key(op: Any, names: tuple[str, ...], values: tuple[Any, ...], positional: i
                 key.append((kind, kinds, *(x.items() if kind is dict else x)))
             else:
                 return None
-    except (IndexError, RuntimeError, ValueError):
+    except (IndexError, RuntimeError):
         # Too many arguments, too few axes, or a tensor without strides or storage. The op will say which.
         return None
     return tuple(key)

@@ -99,23 +99,25 @@ class TracedTensor(Tensor):
         name = getattr(func, "__name__", "")
         if func in IMPLEMENTATIONS and not kwargs:
             return IMPLEMENTATIONS[func](*map(_as_declared, func.default._schema.arguments, args))
-        if name in _LAYOUT_METHODS and isinstance(args[0], cls) and not kwargs:
-            return args[0]._view_or_copy(name, args[1:])
+        if name in _LAYOUT_METHODS and isinstance(args[0], cls):
+            return args[0]._view_or_copy(name, args[1:], kwargs or {})
         raise NotTraceableError(f"{name} cannot be traced")
 
-    def _view_or_copy(self, method: str, args: tuple[Any, ...]) -> Any:
-        if method == "to" and args == (self.dtype,):
+    def _view_or_copy(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if method == "to" and args == (self.dtype,) and not kwargs:
             return self
         source = torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device="meta")
 
         def view(x: Tensor) -> Tensor:
             return self.of(self.owner, self.buffer, x, self.offset + int(x.storage_offset()))
 
-        result = getattr(source, method)(*args)
+        result = getattr(source, method)(*args, **kwargs)
         if isinstance(result, tuple):
             return tuple(map(view, result))
         if result.untyped_storage() is source.untyped_storage():
             return view(result)
+        if kwargs:
+            raise NotTraceableError(f"{method} cannot be traced with these options")
         return self.owner.copy(self, method, args, result)
 
 
