@@ -34,9 +34,10 @@ def gpu():
 @pytest.fixture(autouse=True)
 def no_tables_left_over():
     yield
-    from tuner_kernels.runtime import lookup, pinning
+    from tuner_kernels.runtime import lookup, pinning, plans
 
     pinning.unpin()
+    plans.cache.clear()
     lookup.forget()
 
 

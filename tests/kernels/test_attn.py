@@ -119,7 +119,7 @@ def test_visible_pairs_are_counted_exactly():
         (lambda q, k, v: {"q": q[:, :, :3]}, ValueError, "multiple of hkv"),
         (lambda q, k, v: {"q": torch.cat([q, q])}, ValueError, "batch size"),
         (lambda q, k, v: {"softcap": -1.0}, ValueError, "softcap"),
-        (lambda q, k, v: {"config": {"BLOCK": 64}}, ValueError, "no knob BLOCK"),
+        (lambda q, k, v: {"config": {"BLOCK": 64}}, ValueError, "no such knob"),
     ],
 )
 def test_bad_arguments_raise(device, change, error, words):

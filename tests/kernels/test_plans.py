@@ -23,7 +23,6 @@ from tuner_kernels.runtime import direct_launch, key_lengths, lookup, plans
 @pytest.fixture(autouse=True)
 def with_plans(monkeypatch):
     monkeypatch.setattr(plans, "enabled", True)
-    monkeypatch.setattr(plans, "cache", {})
 
 
 def warm(call):

@@ -52,6 +52,7 @@ def registered():
 
 @pytest.fixture
 def launched(monkeypatch):
+    monkeypatch.setattr("tuner_kernels.runtime.plans.enabled", False)  # a plan launches without `run`
     names, run = [], dispatch.run
     monkeypatch.setattr(dispatch, "run", lambda template, *args: names.append(template.name) or run(template, *args))
     return names
