@@ -164,6 +164,16 @@ def test_gradients_go_to_torch(device):
     torch.testing.assert_close(ours.gate.weight.grad, stock.gate.weight.grad)
 
 
+def test_an_adapter_on_frozen_weights_gets_its_gradient(device):
+    x, grads = torch.randn(2, 3, 16, device=device), []
+    for model in pair(Attention().requires_grad_(False), device):
+        shift = torch.ones(16, device=device, requires_grad=True)
+        model.a(x)
+        model.b(x).add_(shift).square().sum().backward()
+        grads.append(shift.grad)
+    torch.testing.assert_close(*grads)
+
+
 def test_undoing_leaves_no_trace_and_a_deleted_model_is_freed_at_once(device):
     stock, ours = pair(Gated(), device)
     assert check(stock, undo_accelerate(ours)) == []

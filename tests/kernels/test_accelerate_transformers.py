@@ -9,8 +9,11 @@ import transformers
 from safetensors.torch import save_model
 
 from tests.kernels.test_accelerate import OurCalls
-from tests.support import tuner_json
-from tuner_kernels import accelerate, undo_accelerate
+from tests.support import store_winner, tuner, tuner_json
+from tuner.workloads import shapes
+from tuner_kernels import accelerate, undo_accelerate, use_table
+from tuner_kernels.backends import hardware_of
+from tuner_kernels.gemm.templates import gemm
 
 pytestmark = [pytest.mark.service, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
@@ -85,6 +88,23 @@ def test_a_4d_mask_and_gradients_go_to_torch(device):
     torch.testing.assert_close(*([x.grad for x in model.parameters()] for model in (ours, stock)))
 
 
+def test_inference_mode_and_autocast(device):
+    (stock, ours), ids = pair("mistral", device), torch.randint(2, 50, (1, 5), device=device)
+    with torch.inference_mode(), torch.autocast(device.type, torch.float16):
+        with OurCalls() as seen:
+            actual = ours(ids).logits
+        torch.testing.assert_close(actual, stock(ids).logits, atol=2e-2, rtol=2e-2)
+    assert seen.calls == [*LLAMA, (50, "none")]
+
+
+def test_without_a_table_the_logits_are_torchs_own(device):
+    (stock, ours), ids = pair("llama", device), torch.randint(2, 50, (2, 5), device=device)
+    with OurCalls() as seen:
+        actual = generate(accelerate(ours), ids)
+    torch.testing.assert_close(actual, generate(stock, ids), atol=1e-6, rtol=1e-6)
+    assert seen.calls == []
+
+
 def test_saving_is_unchanged(device, tmp_path):
     stock, ours = pair("qwen2", device)
     for name, model in (("stock", stock), ("ours", pickle.loads(pickle.dumps(ours))), ("ours", ours)):
@@ -108,13 +128,31 @@ def test_compiled_decoding_with_a_static_cache_is_one_graph(device):
     assert graph.code.count("tuner_accelerate.stacked_gemm") == 2
 
 
-def test_smollm2_gives_the_same_logits(device):
+def use_large_tiles(folder, config):
+    """Give the model's GEMMs tiles that the interpreter, which is slow for each tile, gets through quickly."""
+    hidden, inner, db = config.hidden_size, config.intermediate_size, folder / "t.db"
+    hardware, tiles = hardware_of(torch.device("cpu")), {"BLOCK_M": 16, "BLOCK_N": 1024, "BLOCK_K": 1024}
+    for n, k, act in (
+        (hidden, hidden, "none"),
+        (inner, hidden, "swiglu"),
+        (hidden, inner, "none"),
+        (49152, hidden, "none"),
+    ):
+        shape = shapes.complete(gemm, {"m": 4, "n": n, "k": k, "act": act, "dtype": "fp32"})
+        store_winner(db, shape, gemm.default_for(shape, hardware) | tiles, device=hardware.name)
+    tuner("export", "--db", db, "--out", folder / "table.json", "--device", "none")
+    use_table(folder / "table.json")
+
+
+def test_smollm2_gives_the_same_logits(device, tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M"
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
         ids = transformers.AutoTokenizer.from_pretrained(name)("The capital of France", return_tensors="pt").input_ids
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
+    if device.type == "cpu":
+        use_large_tiles(tmp_path, model.config)
     with torch.no_grad():
         expected = model(ids.to(device)).logits
         with OurCalls() as seen:
@@ -126,7 +164,9 @@ def test_smollm2_gives_the_same_logits(device):
 def test_bench_tunes_and_times_a_model(device, tmp_path):
     config_of("llama").save_pretrained(tmp_path)
     sizes = ["--prefill", 1, "--batch", 1, "--context", 4, "--steps", 2, "--rounds", 1, "--trials", 1]
-    found = tuner_json("bench", "--model", tmp_path, "--device", device.type, "--db", tmp_path / "t.db", *sizes)
+    # Inductor takes a minute to build C++ for the CPU.
+    with torch.compiler.set_stance(force_backend="aot_eager" if device.type == "cpu" else None):
+        found = tuner_json("bench", "--model", tmp_path, "--device", device.type, "--db", tmp_path / "t.db", *sizes)
     cases = [(row["mode"], row["phase"]) for row in found["results"]]
     assert cases == [(mode, phase) for mode in ("eager", "compiled") for phase in ("prefill", "decode")]
     assert all(row["ratio"] == pytest.approx(row["stock_ms"] / row["ms"]) for row in found["results"])

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tuner_kernels.acceleration.decisions import use_attention, use_gemm
-from tuner_kernels.acceleration.layers import can_skip, linear_with, stacked_with
+from tuner_kernels.acceleration.layers import can_skip, linear_with, stacked_with, torch_linear
 from tuner_kernels.attention.decode import flash_attn_with_kvcache
 from tuner_kernels.attention.dense import flash_attn_func
 from tuner_kernels.attention.shapes import uses_decode_op
@@ -42,21 +42,32 @@ class Activated:
 
     def run(self, x: Tensor) -> Tensor:
         """Return the step's output."""
-        layers, out = self.layers, None
-        if self.form != "gated":
-            if can_skip(self.skipped):
-                out = linear_with(layers[0], x, self.act, self.force)
-        elif type(x) is Tensor and not x.is_nested and use_gemm(x, self.n, "nt", self.bias, "swiglu", self.force):
-            out = stacked_with(layers, x, "swiglu") if can_skip(self.skipped[2:]) else None
-        if out is not None:
+        layers, form = self.layers, self.form
+        # Skipping `nn.Module.__call__` more than pays for the checks, also when torch's kernels run.
+        direct = can_skip(self.skipped)
+        if direct and form != "gated":
+            if (out := linear_with(layers[0], x, self.act, self.force)) is not None:
+                return out
+        elif (
+            direct
+            and type(x) is Tensor
+            and not x.is_nested
+            and use_gemm(x, self.n, "nt", self.bias, "swiglu", self.force)
+            and (out := stacked_with(layers, x, "swiglu")) is not None
+        ):
             return out
-        activation = ACTIVATIONS[self.activation] if isinstance(self.activation, str) else self.activation
-        if self.form == "plain":
-            return activation(layers[0](x))
-        if self.form == "gated":
-            return activation(layers[0](x)) * layers[1](x)
-        gate, up = layers[0](x).chunk(2, dim=-1)
-        return activation(gate) * up
+        activation = self.activation
+        if isinstance(activation, str):
+            activate = ACTIVATIONS[activation]
+        else:
+            activate = activation.forward if direct else activation
+        first = torch_linear(layers[0], x) if direct else layers[0](x)
+        if form == "plain":
+            return activate(first)
+        if form == "gated":
+            return activate(first) * (torch_linear(layers[1], x) if direct else layers[1](x))
+        gate, up = first.chunk(2, dim=-1)
+        return activate(gate) * up
 
 
 class Attention:

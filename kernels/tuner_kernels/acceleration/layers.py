@@ -63,17 +63,21 @@ class SharedInput(Override):
         widths = [getattr(parent, name).out_features for name in names]
         self.n, self.bias = sum(widths), getattr(parent, names[0]).bias is not None
         self.enabled = True
+        self.wins = False  # whether our kernel was the faster for the first layer's latest input
         # Each later layer's (input, output), until it is called.
         self.waiting: list[tuple[Tensor, Tensor] | None] = [None] * len(names)
 
     def compute(self, first: nn.Module, x: Tensor) -> Tensor | None:
         """Return the first layer's output and keep the others', or return None if they must run one by one."""
+        # A pass that raised may have left outputs behind.
+        self.waiting = [None] * len(self.names)
         if (parent := self.module()) is None:
             return None
         layers: list[Any] = [parent._modules.get(name) for name in self.names]
         if layers[0] is not first or (out := stacked_with(layers, x, "none")) is None:
             return None
-        parts = out.split_with_sizes([layer._parameters["weight"].shape[0] for layer in layers], -1)
+        # Autograd forbids changing the parts of an ordinary split in place, as an adapter may.
+        parts = out.unsafe_split_with_sizes([layer._parameters["weight"].shape[0] for layer in layers], -1)
         for index in range(1, len(parts)):
             self.waiting[index] = x, parts[index]
         return parts[0]
@@ -88,22 +92,26 @@ class SharedInputForward(LinearForward):
 
     def __call__(self, input: Tensor) -> Tensor:
         group, index = self.group, self.index
+        if not group.enabled:
+            return LinearForward.__call__(self, input)
         if not index:
-            if (
-                group.enabled
-                and type(input) is Tensor
-                and not input.is_nested
-                and use_gemm(input, group.n, "nt", group.bias, "none", self.force)
-                and (out := group.compute(self.module(), input)) is not None
-            ):
+            plain = type(input) is Tensor and not input.is_nested
+            group.wins = plain and use_gemm(input, group.n, "nt", group.bias, "none", self.force)
+            if group.wins and (out := group.compute(self.module(), input)) is not None:
                 return out
-        elif (waiting := group.waiting[index]) is not None:
+        elif group.wins and (waiting := group.waiting[index]) is not None:
             group.waiting[index] = None
             if waiting[0] is input:
                 return waiting[1]
             # This is cross-attention, so the fused GEMM's other outputs would always be wasted.
             group.enabled = False
-        return LinearForward.__call__(self, input)
+        if group.wins:
+            return LinearForward.__call__(self, input)
+        module = self.module()
+        parameters = module._parameters
+        if "weight" in parameters and "bias" in parameters:
+            return functional.linear(input, parameters["weight"], parameters["bias"])
+        return nn.Linear.forward(module, input)
 
 
 class Restack(Override):
@@ -141,6 +149,14 @@ def linear_with(layer: Any, x: Tensor, act: str, force: bool) -> Tensor | None:
     return None
 
 
+def torch_linear(layer: Any, x: Tensor) -> Tensor:
+    """Return layer(x) from torch's kernel, for a layer that has no hooks."""
+    parameters = layer._parameters
+    if type(layer) is nn.Linear and "weight" in parameters and "bias" in parameters:
+        return functional.linear(x, parameters["weight"], parameters["bias"])
+    return layer(x)
+
+
 def stacked_with(layers: Sequence[Any], x: Tensor, act: str) -> Tensor | None:
     """Return `act` of the layers' outputs side by side, from one GEMM, or None if they must be called one by one."""
     if (found := _parameters_of(layers)) is None or not can_skip(layers):
@@ -155,8 +171,10 @@ def can_skip(modules: Iterable[nn.Module]) -> bool:
     """Return whether nothing would notice if these modules were not called: no hook, and no other `forward`."""
     if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
         return False
+    if all_modules._global_backward_hooks or all_modules._global_backward_pre_hooks:
+        return False
     for module in modules:
-        if module._forward_hooks or module._forward_pre_hooks:
+        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
             return False
         if "forward" in module.__dict__ and not isinstance(module.forward, LinearForward):
             return False

@@ -75,7 +75,7 @@ def attention_forward(
 
 def changes_scores(others: dict[str, Any]) -> bool:
     """Return whether a layer's keyword arguments ask for more than plain, masked attention."""
-    return any(others[name] is not None for name in others if name in _BEYOND_SDPA)
+    return not _BEYOND_SDPA.isdisjoint(others) and any(others.get(name) is not None for name in _BEYOND_SDPA)
 
 
 def _check_supported(dropout: float, others: dict[str, Any]) -> None:

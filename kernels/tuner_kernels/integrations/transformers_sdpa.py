@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils.import_utils import is_tracing
@@ -26,6 +27,8 @@ from tuner_kernels.integrations.transformers_mask import Mask, create_mask
 
 # By `force`. transformers treats a name with "sdpa" in it as a kind of sdpa.
 _NAMES = {False: "tuner_sdpa", True: "tuner_sdpa_forced"}
+# Past this, transformers repeats the KV heads itself.
+_MAX_GQA_HEAD_SIZE = 256
 _COMPARES_WITH_SDPA = re.compile(r"_attn_implementation\s*(==|!=|in|not in)[^\n]*[\"']sdpa[\"']")
 
 
@@ -101,12 +104,19 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     out = None
-    if not dropout and query.dim() == 4:
+    if not dropout and query.dim() == value.dim() == 4:
         if attention_mask is not None:
             out = _masked_attention(module, query, key, value, attention_mask, scaling, tuner_force, others)
         elif not changes_scores(others):
-            causal = getattr(module, "is_causal", True) if others.get("is_causal") is None else others["is_causal"]
-            out = unmasked_attention(query, key, value, bool(causal and query.shape[2] > 1), scaling, tuner_force)
+            (_, h, sq, d), (_, hkv, sk, dv), causal = query.shape, value.shape, others.get("is_causal")
+            causal = bool(sq > 1 and (getattr(module, "is_causal", True) if causal is None else causal))
+            out = unmasked_attention(query, key, value, causal, scaling, tuner_force)
+            if out is None and d == dv <= _MAX_GQA_HEAD_SIZE and (sq == sk or not causal):
+                # transformers would make this same call. Skipping its checks pays for ours.
+                out = scaled_dot_product_attention(
+                    query, key, value, is_causal=causal, scale=scaling, enable_gqa=h != hkv
+                )
+                out = out.transpose(1, 2).contiguous()
     if out is not None:
         return out, None
     return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **others)
@@ -146,11 +156,11 @@ def _create_mask(force: bool, **arguments: Any) -> Tensor | None:
     offset, function = arguments.get("q_offset", 0), arguments.get("mask_function", masking_utils.causal_mask_function)
     static_decode = isinstance(offset, Tensor) and uses_decode_op(sq, sk)
     tensor: Any
-    if is_tracing():
+    if is_dynamo_compiling():
         tensor = masking_utils.sdpa_mask(**arguments)
         # Values cannot be read here, so only a mask whose form is certain goes to our kernel.
         plain = function is masking_utils.causal_mask_function and arguments.get("attention_mask") is None
-        if tensor is not None and static_decode and plain and is_dynamo_compiling():
+        if tensor is not None and static_decode and plain:
             end = (offset + sq - arguments.get("kv_offset", 0)).clamp(max=sk).to(torch.int32)
             tensor.tuner_mask = Mask((b, sq, sk), (-1, 0), end.expand(b).contiguous())
         return tensor
@@ -158,7 +168,7 @@ def _create_mask(force: bool, **arguments: Any) -> Tensor | None:
     # A tensor from inference mode has no version counter.
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
         tensor = masking_utils.sdpa_mask(**arguments)
-    if tensor is None or tensor.is_inference():
+    if tensor is None or tensor.is_inference() or is_tracing():
         return tensor
     tensor.tuner_version = tensor._version
     size, causal = arguments.get("local_size"), "allow_is_bidirectional_skip" not in arguments
