@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import json
 import pickle
 import weakref
 
@@ -19,6 +18,7 @@ from tuner_db import Finalist, PeerTimes, Store
 from tuner_kernels import accelerate, undo_accelerate, use_table
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.gemm.templates import gemm
+from tuner_kernels.runtime.table_file import read
 
 
 class OurCalls(TorchDispatchMode):
@@ -195,7 +195,7 @@ def test_tied_weights_stay_tied(device):
 
 def table_with(folder, device, ratio):
     """Export a row for Gated's fused GEMM, whose fastest real peer took `ratio` times as long."""
-    hardware, db, out = hardware_of(device), folder / "t.db", folder / "table.json"
+    hardware, db, out = hardware_of(device), folder / "t.db", folder / "table.py"
     shape = shapes.complete(gemm, {"m": 6, "n": 20, "k": 16, "bias": 1, "act": "swiglu", "dtype": "fp32"})
     config = gemm.default_for(shape, hardware)
     study = store_winner(db, shape, config, device=hardware.name)
@@ -203,7 +203,7 @@ def table_with(folder, device, ratio):
     with Store(str(db)) as store:
         store.record_peer_times(study, PeerTimes(Finalist(config if ratio else {"other": 1}, 10, 10, 10), peers))
     assert tuner("export", "--db", db, "--out", out, "--device", "none").exit_code == 0
-    assert json.loads(out.read_text())["rows"][0]["ratio"] == ratio
+    assert read(out).rows[0].ratio == ratio
     return out
 
 

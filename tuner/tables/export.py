@@ -164,7 +164,7 @@ def _row(selected: Selection) -> dict[str, Any]:
         "host": trial.host_knobs,
         "us": round(selected.us, 2),
         "gain": selected.gain and round(selected.gain, 3),
-        "ratio": _ratio(selected),
+        **({} if (ratio := _ratio(selected)) is None else {"ratio": ratio}),
         "timing": study.setup.timing,
         "near": trial.outcome.kernel_metadata.get("near"),
         "sample": study.sample,
