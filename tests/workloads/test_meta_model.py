@@ -129,6 +129,12 @@ def test_experts_and_latent_attention():
     assert Traced(config, 2).counts("gemm", "n", "k").keys() >= {(48, 40), (56, 20), (64, 24), (12, 64), (64, 12)}
 
 
+@pytest.mark.parametrize(("family", "up"), [("granitemoeshared", 96), ("jetmoe", 192), ("llama4_text", 96)])
+def test_other_ways_to_hold_experts(family, up):
+    found = Traced(GQA | {"model_type": family, "num_local_experts": 8, "num_experts_per_tok": 2})
+    assert found.counts("gemm", "m", "n", "k").items() >= {(6, up, 64): 16, (6, 64, 96): 16}.items()
+
+
 def test_gemma_4_has_larger_global_heads_and_an_mlp_beside_its_experts():
     experts = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 24}
     kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8, "global_head_dim": 32}

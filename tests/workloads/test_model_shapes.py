@@ -72,9 +72,8 @@ def test_a_config_cannot_run_code_or_reach_the_hub(model, tmp_path, monkeypatch)
 
 @pytest.mark.service
 def test_a_model_that_needs_too_much_memory_or_time_is_refused(model, monkeypatch):
-    # The vision tower's config lists a drop rate or a name for each of its layers.
-    tower = {"model_type": "dinov2", "num_hidden_layers": 10**10}
-    assert "2 GiB" in refusal(model({"model_type": "llava", "text_config": SMALL, "vision_config": tower}))
+    # transformers makes a name for each label.
+    assert "2 GiB" in refusal(model(SMALL | {"model_type": "llama", "num_labels": 10**10}))
     monkeypatch.setattr(hf_model, "_SECONDS", -1)
     assert "took over 1 s" in refusal(model(SMALL))
 
@@ -85,7 +84,7 @@ def test_a_model_that_needs_too_much_memory_or_time_is_refused(model, monkeypatc
         (SMALL, ("--tokens", "4,096"), "such as 1,16,256,4096"),
         (SMALL | {"is_encoder_decoder": True}, (), "encoder-decoder"),
         (SMALL | {"num_hidden_layers": 10**9}, (), "at most 1000"),
-        ({"text_config": {"n_layer": 1e9}}, (), "at most 1000"),
+        (SMALL | {"vision_config": {"depth": 1e9}}, (), "at most 1000"),
         ([], (), "not a model's config.json"),
     ],
 )

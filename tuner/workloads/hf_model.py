@@ -30,7 +30,7 @@ Counted: TypeAlias = tuple[str, Shape, int]  # a kernel, a shape, and its number
 _CONFIG = "config.json"
 _MODELOPT_CONFIG = "hf_quant_config.json"
 _MAX_LAYERS = 1000
-_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 _SECONDS, _SECONDS_PER_TOKEN_COUNT = 120, 2
 # The child uses no network and no GPU. Each thread would reserve memory that counts against its limit.
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -43,12 +43,9 @@ def read(
 
     `context` is the KV cache's capacity. Raises BadInput for a bad config.
     """
-    for fields in with_nested(config):
-        if fields.get("is_encoder_decoder"):
-            raise BadInput(NO_ENCODER_DECODER)
-        for name in _LAYER_COUNTS:
-            if isinstance(depth := fields.get(name), int | float) and depth > _MAX_LAYERS:
-                raise BadInput(f"{name} is {depth}: give at most {_MAX_LAYERS}")
+    if any(fields.get("is_encoder_decoder") for fields in with_nested(config)):
+        raise BadInput(NO_ENCODER_DECODER)
+    _check_layer_counts(config)
     seconds = _SECONDS + _SECONDS_PER_TOKEN_COUNT * len(tokens)
     try:
         child = subprocess.run(
@@ -61,13 +58,23 @@ def read(
             timeout=seconds,
         )
     except subprocess.TimeoutExpired as error:
-        raise BadInput(f"tracing the model took over {seconds} s: check its sizes, or give smaller --tokens") from error
+        raise BadInput(
+            f"tracing the model took over {seconds} s: check its sizes, or lower --tokens and --context"
+        ) from error
     if child.returncode:
         last_line = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
         raise TunerError(f"could not build the model ({last_line}): check that transformers is installed and works")
     if isinstance(result := json.loads(child.stdout), str):
         raise BadInput(result)
     return result
+
+
+def _check_layer_counts(config: dict[str, Any]) -> None:
+    for name, value in config.items():
+        if isinstance(value, dict):
+            _check_layer_counts(value)
+        elif name in _LAYER_COUNTS and isinstance(value, int | float) and value > _MAX_LAYERS:
+            raise BadInput(f"{name} is {value}: give at most {_MAX_LAYERS}")
 
 
 def with_nested(config: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -13,7 +13,7 @@ from tuner.errors import BadInput
 from tuner.workloads.hf_model import NO_ENCODER_DECODER, with_nested
 from tuner.workloads.meta_model import like_llama
 
-_MAX_MODULES = 200_000
+_MAX_MODULES = 100_000
 # These choose code to fetch or run, or a quantiser, and change no size.
 _IGNORED = {"auto_map", "quantization_config", "attn_implementation", "experts_implementation", "dtype", "torch_dtype"}
 _IGNORED |= {"_attn_implementation", "_attn_implementation_internal", "_experts_implementation", "use_mamba_kernels"}

@@ -53,9 +53,9 @@ def _describe(module: nn.Module) -> Hashable:
 def route_evenly(model: nn.Module, calls: list[Call]) -> None:
     """Make each set of experts call our GEMM on an equal share of the tokens."""
     for parent in model.modules():
-        for experts in parent.children():
+        for name, experts in parent.named_children():
             down = getattr(experts, "down_proj", None)
-            if isinstance(down, Tensor) and down.dim() == 3 and "Shared" not in type(experts).__name__:
+            if isinstance(down, Tensor) and down.dim() == 3 and "shared" not in name:
                 experts.forward = functools.partial(_run_experts, experts, parent, calls)
             elif type(experts).__name__.endswith("ParallelExperts"):
                 experts.forward = functools.partial(_run_projection, experts, calls)
