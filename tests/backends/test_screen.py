@@ -195,6 +195,7 @@ end:                 ; preds = %loop
     assert uses_block_loads(llir) is expected
 
 
+@pytest.mark.service
 def test_a_config_that_does_not_build_is_listed_with_its_reason():
     args = (
         "screen",

@@ -84,6 +84,7 @@ def test_a_users_kernel_ends_up_in_triton_autotune(device):
     assert torch.equal(out, 2 * x)
 
 
+@pytest.mark.service
 def test_every_kind_of_failure_costs_only_its_own_trial(on):
     expected = {
         "skips the last block": ("wrong", "off by more"),
@@ -137,6 +138,7 @@ class Hopper(Interpreter):
         return DeviceInfo(card, "", "1.0", "host clock", 2**30, True, GPUTarget("cuda", 90, 32))
 
 
+@pytest.mark.service
 def test_the_pool_compiles_without_a_device_and_survives_its_compilers(tmp_path, monkeypatch):
     marker = uuid.uuid4().hex
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / marker))
@@ -155,9 +157,8 @@ def test_the_pool_compiles_without_a_device_and_survives_its_compilers(tmp_path,
     wait_until(lambda: not processes_with(marker))
 
 
-@pytest.mark.parametrize(
-    ("stop", "status"), [pytest.param(signal.SIGKILL, -9, marks=pytest.mark.service), (signal.SIGINT, 130)]
-)
+@pytest.mark.service
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_stopped_search_leaves_no_process_and_repeats_no_trial(tmp_path, monkeypatch, stop, status):
     log, marker = tmp_path / "launches", uuid.uuid4().hex
     log.touch()
@@ -180,6 +181,7 @@ def test_a_stopped_search_leaves_no_process_and_repeats_no_trial(tmp_path, monke
     assert all((now[n].check_s, now[n].time_s) == (before.check_s, before.time_s) for n, before in finished.items())
 
 
+@pytest.mark.service
 def test_an_edit_makes_results_stale_and_the_old_winner_a_hint(tmp_path):
     file = tmp_path / "double.py"
     file.write_text((ROOT / "examples" / "double.py").read_text())

@@ -61,6 +61,7 @@ def test_every_kernel_is_checked_before_any_is_searched(tmp_path, durations, sha
     assert (result.exit_code, durations) == (2, [])
 
 
+@pytest.mark.service
 def test_a_search_from_a_file(tmp_path):
     (tmp_path / "n.csv").write_text("N\n8\n100\n100\n")
     options = "--device", "cpu", "--trials", 1, "--time", 60, "--db", tmp_path / "t.db"

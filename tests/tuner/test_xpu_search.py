@@ -137,6 +137,7 @@ def test_a_config_that_outgrows_shared_memory_gives_way_to_one_that_fits(device,
     assert (tried[0], tried[-1]) == (512, 128)
 
 
+@pytest.mark.service
 def test_a_new_driver_asks_for_verification_and_rows_name_their_grf_size(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
 
