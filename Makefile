@@ -15,7 +15,7 @@ test: $(VENV)/.test
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal
 
 test-service: $(VENV)/.service test-xpu
-	$(VENV)/bin/pytest -q -m service --ignore tests/xpu
+	$(VENV)/bin/pytest -q -m service -n 2 --dist loadfile --ignore tests/xpu
 
 test-xpu: $(VENV)/.opencl
 	$(VENV)/bin/pytest -q -m service -n 2 --dist worksteal tests/xpu

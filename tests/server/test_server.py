@@ -211,7 +211,9 @@ def test_a_job_outlives_its_server_and_is_run_by_one_at_a_time(tmp_path):
         (result,) = json.loads(client.communicate(timeout=90)[0])["results"]
         assert (client.returncode, result["measured"], result["trials"]["ok"]) == (0, 7, 7)
         with Store(str(second.db)) as store:
-            assert store.studies()[0].trials[:3] == before
+            # The re-benchmark may correct a time, and marks the winner. A repeated trial would end later.
+            kept = [(trial.config, trial.finished_at) for trial in store.studies()[0].trials[:3]]
+            assert kept == [(trial.config, trial.finished_at) for trial in before]
         assert [job["state"] for job in second.call("/v1/jobs")[1]["jobs"]] == ["done"]
 
 
