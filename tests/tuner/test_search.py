@@ -165,7 +165,9 @@ def test_a_stopped_search_leaves_no_process_and_repeats_no_trial(tmp_path, monke
     monkeypatch.setenv("LAUNCH_LOG", str(log))
     command = ["search", "--kernel", f"{FAULTY}:logged", "--shape", "n=8", "--exhaustive", "--device", "cpu"]
     environment = os.environ | {"HANG_AT": "61", "MARKER": marker}
-    search = subprocess.Popen([sys.executable, "-m", "tuner", *command], env=environment, stderr=subprocess.PIPE)
+    # A shell starts a background job with SIGINT ignored, which the search would inherit from these tests.
+    program = ["env", "--default-signal=INT", sys.executable, "-m", "tuner"]
+    search = subprocess.Popen([*program, *command], env=environment, stderr=subprocess.PIPE)
     wait_until(lambda: len(set(log.read_text().split())) == 61)
     search.send_signal(stop)
 
