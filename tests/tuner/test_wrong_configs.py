@@ -1,6 +1,7 @@
 """Races and stray writes make a config wrong, and no such config is exported or verified."""
 
 import dataclasses
+import itertools
 import json
 from types import SimpleNamespace
 
@@ -27,7 +28,10 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def worker_for(device):
+def worker_for(device, monkeypatch):
+    # The kernels' stray values hold the byte 0x40. A band of that byte would show fewer changed bytes.
+    monkeypatch.setattr("tuner.benchmark.stray_writes._fill_bytes", itertools.cycle(range(0x38, 0x40)))
+
     def make(template, n=100):
         spec = template if isinstance(template, str) else templates.spec_of(template)
         worker = BenchmarkWorker(spec, Interpreter() if device.type == "cpu" else CudaDevice(0))
