@@ -1,9 +1,9 @@
 """The configs of a captured kernel: the library's own, and those that `--set` and `--widen` add."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from tuner.search.space import parse_value
+from tuner.search.space import distinct, parse_value
 from tuner_db import canonical
 from tuner_kernels.runtime.launch_options import GRF_MODE
 from tuner_kernels.template import Config, Value
@@ -23,16 +23,11 @@ def own_settings(listed: Sequence[Config], settings: Mapping[str, Sequence[str]]
 
 
 def expand(listed: Sequence[Config], settings: Mapping[str, Sequence[Value]], widen: bool) -> list[Config]:
-    """Return each listed config with every combination of the set values, and if `widen`, of warps and stages."""
+    """Return each listed config with every combination of the `--set` values. `widen` adds other warps and stages."""
     configs = _with_values(listed, settings)
     if widen:
         configs += _with_values(configs, {name: values for name, values in WIDENED.items() if name not in settings})
     return distinct(configs)
-
-
-def distinct(configs: Iterable[Config]) -> list[Config]:
-    """Return the configs without repeats, in order."""
-    return list({canonical(config): config for config in configs}.values())
 
 
 def recorded_key(config: Config) -> str:

@@ -27,6 +27,7 @@ from tuner.capture import folder as captures
 from tuner.capture.folder import Launch
 from tuner.capture.snapshot import KernelCall, Snapshot, Variant
 from tuner.errors import TunerError, describe_error
+from tuner.search.space import distinct
 from tuner_kernels.runtime import identity, interception
 from tuner_kernels.template import Config, Shape
 
@@ -150,7 +151,7 @@ class Recorder:
     def _save(
         self, folder: Path, kernel: Any, shape: Shape, listed: list[Any], added: list[Any], given: dict[str, Any]
     ) -> None:
-        knobs = configs.distinct(map(identity.knobs_of, listed))
+        knobs = distinct(map(identity.knobs_of, listed))
         variants: dict[str, Variant] = {}
         for config in listed + added:
             # A grid or a heuristic may refuse a config that the library never meant to run.
@@ -182,14 +183,14 @@ class Recorder:
 
     def _added_configs(self, kernel: Any, listed: list[Any], args: Any, kwargs: dict[str, Any]) -> list[Any]:
         """Return the configs that `--set` and `--widen` may add, and that the library's pruning accepts."""
-        knobs = configs.distinct(map(identity.knobs_of, listed))
+        knobs = distinct(map(identity.knobs_of, listed))
         settings = configs.own_settings(knobs, self._options.settings)
         # Each new config is a changed copy of one with the same block sizes, so it has the right `pre_hook`.
         bases = {
             _block_sizes(each): identity.config_with(each, listed) for each in configs.expand(knobs, settings, False)
         }
         bases |= {_block_sizes(identity.knobs_of(config)): config for config in reversed(listed)}
-        wanted = configs.distinct(configs.expand(knobs, settings, True) + configs.expand(knobs, {}, True))
+        wanted = distinct(configs.expand(knobs, settings, True) + configs.expand(knobs, {}, True))
         added = [identity.config_with(each, [bases[_block_sizes(each)]]) for each in wanted]
         if not (prune := getattr(kernel, "early_config_prune", None)):
             return added

@@ -16,6 +16,7 @@ from tuner.capture import configs, snapshot
 from tuner.capture import folder as captures
 from tuner.capture.folder import Launch
 from tuner.errors import BadInput
+from tuner.search.space import distinct
 from tuner.templates import TemplateSource
 from tuner_db import canonical
 from tuner_kernels import Hardware, Key
@@ -116,7 +117,7 @@ def _configs(kernel: CapturedKernel, launch: Launch, hardware: Hardware) -> _Con
     if voters == [default]:
         # A lone config is compared with itself at other numbers of warps.
         same_stages = (each for each in searched if each.get("num_stages") == default.get("num_stages"))
-        voters = configs.distinct([default, *same_stages])[:_LONE_CONFIG_VOTERS]
+        voters = distinct([default, *same_stages])[:_LONE_CONFIG_VOTERS]
 
     names = dict.fromkeys(name for each in (default, *chosen, *searched) for name in each if name != GRF_MODE)
     modes = _searched_grf_modes(kernel, hardware)
@@ -128,7 +129,7 @@ def _configs(kernel: CapturedKernel, launch: Launch, hardware: Hardware) -> _Con
             knobs[GRF_MODE] = mode or launch_options.stored_grf_mode(config.get(GRF_MODE))
         return knobs
 
-    default, voters = complete(default), configs.distinct(map(complete, voters))
+    default, voters = complete(default), distinct(map(complete, voters))
     legal = [default, *voters, *(complete(each, mode) for each in searched for mode in modes or [""])]
     space: Space = {name: list(dict.fromkeys(each[name] for each in legal)) for name in default}
     return _Configs(default, voters, space, frozenset(map(canonical, legal)))

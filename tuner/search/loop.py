@@ -14,7 +14,7 @@ from tuner.benchmark.interface import Benchmarker
 from tuner.search import rebenchmark
 from tuner.search.options import Budget, Progress
 from tuner.search.samplers import make_proposer
-from tuner.search.space import SearchSpace, within
+from tuner.search.space import SearchSpace, distinct, within
 from tuner.search.stopping import EarlyStopping, RepeatedFailure, already_converged
 from tuner.search.warm_start import WarmStart
 from tuner_db import Outcome, Store, Study, canonical
@@ -180,7 +180,7 @@ def initial_configs(space: SearchSpace, budget: Budget) -> list[Config]:
 def _seed_configs(space: SearchSpace, winners: Sequence[Config]) -> list[Config]:
     """Return the default, the earlier winners that are legal here, and the template's picks, without repeats."""
     usable = [config for config in winners if within(space.knobs, config) and space.allows(config)]
-    return list({canonical(config): config for config in (space.default, *usable, *space.picks)}.values())
+    return distinct([space.default, *usable, *space.picks])
 
 
 def _needs_retry(outcome: Outcome, budget: Budget) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 from tuner.errors import BadInput, unknown_name
 from tuner.search.options import MAX_KNOBS
 from tuner.template_checks import MAX_VALUES
+from tuner_db import canonical
 from tuner_kernels import Hardware, Template
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.runtime.knob_rules import KnobRules
@@ -229,6 +230,11 @@ def build(template: Template, shape: Shape, hardware: Hardware, settings: Mappin
     ]
     picks = [pick for pick in picks if within(knobs, pick) and allowed(pick)]
     return SearchSpace(knobs, {name: default[name] for name in knobs}, picks, sampled, allows, cost, list_candidates)
+
+
+def distinct(configs: Iterable[Config]) -> list[Config]:
+    """Return the configs without repeats, in order."""
+    return list({canonical(config): config for config in configs}.values())
 
 
 def within(knobs: Mapping[str, Sequence[Value]], config: Config) -> bool:

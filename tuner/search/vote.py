@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from tuner.benchmark.consensus import DISAGREES, ConsensusTemplate, kernel_arguments
 from tuner.benchmark.interface import Benchmarker, DeviceSession
 from tuner.search.options import Budget, Progress
-from tuner.search.space import SearchSpace
-from tuner_db import Outcome, Trial, canonical
+from tuner.search.space import SearchSpace, distinct
+from tuner_db import Outcome, Trial
 from tuner_kernels.template import Config, Shape
 
 # However low the limits on trials and time are, this many configs vote if the kernel has them.
@@ -34,7 +34,7 @@ class Majority:
 
 def voters(space: SearchSpace, limit: int | None = None) -> list[Config]:
     """Return the configs that vote, in order: the default, and then the template's picks."""
-    everyone = list({canonical(config): config for config in (space.default, *space.picks)}.values())
+    everyone = distinct([space.default, *space.picks])
     return everyone[: max(limit, MIN_VOTERS)] if limit else everyone
 
 

@@ -1,13 +1,10 @@
-"""What the readers of profiler traces and library logs share: a call's kernel and shape, and its row."""
+"""Turns the calls that a profiler trace or a library's log records into rows of kernels, shapes and counts."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tuner.workloads.input_file import Row
-from tuner_kernels.attention.shapes import MAX_HEAD_SIZE
-
-# As in the transformers integration, this many new tokens over a longer cache count as decoding.
-_MAX_DECODE_QUERIES = 16
+from tuner_kernels.attention.shapes import MAX_HEAD_SIZE, uses_decode_op
 
 
 class NoKernel(Exception):
@@ -35,7 +32,7 @@ def attention(b: int, h: int, hkv: int, sq: int, sk: int, d: int, dv: int, causa
         raise NoKernel(f"heads of over {MAX_HEAD_SIZE}")
     if dtype not in ("bf16", "fp16", "fp32"):
         raise NoKernel(f"attention in {dtype}")
-    if sizes["sq"] <= _MAX_DECODE_QUERIES and sizes["sq"] < sizes["sk"]:
+    if uses_decode_op(sizes["sq"], sizes["sk"]):
         return Call.of("attn-decode", sizes | {"dtype": dtype})
     return Call.of("attn", sizes | {"causal": int(causal), "dtype": dtype})
 
