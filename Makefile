@@ -21,15 +21,15 @@ test-xpu: $(VENV)/.opencl
 	$(VENV)/bin/pytest -q -m service -n 2 --dist worksteal tests/xpu
 
 lint: $(VENV)/.service
-	$(VENV)/bin/pip install -q ruff mypy
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
 # Each file below marks one set of packages as installed.
 
+# A slow test runs ruff's formatter on an exported table, so the linters come with these.
 $(VENV)/.service: $(VENV)/.test
-	$(VENV)/bin/pip install -q -e '.[postgres,ray,serve]'
+	$(VENV)/bin/pip install -q -e '.[lint,postgres,ray,serve]'
 	$(VENV)/bin/pip install -q --no-deps einops fla-core==0.6.0 liger-kernel==0.8.5
 	touch $@
 
