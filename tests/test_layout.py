@@ -112,3 +112,10 @@ print(result.exit_code, result.stderr, end="")
     (line,) = python(code, PYTHONPATH=":".join(sys.path)).splitlines()
     assert line.startswith("2 error: Triton is not installed")
     assert "pip install triton" in line
+
+
+@pytest.mark.service
+def test_neither_the_kernels_nor_a_search_import_torchs_compiler():
+    """That would double the start-up time of every process."""
+    code = "import sys, tuner.search.scheduler; print(sys.modules.keys() & {'torch._dynamo', 'sympy'})"
+    assert python(code, PYTHONPATH=":".join(sys.path)) == "set()\n"

@@ -7,8 +7,7 @@ from collections.abc import Hashable
 
 import torch
 from torch import Tensor
-from torch.compiler import assume_constant_result, is_dynamo_compiling
-from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.compiler import is_dynamo_compiling
 
 from tuner_kernels.attention.shapes import MAX_HEAD_SIZE
 from tuner_kernels.attention.templates import attn, attn_decode
@@ -34,7 +33,7 @@ def use_gemm(x: Tensor, n: int, layout: str, bias: bool, act: str, force: bool) 
     """Return whether `fused_gemm` should multiply x by a weight, to make n columns."""
     if is_dynamo_compiling():
         sizes = (x.shape[:-1].numel(), n, x.shape[-1])
-        if force or not all(has_static_value(size) for size in sizes):
+        if force or not _all_static(sizes):
             return force and _supported(x.device, x.dtype)
         m, n, k = (specialize_int(size) for size in sizes)
         return _gemm_wins(m, n, k, layout, bias, act, x.device, _compute_dtype(x))
@@ -52,7 +51,7 @@ def use_attention(q: Tensor, k: Tensor, v: Tensor, window: tuple[int, int], deco
         sizes = (*q.shape, *v.shape[1:])
         if not _compatible(q, k, v):
             return False
-        if force or not all(has_static_value(size) for size in sizes):
+        if force or not _all_static(sizes):
             return force
         return attention_wins(tuple(specialize_int(n) for n in sizes), window, decode, q.device, _compute_dtype(q))
     b, hkv, sk, dv = v.shape
@@ -71,7 +70,6 @@ def decode_may_win(sizes: tuple[int, ...], window: tuple[int, int], device: torc
     return answer
 
 
-@assume_constant_result
 def attention_wins(
     sizes: tuple[int, ...], window: tuple[int, int], decode: bool, device: torch.device, dtype: torch.dtype
 ) -> bool:
@@ -102,7 +100,6 @@ def _decide_gemm(x: Tensor, n: int, layout: str, bias: bool, act: str, force: bo
     return _gemm_wins(x.shape[:-1].numel(), n, x.shape[-1], layout, bias, act, x.device, _compute_dtype(x))
 
 
-@assume_constant_result
 def _gemm_wins(
     m: int, n: int, k: int, layout: str, bias: bool, act: str, device: torch.device, dtype: torch.dtype
 ) -> bool:
@@ -112,6 +109,17 @@ def _gemm_wins(
     shape = {"m": m, "n": n, "k": k, "b": 1, "layout": layout, "bias": int(bias), "act": act}
     others = {"residual": 0, "pre": "none", "scales": "none", "dtype": operands, "out": NAMES[dtype]}
     return lookup.beats_peers(gemm, shape | others, hardware_of(device))
+
+
+# This is what torch.compiler.assume_constant_result does, but calling that would import the whole compiler.
+vars(attention_wins)["_dynamo_marked_constant"] = vars(_gemm_wins)["_dynamo_marked_constant"] = True
+
+
+def _all_static(sizes: tuple[int, ...]) -> bool:
+    # This imports sympy, which only torch.compile needs.
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return all(has_static_value(size) for size in sizes)
 
 
 def _supported(device: torch.device, dtype: torch.dtype) -> bool:
