@@ -85,7 +85,7 @@ def _distinct_cases(template: BuiltinTemplate, hardware: Hardware) -> Iterator[t
     """Yield a config and a shape for each binary that the rows and the lengths near them may need."""
     seen: set[Hashable] = set()
     for shape in _shapes_near_rows(template, hardware):
-        config = key_lengths.uncached_config(template, shape, hardware)
+        config = key_lengths.uncached_choice(template, shape, hardware).config
         # Triton compiles anew for an integer that is 1, and for one that is a multiple of 16.
         sizes = ((size == 1, size % 16 == 0) if name in template.length_keys else size for name, size in shape.items())
         if (case := (*config.items(), *sizes, shape.get("sq") == shape.get("sk"))) in seen:

@@ -16,8 +16,11 @@ from tests.support import store_winner, tuner
 from tuner.workloads import shapes
 from tuner_db import Finalist, PeerTimes, Store
 from tuner_kernels import accelerate, undo_accelerate, use_table
+from tuner_kernels.acceleration import decisions
+from tuner_kernels.attention.templates import attn_decode
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.gemm.templates import gemm
+from tuner_kernels.runtime import lookup, plans
 from tuner_kernels.runtime.table_file import read
 
 
@@ -26,12 +29,13 @@ class OurCalls(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.calls = []
+        self.calls, self.torch_products = [], 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "tuner":
             name = op.__name__.removesuffix(".default")
             self.calls.append((args[1].shape[-1], args[3]) if name == "gemm" else name)
+        self.torch_products += op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm)
         return op(*args, **(kwargs or {}))
 
 
@@ -193,32 +197,99 @@ def test_tied_weights_stay_tied(device):
     assert ours.up.weight is ours.gate.weight
 
 
-def table_with(folder, device, ratio):
-    """Export a row for Gated's fused GEMM, whose fastest real peer took `ratio` times as long."""
+def use_row(folder, device, template, shape, us, peers, timed_config=None):
+    """Export and use a row that took `us`, and whose peers took these multiples of that. Return the row."""
     hardware, db, out = hardware_of(device), folder / "t.db", folder / "table.py"
-    shape = shapes.complete(gemm, {"m": 6, "n": 20, "k": 16, "bias": 1, "act": "swiglu", "dtype": "fp32"})
-    config = gemm.default_for(shape, hardware)
-    study = store_winner(db, shape, config, device=hardware.name)
-    peers = {name: Finalist({}, us, us, us) for name, us in {"copy": 1, "a": 10 * (ratio or 1), "b": 99}.items()}
+    shape = shapes.parse(template, shape)
+    config, rules = template.default_for(shape, hardware), shapes.key_rules(template)
+    study = store_winner(db, shape, config, us=us, rules=rules, kernel=template.name, device=hardware.name)
+    times = {name: Finalist({}, *[us * ratio] * 3) for name, ratio in (peers | {"copy": 0.1}).items()}
     with Store(str(db)) as store:
-        store.record_peer_times(study, PeerTimes(Finalist(config if ratio else {"other": 1}, 10, 10, 10), peers))
+        store.record_peer_times(study, PeerTimes(Finalist(timed_config or config, us, us, us), times))
     assert tuner("export", "--db", db, "--out", out, "--device", "none").exit_code == 0
-    assert read(out).rows[0].ratio == ratio
-    return out
+    use_table(out)
+    return read(out).rows[0]
 
 
-@pytest.mark.parametrize(("ratio", "expected"), [(1.2, GATED[:1]), (0.9, []), (None, [])])
-def test_our_kernel_runs_only_where_its_row_beats_torch(device, tmp_path, ratio, expected):
+FUSED = "n=20,k=16,bias=1,act=swiglu,dtype=fp32"
+
+
+@pytest.mark.parametrize(
+    ("peers", "timed_config", "ratios", "expected"),
+    [
+        ({"eager": 1.2, "other": 9}, None, (1.2, None), GATED[:1]),
+        ({"eager": 0.9, "other": 9}, None, (0.9, None), []),
+        ({"eager": 1.2, "other": 0.9}, None, (0.9, 1.2), GATED[:1]),
+        ({"eager": 1.2}, {"other": 1}, (None, None), []),
+    ],
+)
+def test_our_kernel_runs_only_where_its_row_beats_torch(device, tmp_path, peers, timed_config, ratios, expected):
     stock, ours = pair(Gated(), device, force=False)
     assert check(stock, ours) == []
-    use_table(table_with(tmp_path, device, ratio))
+    row = use_row(tmp_path, device, gemm, f"m=6,{FUSED}", 1000, peers, timed_config)
+    assert (row.ratio, row.eager_ratio) == ratios
     assert check(stock, ours) == expected
 
 
+def is_ours(device, batch, tokens, n=20, act="swiglu"):
+    x = torch.empty(batch, tokens, 16, device=device)
+    return decisions.choose_gemm(x, n, "nt", True, act, force=False) == "ours"
+
+
+def test_a_row_must_save_more_than_its_host_time(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(plans, "enabled", True)
+    for act in ("swiglu", "none"):
+        use_row(tmp_path, device, gemm, "m=6," + FUSED.replace("swiglu", act), 10, {"eager": 1.2})
+    # A fused GEMM replaces several launches, and a plain one only adds our checks.
+    assert is_ours(device, 2, 3) and not is_ours(device, 2, 3, act="none")
+    # A step's plan is reused, and that of a prompt with no row may not be.
+    assert is_ours(device, 5, 1) and not is_ours(device, 1, 5)
+    monkeypatch.setattr(plans, "enabled", False)
+    lookup.clear_choices()
+    assert not is_ours(device, 2, 3)
+
+
+@pytest.mark.parametrize(("ratio", "near_wins"), [(1.03, False), (1.2, True)])
+def test_a_near_row_needs_a_margin_and_the_same_widths(device, tmp_path, ratio, near_wins):
+    use_row(tmp_path, device, gemm, f"m=6,{FUSED}", 10000, {"eager": ratio})
+    assert [is_ours(device, 6, 1), is_ours(device, 5, 1), is_ours(device, 6, 1, n=18)] == [True, near_wins, False]
+    assert not lookup.choices
+
+
+def test_attention_is_compared_with_what_the_model_would_run(device, tmp_path):
+    use_row(tmp_path, device, attn_decode, "h=4,hkv=2,sk=48,d=16,dtype=fp16", 1000, {"SDPA": 1.2, "cuDNN": 0.6})
+    q, k = (torch.empty(1, h, s, 16, dtype=torch.float16, device=device) for h, s in ((4, 1), (2, 40)))
+    assert decisions.use_attention(q, k, k, (-1, -1), decode=True, force=False)
+    # Compiled with a mask, transformers copies the KV heads.
+    assert decisions.decode_may_win((1, 4, 1, 16, 2, 48, 16), (-1, 0), device, q.dtype) == (device.type != "xpu")
+    assert not decisions.decode_may_win((1, 2, 1, 16, 2, 48, 16), (-1, 0), device, q.dtype)
+
+
+@pytest.mark.parametrize(("batch", "tokens", "products"), [(2, 3, 1), (2, 1, 1), (400, 3, 3)])
+def test_with_no_row_few_tokens_share_one_of_torchs_gemms(device, batch, tokens, products):
+    (stock, ours), x = pair(Attention(), device, force=False), torch.randn(batch, tokens, 16, device=device)
+    with torch.no_grad():
+        with OurCalls() as seen:
+            actual = ours(x)
+        torch.testing.assert_close(actual, stock(x))
+    assert (seen.calls, seen.torch_products) == ([], products)
+
+
+def test_weights_that_autocast_would_copy_stay_with_torch(device, tmp_path):
+    use_row(tmp_path, device, gemm, "m=6," + FUSED.replace("fp32", "fp16"), 1000, {"eager": 1.2})
+    _, ours = pair(Gated(), device, force=False)
+    for dtype, expected in ((torch.float32, []), (torch.float16, GATED[:1])):
+        with torch.no_grad(), torch.autocast(device.type, torch.float16), OurCalls() as seen:
+            ours.to(dtype)(torch.randn(2, 3, 16, device=device))
+        assert seen.calls == expected
+
+
 @pytest.mark.service
-@pytest.mark.parametrize(("force", "fused"), [(True, 2), (False, 1)])
-def test_it_compiles_into_one_graph(device, tmp_path, force, fused):
-    use_table(table_with(tmp_path, device, 1.2))
+@pytest.mark.parametrize(
+    ("force", "ratio", "ours_runs"), [(True, 0.9, [True, True]), (False, 1.2, [False, True]), (False, 0.9, [False])]
+)
+def test_it_compiles_into_one_graph(device, tmp_path, force, ratio, ours_runs):
+    use_row(tmp_path, device, gemm, f"m=6,{FUSED}", 10, {"torch": ratio, "eager": 2})
     stock, ours = pair(nn.Sequential(Attention(), Gated()), device, force=force)
     graphs, x = [], torch.randn(2, 3, 16, device=device)
     torch.compiler.reset()
@@ -229,4 +300,4 @@ def test_it_compiles_into_one_graph(device, tmp_path, force, fused):
             for model in (stock, ours):
                 model[1].up.weight.data = model[1].up.weight.data * 2
     (graph,) = graphs
-    assert sum("stacked_gemm" in str(node.target) for node in graph.graph.nodes) == fused
+    assert [node.args[-1] for node in graph.graph.nodes if "stacked_gemm" in str(node.target)] == ours_runs

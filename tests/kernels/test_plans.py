@@ -99,6 +99,15 @@ def test_a_plan_works_in_inference_mode(device):
     assert not tk.fused_gemm(a[None] + 0, b).is_inference()
 
 
+def test_a_plan_runs_under_a_default_device(device):
+    a, b = operands(device)
+    expected = tk.fused_gemm(a, b)
+    with torch.device("meta"):
+        out = warm(lambda: tk.fused_gemm(a, b))
+        assert torch.empty(0).is_meta
+    assert torch.equal(out, expected)
+
+
 @pytest.mark.service
 def test_a_compiled_graph_calls_the_torch_op_which_has_its_own_plan(device):
     (a, b), graphs = operands(device), []

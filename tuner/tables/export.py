@@ -144,14 +144,16 @@ def _key_rules(study: StudySummary) -> dict[str, Any]:
     return {"defaults": defaults, "same_as": study.key_rules["same_as"]}
 
 
-def _ratio(selected: Selection) -> float | None:
-    """Return the fastest peer's time over ours, if the peers were timed on a device beside the exported config."""
+def _ratios(selected: Selection) -> dict[str, float]:
+    """Return a row's `ratio` and `eager_ratio`, if the peers were timed on a device beside the exported config."""
     times = selected.study.peer_times
     if times is None or times.ours.config != selected.trial.config or selected.study.setup.interpreted:
-        return None
+        return {}
     # A copy of the same bytes shows the memory's limit, and computes nothing.
-    peers = [peer.us for name, peer in times.peers.items() if name != "copy"]
-    return round(min(peers) / times.ours.us, 3) if peers else None
+    if not (ratios := {name: round(p.us / times.ours.us, 3) for name, p in times.peers.items() if name != "copy"}):
+        return {}
+    fastest, eager = min(ratios.values()), ratios.get("eager") or ratios.get("SDPA") or 0
+    return {"ratio": fastest} | ({"eager_ratio": eager} if eager > fastest else {})
 
 
 def _row(selected: Selection) -> dict[str, Any]:
@@ -164,7 +166,7 @@ def _row(selected: Selection) -> dict[str, Any]:
         "host": trial.host_knobs,
         "us": round(selected.us, 2),
         "gain": selected.gain and round(selected.gain, 3),
-        **({} if (ratio := _ratio(selected)) is None else {"ratio": ratio}),
+        **_ratios(selected),
         "timing": study.setup.timing,
         "near": trial.outcome.kernel_metadata.get("near"),
         "sample": study.sample,

@@ -1,12 +1,14 @@
-"""Decides whether a call runs our kernel or torch's, from the ratio that its table row records.
+"""Decides whether a call runs our kernel or torch's, from the times that its table row records.
 
 A layer's call first meets a dict that holds the answer. Under torch.compile the answer is a constant of the graph.
 """
 
 from collections.abc import Hashable
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from tuner_kernels.attention.shapes import MAX_HEAD_SIZE
@@ -15,104 +17,169 @@ from tuner_kernels.backends import BACKENDS, allows_tf32, hardware_of
 from tuner_kernels.common.dtypes import NAMES
 from tuner_kernels.common.math import INTERPRETED
 from tuner_kernels.gemm.templates import gemm
-from tuner_kernels.runtime import lookup
+from tuner_kernels.runtime import key_lengths, lookup, plans, table
 from tuner_kernels.runtime.dispatch import specialize_int
+from tuner_kernels.runtime.table_file import Row
+from tuner_kernels.template import Shape
+from tuner_kernels.version import BuiltinTemplate
 
 # A lookup costs far more than a decoding step can spare, so this many successive key lengths share an answer.
 _KEYS_PER_ANSWER = 64
 _MAX_CACHED_ANSWERS = 16384
 
+# On an H100, nearly all near rows were within this factor of the time of a config that was tuned for the shape.
+_NEAR_ROW_LOSS = 1.035
+# The µs that an eager call must save on the device, to pay for its host time. One that replaces a single call of
+# torch's pays for our checks. One with no launch plan pays for the ordinary launch. So does a prompt whose length has
+# no row: it may never come again, and its lookup and plan take a few ms, which a few dozen layers share.
+_CHECKS_US, _NO_PLAN_US = 3, 100
+# Up to this many rows a narrow GEMM leaves much of a GPU idle, so stacking serves torch's kernel too.
+_MAX_ROWS_TO_STACK = 1024
+
+# How a call is made. An eager one is a prompt, or else a step, whose sizes will come again.
+Mode = Literal["prompt", "step", "compiled", "compiled with a mask"]
+# With "torch, stacked", layers that read the same input share one of torch's GEMMs.
+Gemm = Literal["ours", "torch, stacked", "torch"]
+
 # A subclass may be quantised or sharded, and gives torch's functions its own meaning.
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
-_answers: dict[Hashable, bool] = {}
+_answers: dict[Hashable, Any] = {}
 lookup.derived_caches.append(_answers)
 
 
-def use_gemm(x: Tensor, n: int, layout: str, bias: bool, act: str, force: bool) -> bool:
-    """Return whether `fused_gemm` should multiply x by a weight, to make n columns."""
+def may_win(kernel: str) -> bool:
+    """Return False if no row of a kernel beats torch's. Eager code then need not look at a call's tensors."""
+    if is_dynamo_compiling():
+        return True
+    if (answer := _answers.get(kernel)) is None:
+        ratios = (row.eager_ratio or row.ratio or 0 for row in table.all_rows() if row.kernel == kernel)
+        answer = _remember(kernel, any(ratio > 1 for ratio in ratios))
+    return answer
+
+
+def choose_gemm(x: Tensor, n: int, layout: str, bias: bool, act: str, force: bool) -> Gemm:
+    """Return which GEMM should multiply x by a weight, to make n columns."""
     if is_dynamo_compiling():
         sizes = (x.shape[:-1].numel(), n, x.shape[-1])
         if force or not _all_static(sizes):
-            return force and _supported(x.device, x.dtype)
+            return "ours" if force and _supported(x.device, x.dtype) else "torch"
         m, n, k = (specialize_int(size) for size in sizes)
-        return _gemm_wins(m, n, k, layout, bias, act, x.device, _compute_dtype(x))
-    dtype = _compute_dtype(x) if torch._C._is_any_autocast_enabled() else x.dtype
-    if dtype is torch.float32:
-        return _use_fp32_gemm(x, n, layout, bias, act, force)
-    if (answer := _answers.get(key := (x.shape, dtype, x.device, n, layout, bias, act, force))) is None:
+        return _best_gemm((m, n, k), layout, bias, act, x.device, _compute_dtype(x), "compiled")
+    dtype = _compute_dtype(x) if _is_any_autocast_enabled() else x.dtype
+    # TF32 has rows of its own, and a program may switch it on at any time.
+    tf32 = dtype is torch.float32 and not x.is_cpu and _supported(x.device, dtype) and allows_tf32(x.device)
+    if (answer := _answers.get(key := (x.shape, dtype, tf32, x.device, n, layout, bias, act, force))) is None:
         answer = _remember(key, _decide_gemm(x, n, layout, bias, act, force))
     return answer
 
 
-def use_attention(q: Tensor, k: Tensor, v: Tensor, window: tuple[int, int], decode: bool, force: bool) -> bool:
-    """Return whether the dense or the decode op should attend with these [b, heads, s, d] tensors."""
+def autocast_copies(weight: Tensor) -> bool:
+    """Return whether autocast would cast a weight. torch keeps that copy for a parameter, and we would make it anew."""
+    return (is_dynamo_compiling() or _is_any_autocast_enabled()) and _compute_dtype(weight) != weight.dtype
+
+
+def use_attention(
+    q: Tensor, k: Tensor, v: Tensor, window: tuple[int, int], decode: bool, force: bool, masked: bool = False
+) -> bool:
+    """Return whether the dense or the decode op should attend with these [b, heads, s, d] tensors.
+
+    `masked` says that transformers would give torch a mask tensor.
+    """
     if is_dynamo_compiling():
         sizes = (*q.shape, *v.shape[1:])
         if not _compatible(q, k, v):
             return False
         if force or not _all_static(sizes):
             return force
-        return attention_wins(tuple(specialize_int(n) for n in sizes), window, decode, q.device, _compute_dtype(q))
+        sizes, mode = tuple(specialize_int(n) for n in sizes), "compiled with a mask" if masked else "compiled"
+        return _attention_wins(sizes, window, decode, q.device, _compute_dtype(q), mode)
+    if not (force or may_win("attn-decode" if decode else "attn")):
+        return False
     b, hkv, sk, dv = v.shape
-    dtype = _compute_dtype(q) if torch._C._is_any_autocast_enabled() else q.dtype
+    dtype = _compute_dtype(q) if _is_any_autocast_enabled() else q.dtype
     key = (q.shape, b, hkv, sk // _KEYS_PER_ANSWER if decode else sk, dv, window, decode, dtype, q.device, force)
     if (answer := _answers.get(key)) is None:
-        sizes = (*q.shape, hkv, sk, dv)
-        answer = _remember(key, force or attention_wins(sizes, window, decode, q.device, dtype))
+        sizes, mode = (*q.shape, hkv, sk, dv), "step" if decode else "prompt"
+        answer = _remember(key, force or _attention_wins(sizes, window, decode, q.device, dtype, mode))
     return answer and _compatible(q, k, v)
 
 
 def decode_may_win(sizes: tuple[int, ...], window: tuple[int, int], device: torch.device, dtype: torch.dtype) -> bool:
-    """Return `attention_wins` for the decode op, cached, for a caller that has no tensors yet."""
+    """Return whether a masked decoding step may run our kernel. `sizes` are b, h, sq, d, hkv, sk and dv."""
     if (answer := _answers.get(key := (sizes, window, device, dtype))) is None:
-        answer = _remember(key, attention_wins(sizes, window, True, device, dtype))
+        answer = _remember(key, _attention_wins(sizes, window, True, device, dtype, "compiled with a mask"))
     return answer
 
 
-def attention_wins(
-    sizes: tuple[int, ...], window: tuple[int, int], decode: bool, device: torch.device, dtype: torch.dtype
+def _attention_wins(
+    sizes: tuple[int, ...], window: tuple[int, int], decode: bool, device: torch.device, dtype: torch.dtype, mode: Mode
 ) -> bool:
-    """Return whether the table says that our attention beats torch's. `sizes` are b, h, sq, d, hkv, sk and dv."""
     if not _supported(device, dtype) or 0 in sizes:
         return False
     shape = dict(zip(("b", "h", "sq", "d", "hkv", "sk", "dv"), sizes, strict=True))
     if shape["h"] % shape["hkv"] or max(shape["d"], shape["dv"]) > MAX_HEAD_SIZE:
         return False
-    own_keys = {"page": 0} if decode else {"causal": int(window[1] == 0)}
-    scores = {"window": window[0] + 1, "softcap": 0.0, "dtype": NAMES[dtype]}
-    return lookup.beats_peers(attn_decode if decode else attn, shape | own_keys | scores, hardware_of(device))
+    others: Shape = {"window": window[0] + 1, "dtype": NAMES[dtype]}
+    others |= {} if decode else {"causal": int(window[1] == 0)}
+    # In compiled code with a mask, transformers copies each KV head for every query head, except on XPU. Decoding is
+    # bound by memory, so that takes at least twice the time of the SDPA call that the row was timed beside.
+    copies_heads = mode == "compiled with a mask" and decode and shape["h"] > shape["hkv"] and device.type != "xpu"
+    return _row_wins(
+        attn_decode if decode else attn, shape | others, device, mode, _CHECKS_US, 2 if copies_heads else 1
+    )
 
 
-def _use_fp32_gemm(x: Tensor, n: int, layout: str, bias: bool, act: str, force: bool) -> bool:
-    # TF32 has rows of its own, and a program may switch it on at any time.
-    tf32 = not x.is_cpu and _supported(x.device, x.dtype) and allows_tf32(x.device)
-    if (answer := _answers.get(key := (x.shape, tf32, x.device, n, layout, bias, act, force))) is None:
-        answer = _remember(key, _decide_gemm(x, n, layout, bias, act, force))
-    return answer
-
-
-def _decide_gemm(x: Tensor, n: int, layout: str, bias: bool, act: str, force: bool) -> bool:
+def _decide_gemm(x: Tensor, n: int, layout: str, bias: bool, act: str, force: bool) -> Gemm:
     if not x.dim() or not x.numel():
-        return False
+        return "torch"
     if force:
-        return _supported(x.device, x.dtype)
-    return _gemm_wins(x.shape[:-1].numel(), n, x.shape[-1], layout, bias, act, x.device, _compute_dtype(x))
+        return "ours" if _supported(x.device, x.dtype) else "torch"
+    mode: Mode = "prompt" if x.dim() > 2 and x.shape[-2] > 1 else "step"
+    return _best_gemm((x.shape[:-1].numel(), n, x.shape[-1]), layout, bias, act, x.device, _compute_dtype(x), mode)
 
 
-def _gemm_wins(
-    m: int, n: int, k: int, layout: str, bias: bool, act: str, device: torch.device, dtype: torch.dtype
+def _best_gemm(
+    sizes: tuple[int, int, int], layout: str, bias: bool, act: str, device: torch.device, dtype: torch.dtype, mode: Mode
+) -> Gemm:
+    if not _supported(device, dtype) or 0 in sizes:
+        return "torch"
+    (m, n, k), operands = sizes, "tf32" if dtype == torch.float32 and allows_tf32(device) else NAMES[dtype]
+    shape: Shape = {"m": m, "n": n, "k": k, "layout": layout, "bias": int(bias), "act": act}
+    host_us = _CHECKS_US if act == "none" else 0
+    if _row_wins(gemm, shape | {"dtype": operands, "out": NAMES[dtype]}, device, mode, host_us):
+        return "ours"
+    return "torch, stacked" if m <= _MAX_ROWS_TO_STACK else "torch"
+
+
+def _row_wins(
+    template: BuiltinTemplate, shape: Shape, device: torch.device, mode: Mode, host_us: float, torch_slowdown: float = 1
 ) -> bool:
-    if not _supported(device, dtype) or 0 in (m, n, k):
-        return False
-    operands = "tf32" if dtype == torch.float32 and allows_tf32(device) else NAMES[dtype]
-    shape = {"m": m, "n": n, "k": k, "b": 1, "layout": layout, "bias": int(bias), "act": act}
-    others = {"residual": 0, "pre": "none", "scales": "none", "dtype": operands, "out": NAMES[dtype]}
-    return lookup.beats_peers(gemm, shape | others, hardware_of(device))
+    """Return whether the row that would serve a shape saves more time on the device than it costs on the host."""
+    defaults = {name: key.default for name, key in template.keys.items() if key.default is not None and not key.sample}
+    shape, hardware = defaults | shape, hardware_of(device)
+    with lookup.choices_lock:
+        index = lookup.index_for(template, hardware)
+    exact, eager = index.exact(shape), mode in ("prompt", "step")
+    widths = [name for name in template.sizes if name not in template.length_keys]
+
+    def wins(row: Row | None) -> bool:
+        # A ratio says little about another layer's widths, which fill the device's last wave differently.
+        if row is None or any(row.shape.get(name, shape[name]) != shape[name] for name in widths):
+            return False
+        measured = (eager and row.eager_ratio) or row.ratio or 0
+        if (ratio := measured * torch_slowdown / (1 if row is exact else _NEAR_ROW_LOSS)) <= 1:
+            return False
+        has_plan = plans.enabled and (row is exact or mode == "step")
+        return not eager or (row.us or 0) * (ratio - 1) >= (host_us if has_plan else _NO_PLAN_US)
+
+    # The full lookup takes a millisecond, so a shape whose nearest row loses does not get one.
+    nearest = exact or next(index.nearest(shape), None)
+    return wins(nearest) and wins(key_lengths.uncached_choice(template, shape, hardware).row)
 
 
 # This is what torch.compiler.assume_constant_result does, but calling that would import the whole compiler.
-vars(attention_wins)["_dynamo_marked_constant"] = vars(_gemm_wins)["_dynamo_marked_constant"] = True
+vars(_attention_wins)["_dynamo_marked_constant"] = vars(_best_gemm)["_dynamo_marked_constant"] = True
 
 
 def _all_static(sizes: tuple[int, ...]) -> bool:
@@ -158,7 +225,7 @@ def _compatible(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return max(d, dv) <= MAX_HEAD_SIZE and _supported(q.device, q.dtype) and can_take(q, k, v)
 
 
-def _remember(key: Hashable, answer: bool) -> bool:
+def _remember(key: Hashable, answer: Any) -> Any:
     if len(_answers) >= _MAX_CACHED_ANSWERS:
         _answers.clear()
     _answers[key] = answer

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tuner_kernels.acceleration.decisions import use_attention, use_gemm
-from tuner_kernels.acceleration.layers import can_skip, linear_with, stacked_with, torch_linear
+from tuner_kernels.acceleration.decisions import choose_gemm, may_win, use_attention
+from tuner_kernels.acceleration.layers import can_skip, layout_of, linear_with, stacked_with, torch_linear
 from tuner_kernels.attention.decode import flash_attn_with_kvcache
 from tuner_kernels.attention.dense import flash_attn_func
 from tuner_kernels.attention.shapes import uses_decode_op
@@ -38,22 +38,23 @@ class Activated:
         plain = activation if isinstance(activation, str) else activation_name(activation.forward)
         self.act = str(plain) if form == "plain" else "swiglu"
         first: Any = layers[0]
-        self.n, self.bias = first.weight.shape[0], first.bias is not None
+        self.n, self.bias, self.layout = first.weight.shape[0], first.bias is not None, layout_of(first)
 
     def run(self, x: Tensor) -> Tensor:
         """Return the step's output."""
-        layers, form = self.layers, self.form
+        layers, form, layout = self.layers, self.form, self.layout
         # Skipping `nn.Module.__call__` more than pays for the checks, also when torch's kernels run.
         direct = can_skip(self.skipped)
-        if direct and form != "gated":
-            if (out := linear_with(layers[0], x, self.act, self.force)) is not None:
+        may_fuse = direct and (self.force or may_win("gemm"))
+        if may_fuse and form != "gated":
+            if (out := linear_with(layers[0], x, layout, self.act, self.force)) is not None:
                 return out
         elif (
-            direct
+            may_fuse
             and type(x) is Tensor
             and not x.is_nested
-            and use_gemm(x, self.n, "nt", self.bias, "swiglu", self.force)
-            and (out := stacked_with(layers, x, "swiglu")) is not None
+            and choose_gemm(x, self.n, "nt", self.bias, "swiglu", self.force) == "ours"
+            and (out := stacked_with(layers, x, "swiglu", self.force)) is not None
         ):
             return out
         activation = self.activation
@@ -61,11 +62,11 @@ class Activated:
             activate = ACTIVATIONS[activation]
         else:
             activate = activation.forward if direct else activation
-        first = torch_linear(layers[0], x) if direct else layers[0](x)
+        first = torch_linear(layers[0], x, layout) if direct else layers[0](x)
         if form == "plain":
             return activate(first)
         if form == "gated":
-            return activate(first) * (torch_linear(layers[1], x) if direct else layers[1](x))
+            return activate(first) * (torch_linear(layers[1], x, layout) if direct else layers[1](x))
         gate, up = first.chunk(2, dim=-1)
         return activate(gate) * up
 

@@ -4,12 +4,13 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules import module as all_modules
 
 from tuner_kernels.acceleration import stacking
-from tuner_kernels.acceleration.decisions import PLAIN_TENSORS, can_take, use_gemm
+from tuner_kernels.acceleration.decisions import PLAIN_TENSORS, autocast_copies, can_take, choose_gemm, may_win
 from tuner_kernels.gemm.op import fused_gemm
 
 
@@ -34,24 +35,10 @@ class LinearForward(Override):
 
     def __init__(self, module: nn.Module, force: bool) -> None:
         super().__init__(module)
-        self.force, self.layout = force, "nt" if type(module) is nn.Linear else "nn"
+        self.force, self.layout = force, layout_of(module)
 
     def __call__(self, input: Tensor) -> Tensor:
-        module = self.module()
-        parameters = module._parameters
-        # Pruning and parametrizations take these out of `_parameters`. Reading them here skips a slow `__getattr__`.
-        if self.layout == "nt" and "weight" in parameters and "bias" in parameters:
-            weight, bias = parameters["weight"], parameters["bias"]
-            if (
-                type(input) is Tensor
-                and not input.is_nested
-                and use_gemm(input, weight.shape[0], "nt", bias is not None, "none", self.force)
-                and _fits(input, weight, bias, 1)
-            ):
-                return fused_gemm(input, weight.T, bias=bias)
-            return functional.linear(input, weight, bias)
-        out = linear_with(module, input, "none", self.force)
-        return type(module).forward(module, input) if out is None else out
+        return call_linear(self.module(), input, self.layout, self.force)
 
 
 class SharedInput(Override):
@@ -63,23 +50,26 @@ class SharedInput(Override):
         widths = [getattr(parent, name).out_features for name in names]
         self.n, self.bias = sum(widths), getattr(parent, names[0]).bias is not None
         self.enabled = True
-        self.wins = False  # whether our kernel was the faster for the first layer's latest input
         # Each later layer's (input, output), until it is called.
         self.waiting: list[tuple[Tensor, Tensor] | None] = [None] * len(names)
 
     def compute(self, first: nn.Module, x: Tensor) -> Tensor | None:
         """Return the first layer's output and keep the others', or return None if they must run one by one."""
-        # A pass that raised may have left outputs behind.
-        self.waiting = [None] * len(self.names)
+        if type(x) is not Tensor or x.is_nested:
+            return None
+        if (gemm := choose_gemm(x, self.n, "nt", self.bias, "none", self.force)) == "torch":
+            return None
         if (parent := self.module()) is None:
             return None
         layers: list[Any] = [parent._modules.get(name) for name in self.names]
-        if layers[0] is not first or (out := stacked_with(layers, x, "none")) is None:
+        if layers[0] is not first or (out := stacked_with(layers, x, "none", self.force, gemm == "ours")) is None:
             return None
         # Autograd forbids changing the parts of an ordinary split in place, as an adapter may.
         parts = out.unsafe_split_with_sizes([layer._parameters["weight"].shape[0] for layer in layers], -1)
+        # With one strided input, `torch.cat` on CUDA copies a whole KV cache without vector loads.
+        one_token = x.dim() > 2 and x.shape[-2] == 1
         for index in range(1, len(parts)):
-            self.waiting[index] = x, parts[index]
+            self.waiting[index] = x, parts[index].contiguous() if one_token else parts[index]
         return parts[0]
 
 
@@ -91,27 +81,19 @@ class SharedInputForward(LinearForward):
         self.group, self.index = group, index
 
     def __call__(self, input: Tensor) -> Tensor:
-        group, index = self.group, self.index
-        if not group.enabled:
-            return LinearForward.__call__(self, input)
+        group, index, module = self.group, self.index, self.module()
         if not index:
-            plain = type(input) is Tensor and not input.is_nested
-            group.wins = plain and use_gemm(input, group.n, "nt", group.bias, "none", self.force)
-            if group.wins and (out := group.compute(self.module(), input)) is not None:
+            # A pass that raised may have left outputs behind.
+            group.waiting = [None] * len(group.names)
+            if group.enabled and (out := group.compute(module, input)) is not None:
                 return out
-        elif group.wins and (waiting := group.waiting[index]) is not None:
+        elif (waiting := group.waiting[index]) is not None:
             group.waiting[index] = None
             if waiting[0] is input:
                 return waiting[1]
             # This is cross-attention, so the fused GEMM's other outputs would always be wasted.
             group.enabled = False
-        if group.wins:
-            return LinearForward.__call__(self, input)
-        module = self.module()
-        parameters = module._parameters
-        if "weight" in parameters and "bias" in parameters:
-            return functional.linear(input, parameters["weight"], parameters["bias"])
-        return nn.Linear.forward(module, input)
+        return call_linear(module, input, "nt", self.force)
 
 
 class Restack(Override):
@@ -135,36 +117,61 @@ class Restack(Override):
                 action(parameters)
 
 
-def linear_with(layer: Any, x: Tensor, act: str, force: bool) -> Tensor | None:
+def call_linear(layer: Any, x: Tensor, layout: str, force: bool) -> Tensor:
+    """Return the output of a Linear or a Conv1D, from the faster kernel."""
+    # Pruning and parametrizations take these out of `_parameters`. Reading them here skips a slow `__getattr__`.
+    parameters = layer._parameters
+    if "weight" not in parameters or "bias" not in parameters:
+        return type(layer).forward(layer, x)
+    weight, bias, inner = parameters["weight"], parameters["bias"], 1 if layout == "nt" else 0
+    if (
+        (force or may_win("gemm"))
+        and type(x) is Tensor
+        and not x.is_nested
+        and choose_gemm(x, weight.shape[1 - inner], layout, bias is not None, "none", force) == "ours"
+        and _fits(x, weight, bias, inner, force)
+    ):
+        return fused_gemm(x, weight.T if inner else weight, bias=bias)
+    return functional.linear(x, weight if inner else weight.T, bias)
+
+
+def linear_with(layer: Any, x: Tensor, layout: str, act: str, force: bool) -> Tensor | None:
     """Return act(layer(x)) from our kernel, or None if torch should compute it."""
-    parameters, layout = layer._parameters, "nt" if type(layer) is nn.Linear else "nn"
+    parameters = layer._parameters
     if "weight" not in parameters or "bias" not in parameters or type(x) is not Tensor or x.is_nested:
         return None
-    if layout == "nn" and not is_conv1d(layer):
-        return None
-    weight, bias, inner = parameters["weight"], parameters["bias"], int(layout == "nt")
+    weight, bias, inner = parameters["weight"], parameters["bias"], 1 if layout == "nt" else 0
     n = weight.shape[1 - inner] // (2 if act == "swiglu" else 1)
-    if use_gemm(x, n, layout, bias is not None, act, force) and _fits(x, weight, bias, inner):
+    if choose_gemm(x, n, layout, bias is not None, act, force) == "ours" and _fits(x, weight, bias, inner, force):
         return fused_gemm(x, weight.T if inner else weight, bias=bias, act=act)
     return None
 
 
-def torch_linear(layer: Any, x: Tensor) -> Tensor:
+def torch_linear(layer: Any, x: Tensor, layout: str) -> Tensor:
     """Return layer(x) from torch's kernel, for a layer that has no hooks."""
     parameters = layer._parameters
-    if type(layer) is nn.Linear and "weight" in parameters and "bias" in parameters:
-        return functional.linear(x, parameters["weight"], parameters["bias"])
-    return layer(x)
+    if "weight" not in parameters or "bias" not in parameters:
+        return layer(x)
+    weight = parameters["weight"]
+    return functional.linear(x, weight if layout == "nt" else weight.T, parameters["bias"])
 
 
-def stacked_with(layers: Sequence[Any], x: Tensor, act: str) -> Tensor | None:
-    """Return `act` of the layers' outputs side by side, from one GEMM, or None if they must be called one by one."""
+def stacked_with(layers: Sequence[Any], x: Tensor, act: str, force: bool, ours: bool = True) -> Tensor | None:
+    """Return `act` of the layers' outputs side by side, from our GEMM or torch's, or None if they must run apart."""
     if (found := _parameters_of(layers)) is None or not can_skip(layers):
         return None
     weights, biases = found
-    if not can_take(x, *weights, *biases) or x.shape[-1] != weights[0].shape[1]:
+    # Parameters of another device or dtype than the first cannot be stacked, so only their gradients need a check.
+    if torch.is_grad_enabled() and not can_take(x, *weights, *biases):
         return None
-    return stacking.stacked_gemm(x, weights, biases, act)
+    if not _fits(x, weights[0], biases[0] if biases else None, 1, force):
+        return None
+    return stacking.stacked_gemm(x, weights, biases, act, ours)
+
+
+def layout_of(layer: nn.Module) -> str:
+    """Return the GEMM layout of a Linear, or of a Conv1D."""
+    return "nt" if type(layer) is nn.Linear else "nn"
 
 
 def can_skip(modules: Iterable[nn.Module]) -> bool:
@@ -213,6 +220,7 @@ def _gone() -> None:
     """Stand for a reference to a parent that was deleted while its layer lived on."""
 
 
-def _fits(x: Tensor, weight: Tensor, bias: Tensor | None, inner: int) -> bool:
+def _fits(x: Tensor, weight: Tensor, bias: Tensor | None, inner: int, force: bool) -> bool:
     # A wrong size is left for torch to report in its own words.
-    return can_take(x, weight, bias) and x.dim() > 0 and x.shape[-1] == weight.shape[inner]
+    sized = x.dim() > 0 and x.shape[-1] == weight.shape[inner]
+    return sized and can_take(x, weight, bias) and (force or not autocast_copies(weight))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
+from tuner_kernels.common.dtypes import NAMES
 from tuner_kernels.gemm.op import fused_gemm
 from tuner_kernels.gemm.reference import ACTIVATIONS
 
@@ -20,7 +21,7 @@ _ATTRIBUTE = "_tuner_stack"
 
 
 class _Stack(NamedTuple):
-    operand: Tensor  # the weights as [k, n], or the biases as [n]
+    whole: Tensor  # the weights as [n, k], or the biases as [n]
     places: list[tuple[int, torch.Size, tuple[int, ...]]]
 
 
@@ -35,7 +36,7 @@ def stack(parameters: Sequence[Tensor]) -> None:
             part = whole.untyped_storage()[start : start + each.nbytes]
             each.data = whole.new_empty(0).set_(part, 0, each.shape, each.stride())
             start += each.nbytes
-        setattr(first.untyped_storage(), _ATTRIBUTE, _Stack(whole.t(), _places(parameters)))
+        setattr(first.untyped_storage(), _ATTRIBUTE, _Stack(whole, _places(parameters)))
 
 
 def unstack(parameters: Sequence[Tensor]) -> None:
@@ -46,43 +47,49 @@ def unstack(parameters: Sequence[Tensor]) -> None:
                 each.data = each.data.clone()
 
 
-def stacked_gemm(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: str) -> Tensor | None:
-    """Return act(x @ weights.T + biases) from one GEMM, or None if the parameters cannot be stacked."""
+def stacked_gemm(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: str, ours: bool) -> Tensor | None:
+    """Return act(x @ weights.T + biases) from one GEMM, ours or torch's, or None if they cannot be stacked."""
     if is_dynamo_compiling():
-        if torch.is_autocast_enabled(x.device.type):
+        if torch.is_autocast_enabled(x.device.type) and x.dtype in NAMES:
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        return torch.ops.tuner_accelerate.stacked_gemm(x, weights, biases, act)
+        return torch.ops.tuner_accelerate.stacked_gemm(x, weights, biases, act, ours)
     if x.is_meta:
-        return fused_gemm(x, torch.cat(weights).T, bias=torch.cat(biases) if biases else None, act=act)
+        return _gemm(x, torch.cat(weights), torch.cat(biases) if biases else None, act, ours)
     weight, bias = _stacked(weights), _stacked(biases) if biases else None
     if weight is None or (biases and bias is None):
         # They were copied or replaced since. A graph that is being captured must not record their move.
-        if not x.is_cpu and torch.get_device_module(x.device).is_current_stream_capturing():
+        if x.device.type in ("cuda", "xpu") and torch.get_device_module(x.device).is_current_stream_capturing():
             return None
         for parameters in filter(None, (weights, biases)):
             stack(parameters)
         weight, bias = _stacked(weights), _stacked(biases) if biases else None
         if weight is None or (biases and bias is None):
             return None
-    return fused_gemm(x, weight, bias=bias, act=act)
+    return _gemm(x, weight, bias, act, ours)
 
 
-def _run(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: str) -> Tensor:
+def _gemm(x: Tensor, weight: Tensor, bias: Tensor | None, act: str, ours: bool) -> Tensor:
+    if ours:
+        return fused_gemm(x, weight.T, bias=bias, act=act)
+    return ACTIVATIONS[act](functional.linear(x, weight, bias))
+
+
+def _run(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: str, ours: bool) -> Tensor:
     """Implement the op that a compiled graph calls. A graph cannot see addresses, so they are checked in here."""
     weight, bias = _stacked(weights), _stacked(biases) if biases else None
     if weight is not None and (bias is not None or not biases):
-        return fused_gemm(x, weight.to(x.dtype), bias=bias, act=act)
+        return _gemm(x, weight.to(x.dtype), bias if ours or bias is None else bias.to(x.dtype), act, ours)
     pairs = itertools.zip_longest(weights, [each.to(x.dtype) for each in biases])
     return ACTIVATIONS[act](torch.cat([functional.linear(x, w.to(x.dtype), b) for w, b in pairs], -1))
 
 
-def _fake(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: str) -> Tensor:
+def _fake(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: str, ours: bool) -> Tensor:
     return x.new_empty(*x.shape[:-1], sum(each.shape[0] for each in weights) // (2 if act == "swiglu" else 1))
 
 
 def _stacked(parameters: Sequence[Tensor]) -> Tensor | None:
     found = getattr(parameters[0].untyped_storage(), _ATTRIBUTE, None)
-    return found.operand if found is not None and found.places == _places(parameters) else None
+    return found.whole if found is not None and found.places == _places(parameters) else None
 
 
 def _places(parameters: Sequence[Tensor]) -> list[tuple[int, torch.Size, tuple[int, ...]]]:

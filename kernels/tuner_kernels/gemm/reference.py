@@ -77,6 +77,7 @@ def baselines(a: Tensor, b: Tensor, fusion: Fusion) -> Baselines:
         # A model that is not accelerated runs the gate and the up projection as two layers.
         gate, up = zip(w.T.chunk(2), (None, None) if bias is None else bias.chunk(2), strict=True)
         found["torch/unfused"] = lambda: functional.silu(functional.linear(x, *gate)) * functional.linear(x, *up)
+        found["eager/unfused"] = found["torch/unfused"]
     elif bias is not None and act in ("relu", "gelu_tanh"):
         found |= fused_epilogue(x.device, x, w, bias, act)
     return {name: _with_residual(call, fusion.residual) for name, call in found.items()}

@@ -142,7 +142,7 @@ def _masked_attention(
     sizes = q.shape[0], q.shape[2], k.shape[2]
     if source is None or changes_scores(others):
         return None
-    if not use_attention(q, k, v, source.window, uses_decode_op(*sizes[1:]), force):
+    if not use_attention(q, k, v, source.window, uses_decode_op(*sizes[1:]), force, masked=True):
         return None
     mask = source if isinstance(source, Mask) else source.mask
     # A padded prefill runs the varlen op, of which the dense op's row says nothing.

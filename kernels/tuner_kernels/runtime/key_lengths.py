@@ -8,7 +8,7 @@ from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime import lookup
 from tuner_kernels.runtime.row_index import RowIndex
 from tuner_kernels.runtime.symbols import Symbol
-from tuner_kernels.template import Config, Shape, Template
+from tuner_kernels.template import Shape, Template
 
 _MIN_STEP = 16
 
@@ -45,10 +45,10 @@ def choice_for(template: Template, shape: Shape, hardware: Hardware) -> lookup.C
         return lookup.choose_for_template(template, key, wanted, hardware, called)
 
 
-def uncached_config(template: Template, shape: Shape, hardware: Hardware) -> Config:
-    """Return the config that a call with this shape would run, and leave no choice in the cache."""
+def uncached_choice(template: Template, shape: Shape, hardware: Hardware) -> lookup.Choice:
+    """Return the choice that a call with this shape would get, and leave none in the cache."""
     with lookup.choices_lock:
-        return lookup.choose_for_template(template, None, _shape_to_look_up(template, shape, hardware), hardware).config
+        return lookup.choose_for_template(template, None, _shape_to_look_up(template, shape, hardware), hardware)
 
 
 def _shape_to_look_up(template: Template, shape: Shape, hardware: Hardware) -> Shape:

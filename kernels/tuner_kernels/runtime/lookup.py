@@ -53,7 +53,7 @@ indexes: dict[Hashable, RowIndex] = {}
 # Each is called after a table has been added or dropped.
 table_listeners: list[Callable[[], None]] = []
 # Other modules' caches of what follows from the choices. They are cleared together.
-derived_caches: list[dict[Hashable, bool]] = []
+derived_caches: list[dict[Hashable, Any]] = []
 # Calls by kernel, by how they were served, and by the items of their row's shape.
 _totals: Counter[tuple[str, str, tuple[tuple[str, Any], ...]]] = Counter()
 # Held to add or drop choices, indexes and tables. A cached lookup never takes it.
@@ -109,13 +109,6 @@ def config_for(template: Template, shape: Shape, hardware: Hardware) -> Config:
     if choice.calls >= choice.next_flush:
         flush_calls(choice)
     return choice.config
-
-
-def beats_peers(template: Template, shape: Shape, hardware: Hardware) -> bool:
-    """Return whether the row that would serve a shape was measured faster than torch's kernels. It counts no call."""
-    key = (template, id(hardware), *shape.items())
-    row = (choices.get(key) or choose_for_template(template, key, shape, hardware)).row
-    return row is not None and (row.ratio or 0) > 1
 
 
 def choose(

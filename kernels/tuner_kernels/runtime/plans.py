@@ -15,10 +15,15 @@ from torch._C import (
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+    _pop_torch_function_stack,
+    _push_on_torch_function_stack,
 )
 from torch._C._autograd import _profiler_enabled
 from torch.compiler import is_compiling
 from torch.nn import Parameter
+from torch.overrides import _get_current_function_mode
+from torch.utils._device import DeviceContext
 
 from tuner_kernels.common.operands import recorder
 from tuner_kernels.runtime import direct_launch
@@ -76,6 +81,15 @@ def _run(
     """Run a call from its plan and return the result, or return `_NO_PLAN`."""
     if not enabled or _is_observed(inside_op):
         return _NO_PLAN
+    if _is_torch_function_mode_enabled():
+        # `torch.set_default_device` is such a mode. It means nothing to an op, which allocates beside its inputs.
+        if _len_torch_function_stack() > 1 or type(_get_current_function_mode()) is not DeviceContext:
+            return _NO_PLAN
+        mode = _pop_torch_function_stack()
+        try:
+            return _run(op, positional, growing, inside_op, args, kwargs)
+        finally:
+            _push_on_torch_function_stack(mode)
     names, values = positional[: len(args)], args
     if kwargs:
         names, values = (*names, *kwargs), (*args, *kwargs.values())
@@ -91,7 +105,6 @@ def _is_observed(inside_op: bool) -> bool:
     """Return whether something needs to see the call of `torch.ops`, the tensor operations, or Triton's launch."""
     return (
         _len_torch_dispatch_stack() > 0
-        or _is_torch_function_mode_enabled()
         or _are_functorch_transforms_active()
         or _is_tracing()
         or (_profiler_enabled() and not inside_op)

@@ -55,6 +55,11 @@ def users_tables() -> list[Table]:
     return [*_tables_from_environment(), *_added.values()]
 
 
+def all_rows() -> Iterator[Row]:
+    """Yield the rows of every table in use, whichever device they are for."""
+    return (row for table in (*_shipped_tables(), *users_tables()) for row in table.rows)
+
+
 def rows_for(kernel: str, device: str, version: str | None) -> Iterator[tuple[Table, list[Row]]]:
     """Yield each table with its rows for this kernel and device, from lowest to highest precedence.
 

@@ -37,6 +37,7 @@ class Row:
     # The size keys along which export checked the config on nearby shapes, and it passed. None if it was not checked.
     near: tuple[str, ...] | None
     ratio: float | None = None  # the fastest peer's time over ours, if the peers were timed with this config
+    eager_ratio: float | None = None  # the same for the code that an eager model runs, where that is slower
 
     @property
     def knobs(self) -> Config:
@@ -152,7 +153,7 @@ class _RowParser:
         if not isinstance(row, dict):
             raise TypeError(f"it is {row!r:.40}, and not an object")
         near = None if row.get("near") is None else tuple(row["near"])
-        us, gain, ratio = row.get("us"), row.get("gain"), row.get("ratio")
+        us, gain, ratio, eager_ratio = map(row.get, ("us", "gain", "ratio", "eager_ratio"))
         return Row(
             sys.intern(row["kernel"]),
             sys.intern(row["device"]),
@@ -164,6 +165,7 @@ class _RowParser:
             gain and float(gain),
             near and self._names.setdefault(near, near),
             None if ratio is None else float(ratio),
+            None if eager_ratio is None else float(eager_ratio),
         )
 
     def row_or_dict(self, value: dict[str, Any]) -> Row | dict[str, Any]:
