@@ -92,7 +92,8 @@ def use_attention(
             return False
         if force or not _all_static(sizes):
             return force
-        sizes, mode = tuple(specialize_int(n) for n in sizes), "compiled with a mask" if masked else "compiled"
+        mode: Mode = "compiled with a mask" if masked else "compiled"
+        sizes = tuple(specialize_int(n) for n in sizes)
         return _attention_wins(sizes, window, decode, q.device, _compute_dtype(q), mode)
     if not (force or may_win("attn-decode" if decode else "attn")):
         return False
@@ -100,8 +101,10 @@ def use_attention(
     dtype = _compute_dtype(q) if _is_any_autocast_enabled() else q.dtype
     key = (q.shape, b, hkv, sk // _KEYS_PER_ANSWER if decode else sk, dv, window, decode, dtype, q.device, force)
     if (answer := _answers.get(key)) is None:
-        sizes, mode = (*q.shape, hkv, sk, dv), "step" if decode else "prompt"
-        answer = _remember(key, force or _attention_wins(sizes, window, decode, q.device, dtype, mode))
+        mode = "step" if decode else "prompt"
+        answer = _remember(
+            key, force or _attention_wins((*q.shape, hkv, sk, dv), window, decode, q.device, dtype, mode)
+        )
     return answer and _compatible(q, k, v)
 
 
