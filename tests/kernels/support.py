@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 from tuner.workloads import shapes
 from tuner_kernels.attention.inputs import ScoreOptions
+from tuner_kernels.attention.warp_specialized import KNOBS_WHEN_OFF
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.gemm.configs import GEMM
 
@@ -22,6 +23,9 @@ def random_config(rng, template, given, device):
     if template.name == "gemm":
         # The nearest-shape fallback runs configs on shapes whose own space leaves their values out.
         space |= GEMM.unpruned_space(hardware)
+    # `config=` cannot select the warp-specialised kernel, which has tests of its own.
+    if "WARP_SPECIALIZE" in space:
+        space |= {name: [value] for name, value in KNOBS_WHEN_OFF.items()}
     if "SPLITS" in space:
         space["SPLITS"] = [1, 1, 2, 5, 19]
     if "tma" in space["LOADS"]:

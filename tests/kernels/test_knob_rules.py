@@ -36,6 +36,8 @@ IMPOSSIBLE = {
     "BLOCK_K": [-32, 0],
     "LOADS": ["paged", 1, None],
     "PEEL": ["0", None, -1],
+    "CONSUMERS": [1, 4],
+    "L2_MIB": [0],
     "PACK": ["no"],
     "SPLITS": [0, 257, True],
     "GROUP_M": [0, 2**32],

@@ -98,6 +98,15 @@ def test_never_repeats_a_config(search, knobs, expected):
     assert study.best.us == 10
 
 
+@pytest.mark.parametrize("trials", [12, 100])
+def test_a_winner_stays_when_the_template_gains_a_knob(search, trials):
+    search(SMALL, ScriptedBenchmarker(), trials=12)
+    benchmarker = ScriptedBenchmarker(lambda config: bowl(config) + config["C"])
+    study = search(SMALL | {"C": [0, 1]}, benchmarker, trials=trials)
+    assert study.best.config == benchmarker.tried[1] == {"A": 3, "B": 2, "C": 0}
+    assert benchmarker.tried.count(study.best.config) == 1
+
+
 def test_learns_where_the_fast_configs_are(search):
     benchmarker = ScriptedBenchmarker()
     search(LARGE, benchmarker, trials=60)

@@ -86,6 +86,9 @@ class TrialQueue:
     def __init__(self, space: SearchSpace, study: Study, budget: Budget, warm_start: WarmStart) -> None:
         stored, candidates = study.trials, space.candidates
         due = [trial.config for trial in stored if _needs_retry(trial.outcome, budget)]
+        # A winner from before the template gained a knob is measured again with its default, so that it can still win.
+        if study.best and not study.trial(completed := space.default | study.best.config):
+            due.append(completed)
         self.retries = [config for config in due if config == space.default or within(space.knobs, config)]
         kept = [trial for trial in stored if trial.config not in self.retries]
         self.default_unmeasured = all(trial.config != space.default for trial in kept)
@@ -96,7 +99,7 @@ class TrialQueue:
         for trial in kept:
             self._proposer.tell(trial.config, trial.outcome.us)
 
-        known = {canonical(trial.config) for trial in stored}
+        known = {canonical(trial.config) for trial in stored} | set(map(canonical, self.retries))
         seeds = [config for config in _seed_configs(space, warm_start.winners) if canonical(config) not in known]
         untried = len(seeds) + int(np.count_nonzero(self._proposer.untried & ~candidates.mask(seeds + self.retries)))
         finished = already_converged(study, space, budget) and not self.retries

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import math
 import random
@@ -27,6 +28,7 @@ from tuner.workloads import shapes
 from tuner_db import Outcome, Setup, Store, Study, canonical
 from tuner_kernels import Hardware, Template
 from tuner_kernels.template import Config, Shape
+from tuner_kernels.version import knob_rules_of
 
 log = logging.getLogger(__name__)
 
@@ -163,7 +165,8 @@ def _cost_model(template: Template, hardware: Hardware) -> Callable[[Config, Sha
     def cost(config: Config, shape: Shape) -> float:
         if (key := canonical(shape)) not in picks:
             own = space.build(template, shape, hardware, {})
-            picks[key] = own.picks or [own.default]
+            # A landscape that does not name an experimental knob was not measured with it.
+            picks[key] = [*itertools.filterfalse(knob_rules_of(template).experimental_knob, own.picks)] or [own.default]
         given = {name.lower(): value for name, value in config.items()}
         filled = [{name: given.get(name.lower(), value) for name, value in pick.items()} for pick in picks[key]]
         if unknown := given.keys() - map(str.lower, filled[0]) - warned:

@@ -7,8 +7,9 @@ knobs.
 import dataclasses
 import itertools
 
-from tuner_kernels.attention import cost
+from tuner_kernels.attention import cost, warp_specialized
 from tuner_kernels.attention.launch import MAX_SPLITS
+from tuner_kernels.attention.shapes import head_blocks
 from tuner_kernels.backends import BACKENDS, intel, nvidia
 from tuner_kernels.common.configs import ConfigSet, KernelConfigs
 from tuner_kernels.common.dtypes import itemsize
@@ -20,6 +21,7 @@ from tuner_kernels.runtime.knob_rules import (
     TILE_SIZE,
     KnobRules,
     Values,
+    one_of,
     oversized_tile,
     whole_numbers,
 )
@@ -57,9 +59,20 @@ def _supports_load_style(config: Config, shape: Shape, hardware: Hardware) -> bo
     return all(shape.get(name, 0) * itemsize(shape["dtype"]) % 16 == 0 for name in ("d", "dv"))
 
 
+def _dense_supports(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    if config.get("WARP_SPECIALIZE"):
+        fixed = warp_specialized.fixed_knobs(config["CONSUMERS"])
+        return fixed.items() <= config.items() and _has_warp_specialized_kernel(shape, hardware)
+    # The portable kernel ignores the other kernel's knobs, so only one value of each is worth searching.
+    for name, value in warp_specialized.KNOBS_WHEN_OFF.items():
+        if config.get(name, value) != value:
+            return False
+    return _supports_load_style(config, shape, hardware)
+
+
 def _varlen_supports(config: Config, shape: Shape, hardware: Hardware) -> bool:
     # The tag mask's kernel ignores PEEL, so only one of its values is worth searching.
-    return _supports_load_style(config, shape, hardware) and (config["PEEL"] or not shape["mask"].startswith("tags"))
+    return _dense_supports(config, shape, hardware) and (config["PEEL"] or not shape["mask"].startswith("tags"))
 
 
 def _sparse_supports(config: Config, shape: Shape, hardware: Hardware) -> bool:
@@ -219,6 +232,65 @@ _NVIDIA_DECODE = ConfigSet(
     fits=_nvidia_fits,
 )
 
+# NVIDIA's Hopper, where `attn` and `attn-varlen` also have a warp-specialised kernel.
+
+# By the width of a head's tile: the (BLOCK_N, num_stages, CONSUMERS) to try first.
+_WARP_SPECIALIZED_TILES = {64: [(128, 3, 3), (128, 3, 2)], 128: [(128, 2, 2), (64, 4, 2)], 256: [(64, 2, 2)]}
+# Of each consumer's thread, for addresses, masks and the softmax's state.
+_CONSUMER_OVERHEAD_REGS = 32
+
+
+def _has_warp_specialized_kernel(shape: Shape, hardware: Hardware) -> bool:
+    """Return whether the kernel covers this shape. No size decides it, so nearby shapes have the same knobs."""
+    return (
+        (hardware.backend, hardware.arch) == ("cuda", "90")
+        and not (shape.get("page") or shape.get("mask", "").startswith("tags"))
+        and warp_specialized.supports_heads(shape["d"], shape["dv"], itemsize(shape["dtype"]))
+    )
+
+
+def _warp_specialized_knobs(shape: Shape, hardware: Hardware) -> Space:
+    if not _has_warp_specialized_kernel(shape, hardware):
+        return {}
+    return {"WARP_SPECIALIZE": [0, 1], "CONSUMERS": [2, 3], "PERSISTENT": [0, 1], "L2_MIB": [16, 40, 128]}
+
+
+def _hopper_picks(shape: Shape, hardware: Hardware) -> list[Config]:
+    portable = _nvidia_prefill_picks(shape, hardware)
+    if not _has_warp_specialized_kernel(shape, hardware) or shape.get("sq", 64) <= 16:
+        return portable
+    # The tile orders share one binary, so they cost no further compile.
+    specialized = [
+        warp_specialized.fixed_knobs(consumers)
+        | {"BLOCK_N": n, "num_stages": stages, "WARP_SPECIALIZE": 1, "CONSUMERS": consumers}
+        | {"PERSISTENT": persistent, "L2_MIB": l2_mib}
+        for persistent, l2_mib in ((1, 16), (0, 16), (1, 40))
+        for n, stages, consumers in _WARP_SPECIALIZED_TILES[head_blocks(shape["d"], shape["dv"])[0]]
+    ]
+    return specialized + portable
+
+
+def _hopper_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    if not config.get("WARP_SPECIALIZE"):
+        return _nvidia_fits(config, shape, hardware)
+    n, block_d = config["BLOCK_N"], head_blocks(shape["d"], shape["dv"])[0]
+    # A thread holds half a row each of the scores, the output, and the previous tile's 16-bit probabilities.
+    regs = n // 2 + block_d // 2 + n // 4 + _CONSUMER_OVERHEAD_REGS
+    return (
+        n >= 64
+        and config["num_stages"] >= 2
+        and regs <= warp_specialized.REGISTERS[config["CONSUMERS"]].consumer
+        and warp_specialized.query_stages(config, block_d) > 0
+    )
+
+
+_NVIDIA_DENSE = dataclasses.replace(
+    _NVIDIA_PREFILL,
+    picks=_hopper_picks,
+    fits=_hopper_fits,
+    may_be_default=lambda config, shape, hardware: not config.get("WARP_SPECIALIZE"),
+)
+
 # Intel.
 
 # From this length on, tiles of 256 queries win in the results that Intel has published for PVC.
@@ -303,14 +375,19 @@ _INTEL_DECODE = dataclasses.replace(_INTEL_PREFILL, picks=_intel_decode_picks)
 
 DENSE = KernelConfigs(
     generic=_GENERIC_PREFILL,
-    overrides={"cuda": _NVIDIA_PREFILL, "xpu": _INTEL_PREFILL, "cpu": _INTERPRETER},
-    knob_rules=_knob_rules(),
-    supports=_supports_load_style,
+    overrides={"cuda": _NVIDIA_DENSE, "xpu": _INTEL_PREFILL, "cpu": _INTERPRETER},
+    knob_rules=dataclasses.replace(
+        _knob_rules(WARP_SPECIALIZE=SWITCH, CONSUMERS=one_of(2, 3), PERSISTENT=SWITCH, L2_MIB=whole_numbers(1, 1024)),
+        experimental=("WARP_SPECIALIZE",),
+    ),
+    supports=_dense_supports,
     cost=cost.dense,
+    shared_knobs=_warp_specialized_knobs,
 )
 VARLEN = dataclasses.replace(DENSE, supports=_varlen_supports, cost=cost.varlen)
-SPARSE = dataclasses.replace(
-    DENSE,
+SPARSE = KernelConfigs(
+    generic=_GENERIC_PREFILL,
+    overrides={"cuda": _NVIDIA_PREFILL, "xpu": _INTEL_PREFILL, "cpu": _INTERPRETER},
     knob_rules=_knob_rules(SPLITS=_SPLITS),
     supports=_sparse_supports,
     cost=cost.sparse,

@@ -3,6 +3,7 @@
 The templates differ only in how many query tiles there are, and how many keys each one reads.
 """
 
+from tuner_kernels.attention import warp_specialized
 from tuner_kernels.attention.shapes import head_blocks
 from tuner_kernels.backends import BACKENDS
 from tuner_kernels.common.dtypes import itemsize
@@ -34,6 +35,7 @@ def with_effective_stages(config: Config, shape: Shape) -> Config:
 
 def dense(config: Config, shape: Shape, hardware: Hardware) -> float:
     """Estimate the time of `attn`."""
+    config = _whole_program(config)
     tiles = shape["b"] * shape["h"] * cdiv(shape["sq"], config["BLOCK_M"])
     keys_per_tile = _keys_per_tile(config, shape, shape["sq"], shape["sk"], shape["causal"])
     return _clocks(config, shape, hardware, tiles, keys_per_tile, total_keys=shape["b"] * shape["sk"])
@@ -41,6 +43,7 @@ def dense(config: Config, shape: Shape, hardware: Hardware) -> float:
 
 def varlen(config: Config, shape: Shape, hardware: Hardware) -> float:
     """Estimate the time of `attn-varlen`."""
+    config = _whole_program(config)
     tiles = shape["h"] * (shape["tokens"] // config["BLOCK_M"] + cdiv(shape["seqs"], 2))
     # Most queries are in the longer sequences, so take the geometric mean of the average and the longest length.
     length = (shape["tokens"] / shape["seqs"] * shape["max"]) ** 0.5
@@ -62,6 +65,15 @@ def sparse(config: Config, shape: Shape, hardware: Hardware) -> float:
     keys_per_tile = shape["density"] * (shape["sk"] - shape["sq"] / 2)
     total_keys = shape["b"] * shape["sk"] * shape["density"]
     return _clocks(config, shape, hardware, tiles, keys_per_tile, total_keys)
+
+
+def _whole_program(config: Config) -> Config:
+    """Return a config with the rows, warps and registers of all a warp-specialised program's consumers."""
+    if not config.get("WARP_SPECIALIZE"):
+        return config
+    consumers = config["CONSUMERS"]
+    summed = {name: consumers * config[name] for name in ("BLOCK_M", "num_warps")}
+    return config | summed | {"maxnreg": warp_specialized.REGISTERS[consumers].consumer}
 
 
 def _keys_per_tile(config: Config, shape: Shape, sq: float, sk: float, causal: bool) -> float:
@@ -92,5 +104,7 @@ def _clocks(
         vector_ops=m * (_SOFTMAX_OPS * n + dv),
         epilogue_ops=_STORE_OPS * m * dv,
         dram_bytes=total_keys * shape["hkv"] * (shape["d"] + dv) * size,
+        persistent_programs=config.get("PERSISTENT", 0),
+        warp_specialized=bool(config.get("WARP_SPECIALIZE")),
     )
     return estimate_clocks(work, with_effective_stages(config, shape), hardware) + LAUNCH_CLOCKS * (splits > 1)

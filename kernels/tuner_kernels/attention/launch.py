@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner_kernels.attention import warp_specialized
 from tuner_kernels.attention.cache import append, rotate
 from tuner_kernels.attention.inputs import KVCache, Layouts, Packing, Partials, Positions, Rotary, ScoreOptions, Tags
 from tuner_kernels.attention.kernels.decode import combine_kernel, decode_attention_kernel
@@ -29,7 +30,11 @@ def dense(config: Config, q: Tensor, k: Tensor, v: Tensor, options: ScoreOptions
     out = q.new_empty((b, sq, h, dv))
     q, options = _make_scale_positive(q, options)
     output, (block_d, block_dv) = Operand(out, BSHD), head_blocks(d, dv)
-    args = _config_and_qkv(config, Operand(q, BSHD), Operand(k, BSHD), Operand(v, BSHD), block_d, block_dv, output)
+    qkv = Operand(q, BSHD), Operand(k, BSHD), Operand(v, BSHD)
+    if warp_specialized.can_run(config, *qkv, output):
+        warp_specialized.launch(config, *qkv, output, lse, None, _score_arguments(options, sq, sk))
+        return out
+    args = _config_and_qkv(warp_specialized.portable_config(config), *qkv, block_d, block_dv, output)
     loads, block_m = args["LOADS"], args["BLOCK_M"]
     kv_heads_in_l2 = max(_L2_BYTES // (sk * (d + dv) * k.element_size()), 1)
     launcher(dense_attention_kernel, b * h * cdiv(sq, block_m), q.device, loads)(
@@ -66,9 +71,12 @@ def varlen(
     out = q.new_empty((tokens, h, dv))
     q, options = _make_scale_positive(q, options)
     output, kv_axes, (block_d, block_dv) = Operand(out, THD), BSHD if cache.page_size else THD, head_blocks(d, dv)
-    config = config | {"LOADS": _cache_load_style(config, cache)}
-    k, v = Operand(cache.k, kv_axes), Operand(cache.v, kv_axes)
-    args = _config_and_qkv(config, Operand(q, THD), k, v, block_d, block_dv, output)
+    qkv = Operand(q, THD), Operand(cache.k, kv_axes), Operand(cache.v, kv_axes)
+    if tags is None and not cache.page_size and warp_specialized.can_run(config, *qkv, output):
+        warp_specialized.launch(config, *qkv, output, lse, packing, _score_arguments(options, tokens, len(cache.k)))
+        return out
+    config = warp_specialized.portable_config(config)
+    args = _config_and_qkv(config | {"LOADS": _cache_load_style(config, cache)}, *qkv, block_d, block_dv, output)
     args.update(
         Out=output.tensor,
         o_strides=output.strides,

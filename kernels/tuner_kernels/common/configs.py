@@ -52,7 +52,7 @@ class KernelConfigs:
     # Whether the kernel can run this shape with this config.
     supports: Rule = _always
     cost: Callable[[Config, Shape, Hardware], float] | None = None
-    # Knobs that are added to every backend's space. The first value of each is its default.
+    # Knobs that are added to every backend's space. A pick that leaves one out gets its first value.
     shared_knobs: Callable[[Shape, Hardware], Space] = _no_knobs
 
     def template_fields(self) -> dict[str, Any]:
@@ -97,8 +97,8 @@ class KernelConfigs:
         knobs, device_defaults = self.unpruned_space(hardware), launch_options.device_defaults(hardware)
         shared = {name: values[0] for name, values in self.shared_knobs(shape, hardware).items()}
         for pick in self.config_set(hardware).picks(shape, hardware):
-            values = device_defaults | pick
+            values = device_defaults | shared | pick
             # Every config lists its knobs in the space's order.
-            config = {name: values[name] for name in knobs} | shared
+            config = {name: values[name] for name in knobs} | {name: values[name] for name in shared}
             if self.legal(config, shape, hardware):
                 yield config

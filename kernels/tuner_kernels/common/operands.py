@@ -62,9 +62,9 @@ class Operand:
         return descriptor(fields_of(self.layout, self.tensor.dtype, (1, heads, rows, cols)), self.tensor)
 
 
-def descriptor(fields: dict[str, Any], base: Any) -> TensorDescriptor:
+def descriptor(fields: dict[str, Any], base: Any, kind: type = TensorDescriptor) -> Any:
     """Return a descriptor with fields that were validated before. Validating takes longer than launching."""
-    made = object.__new__(TensorDescriptor)
+    made: Any = object.__new__(kind)
     made.__dict__ = {**fields, "base": base}
     return made
 

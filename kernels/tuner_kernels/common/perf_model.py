@@ -34,6 +34,7 @@ class KernelWork(NamedTuple):
     epilogue_ops: int  # once in each program, stores included
     dram_bytes: float  # of the whole launch
     persistent_programs: int = 0  # on each core, if the kernel is persistent
+    warp_specialized: bool = False  # whether some of a program's warps do vector work during the others' MMAs
 
 
 def estimate_clocks(work: KernelWork, config: Config, hardware: Hardware) -> float:
@@ -67,7 +68,7 @@ def estimate_clocks(work: KernelWork, config: Config, hardware: Hardware) -> flo
     epilogue = work.epilogue_ops / _VECTOR_OPS_PER_CLOCK
 
     # The latency of one iteration, for a program that has the core to itself.
-    compute = mma + vector + _BARRIER_CLOCKS
+    compute = (max(mma, vector) if work.warp_specialized else mma + vector) + _BARRIER_CLOCKS
     if prefetched_stages > 0:
         latency = max(compute, (_DRAM_LATENCY_CLOCKS + loads) / prefetched_stages)
     else:

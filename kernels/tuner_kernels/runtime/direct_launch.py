@@ -3,6 +3,7 @@
 With `tensor_maps.py`, this is all that plans assume of Triton. It holds for `_KNOWN_VERSIONS`, on NVIDIA and Intel.
 """
 
+import dataclasses
 import functools
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 import triton
 from triton.runtime import jit
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tuner_kernels.common.math import INTERPRETED
 from tuner_kernels.common.operands import descriptor, with_scratch
@@ -84,7 +84,7 @@ def statements(
     if maps := backend == "cuda" and [*(getattr(compiled.metadata, "tensordesc_meta", None) or ())]:
         launcher = tensor_maps.without_encoding(launcher)
     passed = ", ".join(
-        _encoded(trace, value, maps.pop(0)) if maps and isinstance(value, TensorDescriptor) else _source(trace, value)
+        _encoded(trace, value, maps.pop(0)) if maps and _is_descriptor(value) else _source(trace, value)
         for value in values
     )
     needs_scratch = loads == "descriptors" and getattr(compiled.metadata, "global_scratch_size", 0) > 0
@@ -103,7 +103,7 @@ def _guard_specialization(value: Any, is_constexpr: bool, specialized: bool, bac
     if isinstance(value, tuple):
         for each in value:
             _guard_specialization(each, is_constexpr, True, backend)
-    elif isinstance(value, TensorDescriptor) and backend == "xpu":
+    elif _is_descriptor(value) and backend == "xpu":
         for size in value.shape:
             if isinstance(size, Symbol):
                 size.guard("{} % 2 == 0", size.value % 2 == 0)
@@ -121,8 +121,8 @@ def _example(value: Any) -> Any:
     """Return an argument for which Triton compiles the same binary as for the real one."""
     if isinstance(value, TracedTensor):
         return SimpleNamespace(dtype=value.dtype, data_ptr=value.data_ptr)
-    if isinstance(value, TensorDescriptor):
-        return descriptor(concrete(vars(value)), _example(value.base))
+    if _is_descriptor(value):
+        return descriptor(concrete(vars(value)), _example(value.base), type(value))
     return concrete(value)
 
 
@@ -130,18 +130,23 @@ def _source(trace: "Trace", value: Any) -> str:
     """Return an expression for an argument. Given an address, NVIDIA's launcher skips a query of the driver."""
     if isinstance(value, TracedTensor):
         return trace.tensor(value) if INTERPRETED else trace.address(value)
-    if isinstance(value, TensorDescriptor):
-        fields = trace.program.source_of(_fields(value))
-        return f"{trace.program.source_of(descriptor)}({fields}, {trace.tensor(value.base, any_layout=True)})"
+    if _is_descriptor(value):
+        make, fields, kind = map(trace.program.source_of, (descriptor, _fields(value), type(value)))
+        return f"{make}({fields}, {trace.tensor(value.base, any_layout=True)}, {kind})"
     return trace.program.source_of(value)
 
 
-def _encoded(trace: "Trace", value: TensorDescriptor, metadata: dict[str, Any]) -> str:
+def _encoded(trace: "Trace", value: Any, metadata: dict[str, Any]) -> str:
     """Return an expression that unpacks the launch arguments of a TMA descriptor."""
     source_of, encode = trace.program.source_of, tensor_maps.encoder(concrete(_fields(value)), metadata)
     layout = f"{source_of(tuple(value.shape))}, {source_of(tuple(value.strides))}"
     return f"*{source_of(tensor_maps.encoded)}({source_of(encode)}, {trace.address(value.base)}, {layout})"
 
 
-def _fields(value: TensorDescriptor) -> dict[str, Any]:
+def _is_descriptor(value: Any) -> bool:
+    """Return whether an argument is a TMA descriptor. Triton's and Gluon's classes share no base."""
+    return dataclasses.is_dataclass(value) and "block_shape" in vars(value)
+
+
+def _fields(value: Any) -> dict[str, Any]:
     return {name: each for name, each in vars(value).items() if name != "base"}

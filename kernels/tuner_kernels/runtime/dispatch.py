@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -35,7 +36,7 @@ def run(template: Template, shape: Shape, override: str | None, *inputs: Any) ->
         hardware = hardware_of(inputs[0].device)
         config = config_for(template, shape, hardware)
         if override is not None:
-            config = _apply_override(template, config, override, hardware)
+            config = _apply_override(template, shape, config, override, hardware)
         try:
             return template.launch(launch_options.to_triton(config, triton.__version__), *inputs)
         except triton.OutOfResources:
@@ -44,7 +45,8 @@ def run(template: Template, shape: Shape, override: str | None, *inputs: Any) ->
             overridden = _parse_config(override or "{}")
             if template.picks is None or not overridden.keys() <= set(template.host_knobs):
                 raise
-            for pick in template.picks(concrete(shape), hardware):
+            picks = template.picks(concrete(shape), hardware)
+            for pick in itertools.filterfalse(knob_rules_of(template).experimental_knob, picks):
                 with contextlib.suppress(triton.OutOfResources):
                     return template.launch(launch_options.to_triton(pick | overridden, triton.__version__), *inputs)
             raise
@@ -54,7 +56,8 @@ def check_override(template: Template, shape: Shape, override: str, device: torc
     """Raise ValueError if `run` would refuse an override. An op that launches before `run` calls this first."""
     hardware = hardware_of(device)
     # A plan needs no guard for this: it has one on the config, and checks all its guards before it launches.
-    _apply_override(template, key_lengths.choice_for(template, concrete(shape), hardware).config, override, hardware)
+    config = key_lengths.choice_for(template, concrete(shape), hardware).config
+    _apply_override(template, shape, config, override, hardware)
 
 
 def register_op(
@@ -124,7 +127,7 @@ def check_device_and_grad(**tensors: torch.Tensor | None) -> None:
             raise NotImplementedError(f"{name} requires a gradient, and there is no backward pass: use torch.no_grad()")
 
 
-def _apply_override(template: Template, config: Config, override: str, hardware: Hardware) -> Config:
+def _apply_override(template: Template, shape: Shape, config: Config, override: str, hardware: Hardware) -> Config:
     """Return the config with an override's knobs. Each pair of them is checked only once."""
     # The entry holds the objects whose ids are in its key, so that those ids cannot be reused.
     if entry := _overridden.get(key := (id(config), override, id(hardware))):
@@ -132,7 +135,10 @@ def _apply_override(template: Template, config: Config, override: str, hardware:
     knobs = _override_knobs(template, override, hardware)
     if unknown := knobs.keys() - config.keys() - _ALWAYS_OVERRIDABLE:
         raise ValueError(f"config has no knob {', '.join(sorted(unknown))} on this device: use {', '.join(config)}")
-    _check_knobs(template, merged := config | knobs, hardware)
+    # An experimental config may run only as it was checked, so an override changes the default instead.
+    experimental = knob_rules_of(template).experimental_knob(config)
+    merged = (template.default_for(concrete(shape), hardware) if experimental else config) | knobs
+    _check_knobs(template, merged, hardware)
     if len(_overridden) >= _MAX_CACHED_OVERRIDES:
         _overridden.clear()
     _overridden[key] = merged, config, hardware
@@ -150,6 +156,8 @@ def _override_knobs(template: Template, override: str, hardware: Hardware) -> Co
 def _check_knobs(template: Template, knobs: Config, hardware: Hardware) -> None:
     if problem := knob_rules_of(template).problem(knobs):
         raise ValueError(f"config's {problem}")
+    if name := knob_rules_of(template).experimental_knob(knobs):
+        raise ValueError(f"config's {name} is experimental, and needs a table: run `tuner search --set {name}=1`")
     launch_options.check(knobs, hardware)
 
 

@@ -62,6 +62,12 @@ class KnobRules:
     conflict: Callable[[Config], str | None] = lambda config: None
     # Whether `knobs` lists them all, so that any other name is an error.
     complete: bool = True
+    # Switches for code that uses an unstable part of Triton. The ops turn one on only for a row of the running version.
+    experimental: tuple[str, ...] = ()
+
+    def experimental_knob(self, config: Config) -> str | None:
+        """Return the name of an experimental switch that a config turns on, if any."""
+        return next((name for name in self.experimental if config.get(name)), None)
 
     def problem(self, config: Config) -> str | None:
         """Say why a whole or partial config can never run correctly, or return None."""

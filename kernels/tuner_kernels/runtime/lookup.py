@@ -240,9 +240,15 @@ def index_for(template: Template, hardware: Hardware) -> RowIndex:
         defaults = {name: k.default for name, k in template.keys.items() if k.default is not None and not k.sample}
         found = tables.rows_for(template.name, hardware.name, template_version(template, hardware.backend))
         rows = ((defaults | row.shape, row) for _, rows in found for row in rows)
-        # A built-in kernel is correct wherever its config is legal, so even an unchecked row serves nearby shapes.
-        sizes = template.sizes
-        indexes[key] = RowIndex(rows, lambda row: sizes if row.near is None else row.near)
+        sizes, rules = template.sizes, knob_rules_of(template)
+
+        def size_keys(row: Row) -> Sequence[str]:
+            if row.near is not None:
+                return row.near
+            # A built-in kernel is correct wherever its config is legal, so even an unchecked row serves nearby shapes.
+            return () if rules.experimental and rules.experimental_knob(row.knobs) else sizes
+
+        indexes[key] = RowIndex(rows, size_keys)
     return indexes[key]
 
 

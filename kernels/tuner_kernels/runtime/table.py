@@ -64,11 +64,13 @@ def rows_for(kernel: str, device: str, version: str | None) -> Iterator[tuple[Ta
     """Yield each table with its rows for this kernel and device, from lowest to highest precedence.
 
     It warns of rows that were measured with another Triton, or another `version` of the template if that is given.
+    Those of them that turn on an experimental knob are left out.
     """
-    layers = [*_layers([kernel], device)]
+    layers, rules = [*_layers([kernel], device)], knob_rules.BY_KERNEL.get(kernel, knob_rules.LAUNCH_OPTION_RULES)
     current = {"triton": triton.__version__} | ({"template": version} if version else {})
     for index, (table, setup, rows) in enumerate(layers):
         changes = [f"{name} {setup[name]}, not {current[name]}" for name in current if setup[name] != current[name]]
+        kept = [row for row in rows if not rules.experimental_knob(row.knobs)] if changes else rows
         # Shipped rows get no warning: the defaults that would replace them are just as unchecked on this version.
         if changes and table not in _shipped_tables():
             # Nor does a table whose rows are all overridden, as they are once the user has followed the advice.
@@ -80,7 +82,13 @@ def rows_for(kernel: str, device: str, version: str | None) -> Iterator[tuple[Ta
                     "TUNER_TABLES=table.json."
                 )
                 warn_once(table, "version", message)
-        yield table, rows
+                if len(kept) < len(rows):
+                    knobs = " or ".join(rules.experimental)
+                    message = (
+                        f"has rows with {knobs}, which is experimental. They are not used until they are verified."
+                    )
+                    warn_once(table, "experimental", message)
+        yield table, kept
 
 
 def rows_for_source(names: Sequence[str], device: str, version: str) -> Iterator[tuple[Table, list[Row]]]:

@@ -17,7 +17,7 @@ from tuner_kernels.common.math import LN_2, LOG2_E, dot, tanh
 from tuner_kernels.common.tiles import load_tile
 
 # Finite, so that a row which has seen no key yet never computes inf - inf.
-_LOWEST_SCORE = tl.constexpr(-3.0e38)
+LOWEST_SCORE = tl.constexpr(-3.0e38)
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def softmax_init(BLOCK_M: tl.constexpr, BLOCK_DV: tl.constexpr):
     """Return the state of a query tile that has seen no key."""
     return (
         tl.zeros((BLOCK_M, BLOCK_DV), tl.float32),
-        tl.full((BLOCK_M,), _LOWEST_SCORE, tl.float32),
+        tl.full((BLOCK_M,), LOWEST_SCORE, tl.float32),
         tl.zeros((BLOCK_M,), tl.float32),
     )
 
@@ -132,7 +132,7 @@ def attn_fwd_inner(
 
 
 @triton.jit
-def _visible_range(p, keys, left, right, chunk):
+def visible_range(p, keys, left, right, chunk):
     """Return the first key that position p sees, and one past the last. Neither decreases as p increases."""
     first = 0
     end = tl.minimum(p + right + 1, keys)
@@ -175,9 +175,9 @@ def attend_window(
     READS_PAST_END: tl.constexpr,  # past `keys`, the views read other memory and not zeros
 ):
     """Return a query tile's output and log-sum-exp. Position p sees keys p - left to p + right, in its own chunk."""
-    first, end = _visible_range(positions[0], keys, left, right, chunk)
-    lo, inner_hi = _visible_range(positions[1], keys, left, right, chunk)
-    inner_lo, hi = _visible_range(positions[2], keys, left, right, chunk)
+    first, end = visible_range(positions[0], keys, left, right, chunk)
+    lo, inner_hi = visible_range(positions[1], keys, left, right, chunk)
+    inner_lo, hi = visible_range(positions[2], keys, left, right, chunk)
     HAS_LEFT_EDGE: tl.constexpr = (left is not None) or (chunk is not None)
     if HAS_LEFT_EDGE:
         mask = (end, first)

@@ -87,7 +87,7 @@ def first_tile(Cu, b, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _find_sequence(Cu, seqs, tile, BLOCK: tl.constexpr):
+def find_sequence(Cu, seqs, tile, BLOCK: tl.constexpr):
     """Find the sequence that a tile number belongs to, by binary search."""
     lo, hi = tile * 0, tile * 0 + seqs
     while hi - lo > 1:
@@ -100,7 +100,7 @@ def _find_sequence(Cu, seqs, tile, BLOCK: tl.constexpr):
 @triton.jit
 def locate_packed_tile(Cu, seqs, heads, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr):
     """Return this program's sequence, head and first row. One head's tiles are adjacent, since they share keys."""
-    b = _find_sequence(Cu, seqs, tl.program_id(0) // heads, BLOCK)
+    b = find_sequence(Cu, seqs, tl.program_id(0) // heads, BLOCK)
     base = first_tile(Cu, b, BLOCK)
     tiles = first_tile(Cu, b + 1, BLOCK) - base
     index = tl.program_id(0) - base * heads
