@@ -30,6 +30,7 @@ from tuner.search.options import (
     no_progress,
     parse_duration,
 )
+from tuner.workloads import vllm_ladder
 from tuner_db import Store, StoreError
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ Kernels: TypeAlias = "Kernel | Iterable[Kernel] | None"
 ShapeLike: TypeAlias = "PathLike | Mapping[str, Any] | Entry"
 
 TABLE_SUFFIXES = (".py", ".json")
+EXPORT_FORMATS = ("table", "vllm")
 REPORT_FORMATS = ("html", "csv", "md")
 _MAX_ITEMS = 1_000_000
 
@@ -164,7 +166,7 @@ def tune(
     if not callable(call):
         raise BadInput(f"call is a {type(call).__name__}: give a function, such as `lambda: my_launcher(x, w)`")
     if out is not None:
-        check_replaceable(_table_path(out), "table")
+        check_replaceable(table_path(out), "table")
     options = {"device": "cpu" if triton.knobs.runtime.interpret else "auto", "set": space} | options
     patterns = list(map(str, _kernel_list(options.get("kernel"))))
     with tempfile.TemporaryDirectory(prefix="tuner-") as scratch:
@@ -191,6 +193,7 @@ def best(kernel: Kernels = None, *, db: PathLike | None = None) -> list[SearchRe
 def export(
     out: PathLike,
     *,
+    format: str = "table",
     kernel: Kernels = None,
     max_configs: int | None = None,
     device: str = "auto",
@@ -201,24 +204,32 @@ def export(
     """Write the stored winners to a .py or .json table, after checking each on nearby shapes if there is a device.
 
     Args:
+        format: "table", or "vllm" to write the rows of `vllm-moe` into the folder `out`, as vLLM's config files.
         kernel: Export only this kernel, or these. Rows of your own template are checked only if it is given here.
         max_configs: Keep this many configs of each template, those that lose least over all its shapes.
         device: Where rows are checked: "auto" (a GPU, if there is one), a device, or "none".
     """
     from tuner.tables.export import export_table
 
-    out = _table_path(out)
+    check_choice("format", format, EXPORT_FORMATS)
+    kernels = _kernel_list(kernel)
+    if for_vllm := format == "vllm":
+        if any(str(each).lower() != vllm_ladder.KERNEL for each in kernels):
+            raise BadInput(f"vLLM reads only the configs of {vllm_ladder.KERNEL}: drop --kernel, or --format vllm")
+        kernels = [vllm_ladder.KERNEL]
+    out = Path(out) if for_vllm else table_path(out)
     check_count("max_configs", max_configs)
     _check_progress(progress)
     with _database(db) as location:
         return export_table(
             out,
             location,
-            kernels=_kernel_list(kernel),
+            kernels=kernels,
             device=str(device),
             must_check=str(device).lower() != "auto",
             max_configs=max_configs,
             allow_interpreter=allow_interpreter,
+            for_vllm=for_vllm,
             progress=progress,
         )
 
@@ -299,7 +310,7 @@ def _database(db: PathLike | None) -> Iterator[str]:
         raise BadInput(str(error)) from error
 
 
-def _table_path(out: PathLike) -> Path:
+def table_path(out: PathLike) -> Path:
     if Path(out).suffix.lower() not in TABLE_SUFFIXES:
         raise BadInput(f"{out} must end in {' or '.join(TABLE_SUFFIXES)}")
     return Path(out)

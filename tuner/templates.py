@@ -17,7 +17,12 @@ from tuner.errors import BadInput, describe_error, unknown_name
 from tuner.pickling import KernelPickler, register_sources
 from tuner.template_checks import guard
 from tuner_kernels import Template
+from tuner_kernels.integrations.vllm.template import vllm_moe
 from tuner_kernels.registry import TEMPLATES
+from tuner_kernels.version import BuiltinTemplate
+
+# The templates that a name stands for: those of our ops, and those that launch another library's kernel.
+BUILT_IN: dict[str, Template] = TEMPLATES | {vllm_moe.name: vllm_moe}
 
 
 class TemplateSource(abc.ABC):
@@ -64,7 +69,7 @@ def spec_of(kernel: str | Template | TemplateSource) -> TemplateSpec:
     """Return the spec for what a user passed as `kernel`."""
     if isinstance(kernel, Template):
         _check_name(kernel)
-        return kernel.name if TEMPLATES.get(kernel.name) is kernel else PickledTemplate(kernel)
+        return kernel.name if BUILT_IN.get(kernel.name) is kernel else PickledTemplate(kernel)
     if not isinstance(kernel, str | TemplateSource):
         raise BadInput(f"kernel is a {type(kernel).__name__}: give a built-in's name, FILE.py:NAME, or a Template")
     return kernel
@@ -76,9 +81,9 @@ def load(spec: TemplateSpec) -> Template:
         return spec.load()
     file, colon, name = spec.rpartition(":")
     if not colon and not spec.endswith(".py"):
-        if spec.lower() not in TEMPLATES:
-            raise unknown_name("kernel", spec, [*TEMPLATES, "FILE.py:NAME"])
-        return TEMPLATES[spec.lower()]
+        if spec.lower() not in BUILT_IN:
+            raise unknown_name("kernel", spec, [*BUILT_IN, "FILE.py:NAME"])
+        return _with_its_library(BUILT_IN[spec.lower()])
     path = Path(os.path.expanduser(file if colon else spec))
     found = {key: value for key, value in vars(_import_file(path)).items() if isinstance(value, Template)}
     if not found:
@@ -91,8 +96,18 @@ def load(spec: TemplateSpec) -> Template:
     return guard(found[name])
 
 
+def _with_its_library(template: Template) -> Template:
+    """Return a built-in template, or raise BadInput if it launches the kernel of a library that is missing."""
+    if isinstance(template, BuiltinTemplate) and template.external_version:
+        try:
+            template.external_version()
+        except ImportError as error:
+            raise BadInput(str(error)) from error
+    return template
+
+
 def _check_name(template: Template) -> None:
-    if TEMPLATES.get(template.name, template).launch is not template.launch:
+    if BUILT_IN.get(template.name, template).launch is not template.launch:
         raise BadInput(
             f"{template.name!r} is a built-in kernel, whose ops would run these configs: rename the template"
         )

@@ -29,6 +29,8 @@ class BuiltinTemplate(Template):
     revisions: Mapping[str, int] = field(default_factory=dict)
     # Raise it when `inputs` or `reference` compute something else. Stored configs are then measured again.
     check_version: int = 1
+    # For another library's kernel: returns that kernel's version, or raises ImportError if the library is missing.
+    external_version: Callable[[], str] | None = None
     # The values that its knobs can ever take.
     knob_rules: KnobRules = LAUNCH_OPTION_RULES
     # The sizes that vary from one request to the next. The miss log groups shapes that differ little in these.
@@ -57,6 +59,8 @@ def template_version(template: Template, backend: str) -> str:
     """Return a built-in's explicit version on that backend, or the source hash of a user's template."""
     if not (isinstance(template, BuiltinTemplate) and _is_builtin(template.launch)):
         return fingerprint(template)
+    if template.external_version:
+        return f"{template.version}+{template.external_version()}"
     if revision := template.revisions.get(backend):
         return f"{template.version}.{revision}"
     if template.version == 1 and template.original_name in _VERSION_1:

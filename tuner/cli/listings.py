@@ -10,13 +10,12 @@ from tuner.workloads import shapes
 from tuner_db import format_kv
 from tuner_kernels import Hardware, Key, Template
 from tuner_kernels.backends import hardware_of
-from tuner_kernels.registry import TEMPLATES
 
 
 def kernels(specs: Sequence[str], device: str) -> Iterator[str]:
     """Yields the lines that describe some templates, or every built-in, with its knobs on the device."""
     hardware = hardware_of(torch.device(choose_device(device).label))
-    for template in [templates.load(spec) for spec in specs] or TEMPLATES.values():
+    for template in [templates.load(spec) for spec in specs] or templates.BUILT_IN.values():
         yield template.name
         yield "  shape keys"
         yield from (f"    {name:<12}{_describe_key(key)}" for name, key in template.keys.items())

@@ -11,7 +11,16 @@ from tuner.errors import BadInput, TunerError
 
 
 @click.command()
-@options.out(*api.TABLE_SUFFIXES)
+@click.option(
+    "--out",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE.py|FILE.json|FOLDER",
+    help="The table to write, or the folder for vLLM's files.",
+)
+@click.option(
+    "--format", type=click.Choice(api.EXPORT_FORMATS), default="table", help="vllm writes vllm-moe's configs for vLLM."
+)
 @click.option(
     "--kernel", multiple=True, metavar="NAME|FILE.py:NAME", help="Only this kernel; your own as a file. Repeatable."
 )
@@ -30,6 +39,9 @@ def export(server: str | None, **given: Any) -> None:
         else:
             from tuner.server import client
 
+            if given.pop("format") != "table":
+                raise BadInput("a server exports only tables: give its database to --db, and drop --server")
+            api.table_path(given["out"])
             result = client.export(server, **options.for_server(given))
     display.print_export(result)
 

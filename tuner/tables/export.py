@@ -14,7 +14,7 @@ from tuner.kernel_names import Kernel, stored_kernels
 from tuner.program import has_gpu
 from tuner.results import ExportResult
 from tuner.search.options import ProgressFactory, no_progress
-from tuner.tables import python_format, select
+from tuner.tables import python_format, select, vllm_format
 from tuner.tables.select import Selection
 from tuner_db import Store, StudySummary
 
@@ -35,14 +35,19 @@ def export_table(
     must_check: bool = False,
     max_configs: int | None = None,
     allow_interpreter: bool = False,
+    for_vllm: bool = False,
     progress: ProgressFactory = no_progress,
 ) -> ExportResult:
     """Write the table of some kernels, or of all.
 
     A user's kernel has its rows checked if it is given as a template, or else if `templates` has one for its name.
     With `must_check` it is an error if `device` fails to check a kernel's rows, and otherwise a warning.
+    With `for_vllm`, `out` is a folder for vLLM's config files.
     """
-    check_replaceable(out, "table")
+    if for_vllm:
+        vllm_format.check_folder(out)
+    else:
+        check_replaceable(out, "table")
     with Store(db) as store:
         given = stored_kernels(store, kernels)
         studies = store.summaries(*given, counted=False)
@@ -63,6 +68,8 @@ def export_table(
             "its device.",
             row.study.title,
         )
+    if for_vllm:
+        selected = vllm_format.usable_rows(selected)
     for row in selected:
         if failure := row.trial.outcome.kernel_metadata.get("near_fault"):
             log.warning("The row for %s serves only that shape, since its config is %s", row.study.title, failure)
@@ -74,13 +81,17 @@ def export_table(
             *(f"{count:,}" for count in (len(selected), MAX_ROWS)),
         )
 
-    write_table(out, table := build_table(selected))
+    table, remarks = build_table(selected), list(map(str, reductions))
+    if for_vllm:
+        remarks += vllm_format.write_folder(out, selected)
+    else:
+        write_table(out, table)
     interpreted = any(row.study.setup.interpreted for row in selected)
     return ExportResult(
         path=out,
         rows=len(selected),
         unchecked=sum(row["near"] is None for row in table["rows"]),
-        remarks=[*map(str, reductions), *[results.INTERPRETER_NOTE] * interpreted],
+        remarks=[*remarks, *[results.INTERPRETER_NOTE] * interpreted],
     )
 
 

@@ -40,7 +40,7 @@ def validate_rows(
     db: str, spec: TemplateSpec, device: Device, max_configs: int | None, progress: ProgressFactory = no_progress
 ) -> None:
     """Check the rows of one kernel that were measured on this device."""
-    if isinstance(spec, str) and ":" not in spec and spec not in TEMPLATES:
+    if isinstance(spec, str) and ":" not in spec and spec not in templates.BUILT_IN:
         log.warning("The rows of %s are not checked on other shapes: pass --kernel FILE.py:NAME.", spec)
         return
     template = templates.load(spec)

@@ -53,7 +53,7 @@ def verify_table(
         raise BadInput(
             f"cannot read {path} ({error.strerror})" if isinstance(error, OSError) else str(error)
         ) from error
-    specs: dict[str, TemplateSpec] = {name: name for name in TEMPLATES}
+    specs: dict[str, TemplateSpec] = {name: name for name in templates.BUILT_IN}
     specs |= {templates.load(spec).name: spec for spec in options.kernels}
     results: list[VerifyResult] = []
     for name in dict.fromkeys(row.kernel for row in table.rows):

@@ -5,5 +5,6 @@ shapes        parses one shape, such as `--shape m=64,n=64,k=64`
 shape_file    reads `--shapes FILE`, through `csv_format`, `json_format` or `tunableop`, and then `cells`
 lengths_file  reads `lengths=FILE` in an `attn-varlen` shape
 hf_model      reads `--model`'s config, and traces the model with `meta_model`
+vllm_ladder   lists the batch sizes at which a layer of `vllm-moe` is tuned
 suites        lists the shapes of `tuner bench`
 """

@@ -11,7 +11,7 @@ from typing import Any, Self
 from tuner import templates
 from tuner.errors import BadInput
 from tuner.templates import TemplateSpec
-from tuner.workloads import hf_model, miss_log, shape_file, shapes
+from tuner.workloads import hf_model, miss_log, shape_file, shapes, vllm_ladder
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.template import Shape
@@ -120,7 +120,10 @@ def _check_options(sources: Sources) -> None:
     if not (sources.kernels or all(isinstance(each, Entry) for each in sources.texts)):
         raise BadInput("--shape does not say which kernel it is for: add --kernel")
     for name in ("tp", "tokens", "context"):
-        if getattr(sources, name) and not sources.model:
+        for_ladder = (
+            name == "tokens" and sources.texts and vllm_ladder.KERNEL in map(str.lower, map(str, sources.kernels))
+        )
+        if getattr(sources, name) and not (sources.model or for_ladder):
             raise BadInput(f"--{name} is for a model's shapes: add --model, or drop it")
     if len(sources.tokens or ()) > _MAX_TOKEN_COUNTS:
         raise BadInput(f"--tokens is over the limit of {_MAX_TOKEN_COUNTS:,} counts: list fewer")
@@ -137,6 +140,21 @@ def _keep_frequent(rows: Iterator[CountedShape], path: Path, notes: list[str]) -
     return ((template, dict(items), count) for (template, items), count in kept)
 
 
+def _at_batch_sizes(
+    template: Template, given: str | Mapping[str, Any], tokens: Sequence[int] | None
+) -> list[str | Mapping[str, Any]]:
+    """Returns a shape as it is or, for a layer of vLLM's that has no `tokens`, at each batch size."""
+    if template.name != vllm_ladder.KERNEL:
+        return [given]
+    names = [name for name, _ in shapes.pairs(template, given)] if isinstance(given, str) else map(str, given)
+    if "tokens" not in map(str.lower, names):
+        counts = tokens or vllm_ladder.LADDER
+        return [f"{given},tokens={n}" if isinstance(given, str) else {**given, "tokens": n} for n in counts]
+    if tokens:
+        raise BadInput("both --shape and --tokens give the tokens: keep one")
+    return [given]
+
+
 def _read_all(
     sources: Sources, chosen: Mapping[str, Template], notes: list[str]
 ) -> Iterator[tuple[str, Template, Shape, int]]:
@@ -146,8 +164,9 @@ def _read_all(
             yield "--shape", given.template, given.shape, given.count
             continue
         for template in chosen.values():
-            shape = shapes.parse(template, given) if isinstance(given, str) else shapes.complete(template, given)
-            yield "--shape", template, shape, 1
+            for each in _at_batch_sizes(template, given, sources.tokens):
+                shape = shapes.parse(template, each) if isinstance(each, str) else shapes.complete(template, each)
+                yield "--shape", template, shape, 1
     for path in sources.files:
         with shape_file.opened(path) as file:
             empty, wanted_here = True, [*chosen.values()]

@@ -122,7 +122,8 @@ class IntelTarget:
 
     def _compile_offline(self, kernel: Any, launch: functools.partial[Any]) -> SimpleNamespace:
         module = kernel.fn.__module__
-        package = sys.modules[module.split(".")[0]]
+        if not (package := sys.modules.get(module.split(".")[0])):
+            raise RuntimeError(f"the offline compiler cannot load {module}: screen it with Intel's Triton installed")
         keywords = {name: value for name, value in launch.keywords.items() if name not in ("grid", "warmup")}
         request = {
             "module": module,
