@@ -14,7 +14,7 @@ report: $(VENV)/.installed
 test: $(VENV)/.test
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal
 
-test-service: $(VENV)/.service test-xpu
+test-service: $(VENV)/.service $(VENV)/.vllm test-xpu
 	$(VENV)/bin/pytest -q -m service -n 2 --dist loadfile --ignore tests/xpu
 
 test-xpu: $(VENV)/.opencl
@@ -31,6 +31,11 @@ lint: $(VENV)/.service
 $(VENV)/.service: $(VENV)/.test
 	$(VENV)/bin/pip install -q -e '.[lint,postgres,ray,serve]'
 	$(VENV)/bin/pip install -q --no-deps einops fla-core==0.6.0 liger-kernel==0.8.5
+	touch $@
+
+# vLLM's source, where tests/vllm looks for it. It is not installed, since it would replace torch.
+$(VENV)/.vllm: $(VENV)/.installed scripts/vllm-source
+	$(VENV)/bin/python scripts/vllm-source $(VENV)/vllm-source
 	touch $@
 
 # Intel's OpenCL CPU runtime, which exists only for x86-64.

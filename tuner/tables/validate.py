@@ -24,7 +24,6 @@ from tuner.tables.select import Selection
 from tuner.templates import TemplateSpec
 from tuner.workloads import shapes
 from tuner_db import Outcome, Store, canonical, format_kv, summarize_error
-from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime.row_index import MAX_FACTOR
 from tuner_kernels.template import Config, Shape, Template
 
@@ -63,7 +62,7 @@ class NeighborShapeCheck:
     def __init__(self, session: DeviceSession, template: Template, key: Shape, config: Config) -> None:
         self._session, self._template, self._key, self._config = session, template, key, config
         # The ops ask a built-in template what is legal. Nothing asks a user's, so its config must work everywhere.
-        self._built_in = template.name in TEMPLATES
+        self._built_in = template.name in templates.BUILT_IN
         each_larger = [self._resized([name], _largest_sizes) for name in template.sizes]
         # A limit on a product of sizes shows only when they grow together. For a built-in, `legal` covers that.
         all_larger = None if self._built_in else self._resized(template.sizes, _largest_sizes)

@@ -21,7 +21,6 @@ from tuner.templates import TemplateSpec
 from tuner.workloads import shapes
 from tuner.workloads.sources import Entry
 from tuner_db import Outcome, Rebenchmark, Store, redact_url, summarize_error
-from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.runtime.table import alias_of
 from tuner_kernels.runtime.table_file import Row, Table, read
@@ -148,7 +147,7 @@ class RowVerifier:
             return
         self._benchmarker = session.benchmarker(shape, 0, majority.reference if majority else None)
         self._trials = [self._benchmarker.submit(config) for config in self._configs]
-        serves_others = template.name in TEMPLATES if row.near is None else row.near
+        serves_others = template.name in templates.BUILT_IN if row.near is None else row.near
         self._neighbors = NeighborShapeCheck(session, template, row.shape, self._config) if serves_others else None
 
     def result(self, slack: float, same_timer: bool) -> VerifyResult:

@@ -1,5 +1,6 @@
 """`tuner export --format vllm`: writes the rows of `vllm-moe` as the files that VLLM_TUNED_CONFIG_FOLDER holds."""
 
+import hashlib
 import json
 import logging
 import os
@@ -10,16 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from tuner.errors import BadInput, TunerError
-from tuner.files import write_atomically
+from tuner.files import check_depth, write_atomically
 from tuner.tables.select import Selection
 from tuner.workloads.vllm_ladder import KERNEL, LADDER
 from tuner_db import format_kv
 
 log = logging.getLogger(__name__)
 
-# Lists the files that the tuner wrote, and where their configs came from. vLLM's own format has no room for that.
+# Lists the files that the tuner wrote, with their hashes and origins. vLLM's own format has no room for that.
 MANIFEST = "tuner.json"
 
+_MAX_FILE_BYTES = 2**24
 _BACKEND_BY_VENDOR = {"Intel": "xpu", "AMD": "hip"}
 
 
@@ -46,19 +48,25 @@ def write_folder(folder: Path, selected: Sequence[Selection]) -> list[str]:
     """Write a file for each layer and device, and return a line about each. Nothing is written if one would fail."""
     manifest, ladders = _read_manifest(folder), {}
     for name, rows in _by_file(selected).items():
-        if os.path.lexists(folder / name) and name not in manifest:
-            raise BadInput(f"{folder / name} exists, and tuner did not write it: choose another --out, or move it away")
         tuned = {row.study.key["tokens"]: row.trial.config for row in rows}
         # vLLM takes the nearest batch size however far it is, so a gap would get a config tuned for another size.
         untuned = {tokens: _own_config(rows[0], tokens) for tokens in LADDER if tokens not in tuned}
-        ladders[name] = dict(sorted((tuned | untuned).items()))
+        ladders[name] = {str(tokens): config for tokens, config in sorted((tuned | untuned).items())}
+        digest = _digest(ladders[name])
+        known = digest, manifest.get(name, {}).get("sha256")
+        if os.path.lexists(path := folder / name) and _digest(_read_json(path)) not in known:
+            raise BadInput(f"{path} exists, and is not as tuner wrote it: choose another --out, or move it away")
         setup = rows[0].study.setup
         origin = {"layer": _layer(rows[0]), "template": setup.template, "triton": setup.triton, "timing": setup.timing}
-        manifest[name] = origin | {"tuned": sorted(tuned), "untuned": sorted(untuned)}
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1) + "\n")
+        manifest[name] = origin | {"tuned": sorted(tuned), "untuned": sorted(untuned), "sha256": digest}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"cannot make {folder} ({error.strerror}): choose another --out") from error
     for name, ladder in ladders.items():
         write_atomically(folder / name, json.dumps(ladder, indent=4) + "\n")
+    # If this is not reached, the same export can run again, since it finds the content that it would write.
+    write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1) + "\n")
     return [_describe(name, manifest[name]) for name in ladders]
 
 
@@ -108,7 +116,7 @@ def _own_config(row: Selection, tokens: int) -> dict[str, Any]:
     try:
         from tuner_kernels.integrations.vllm import installed
 
-        return installed.own_config(row.study.key | {"tokens": tokens}, backend, device)
+        return installed.chosen_config(row.study.key | {"tokens": tokens}, backend, device)
     except ImportError as error:
         layer = format_kv({name: value for name, value in row.study.shape.items() if name != "tokens"})
         raise TunerError(
@@ -118,15 +126,29 @@ def _own_config(row: Selection, tokens: int) -> dict[str, Any]:
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
-    if not os.path.lexists(path := folder / MANIFEST):
-        return {}
-    try:
-        manifest = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        manifest = None
-    if not (isinstance(manifest, dict) and all(name.startswith("E=") for name in manifest)):
+    manifest = _read_json(path) if os.path.lexists(path := folder / MANIFEST) else {}
+    if not (
+        isinstance(manifest, dict)
+        and all(name.startswith("E=") and isinstance(entry, dict) for name, entry in manifest.items())
+    ):
         raise BadInput(f"{path} exists, and is not the list of files that tuner wrote: choose another --out")
     return manifest
+
+
+def _read_json(path: Path) -> Any:
+    """Return a file's content, or None if it is not a JSON file of a likely size."""
+    try:
+        if not (path.is_file() and path.stat().st_size <= _MAX_FILE_BYTES):
+            return None
+        check_depth(content := json.loads(path.read_bytes()), str(path))
+    except (OSError, ValueError, RecursionError, BadInput):
+        return None
+    return content
+
+
+def _digest(content: Any) -> str:
+    """Return a hash of a file's configs, which a change of layout or of line ends leaves as it is."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _describe(name: str, entry: dict[str, Any]) -> str:

@@ -70,11 +70,9 @@ def memory_bytes(shape: Shape) -> float:
 
 def default(shape: Shape, hardware: Hardware) -> Config:
     """Return what vLLM runs untuned, so that a search reports its gain over vLLM and never ends with a slower config."""
-    # Where vLLM sets no launch option, Triton's default applies.
-    unset = {"num_warps": 4, "num_stages": 3 if hardware.backend == "cuda" else 2}
-    own = (
-        unset | launch_options.device_defaults(hardware) | installed.own_config(shape, hardware.backend, hardware.name)
-    )
+    # Where vLLM sets no warps or stages, Triton's defaults apply.
+    own = {"GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 3 if hardware.backend == "cuda" else 2}
+    own |= launch_options.device_defaults(hardware) | installed.chosen_config(shape, hardware.backend, hardware.name)
     return {name: own[name] for name in CONFIGS.unpruned_space(hardware)}
 
 
@@ -138,6 +136,9 @@ def _prune(shape: Shape, hardware: Hardware) -> Space:
     pruned = {
         "BLOCK_SIZE_M": [m for m in space["BLOCK_SIZE_M"] if isinstance(m, int) and min(rows / 16, 64) <= m <= tallest]
     }
+    if rows < 8:
+        # Few experts have a second tile to share weights with, and each further value would cost compiles.
+        pruned["GROUP_SIZE_M"] = [1, 16]
     if shape["scales"] == "block":
         pruned["BLOCK_SIZE_K"] = [
             k for k in space["BLOCK_SIZE_K"] if isinstance(k, int) and k <= installed.SCALE_BLOCK[1]

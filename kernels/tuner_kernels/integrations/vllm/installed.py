@@ -69,49 +69,13 @@ class _Silent:
         return lambda *args, **kwargs: None
 
 
+@functools.cache
 def folder() -> Path:
     """Return the installed vLLM's folder. Raise ImportError if there is none whose MoE kernel can be launched."""
     spec = importlib.util.find_spec("vllm")
     if not (spec and spec.origin):
         raise ImportError("vllm-moe needs vLLM, which is not installed: run the tuner in the environment that has it")
-    return _checked(Path(spec.origin).parent)
-
-
-def version() -> str:
-    """Return a hash of what decides the kernel that vLLM launches: its source, and its switch for descriptors."""
-    sources = b"".join((folder() / _MOE_FOLDER / name).read_bytes() for name in ("fused_moe.py", "utils.py"))
-    return hashlib.sha256(sources + os.environ.get("VLLM_TRITON_USE_TD", "").encode()).hexdigest()[:12]
-
-
-def fused_moe(platform: Platform) -> Any:
-    """Return vLLM's `fused_moe` module, as it behaves on that platform."""
-    return _package(folder(), platform).module(f"{_MOE}.fused_moe")
-
-
-def target_platform() -> Platform:
-    """Return the platform that Triton now compiles for."""
-    return Platform("cpu") if INTERPRETED else _platform_of(triton.runtime.driver.active.get_current_device())
-
-
-def own_config(shape: Shape, backend: str, device_name: str) -> Config:
-    """Return the config that vLLM runs untuned: from the files that it ships, or else from its heuristic."""
-    experts, h, i = shape["experts"], shape["h"], shape["i"]
-    config = fused_moe(Platform(backend, name=device_name)).try_get_optimal_moe_config(
-        (experts, 2 * i, h),
-        (experts, h, i),
-        shape["top_k"],
-        "fp8_w8a8" if shape["dtype"] == "fp8" else None,
-        shape["tokens"],
-        block_shape=SCALE_BLOCK if shape["scales"] == "block" else None,
-    )
-    # The kernel requires GROUP_SIZE_M, which some of the shipped files lack. The launcher sets SPLIT_K itself.
-    return {name: value for name, value in config.items() if name != "SPLIT_K"} | {
-        "GROUP_SIZE_M": config.get("GROUP_SIZE_M", 1)
-    }
-
-
-@functools.cache
-def _checked(path: Path) -> Path:
+    path = Path(spec.origin).parent
     file = path / _MOE_FOLDER / "fused_moe.py"
     text = file.read_text(encoding="utf-8") if file.is_file() else ""
     if missing := [name for name in _NEEDED if f"def {name}(" not in text]:
@@ -121,14 +85,45 @@ def _checked(path: Path) -> Path:
     return path
 
 
+def version() -> str:
+    """Return a hash of what decides the kernel that vLLM launches: its source, and its switch for descriptors."""
+    sources = b"".join((folder() / _MOE_FOLDER / name).read_bytes() for name in ("fused_moe.py", "utils.py"))
+    return hashlib.sha256(sources + os.environ.get("VLLM_TRITON_USE_TD", "").encode()).hexdigest()[:12]
+
+
+def fused_moe(platform: Platform, tuned_folder: str | None = None) -> Any:
+    """Return vLLM's `fused_moe` module, as it behaves on that platform and with that VLLM_TUNED_CONFIG_FOLDER."""
+    return _package(folder(), platform, tuned_folder).module(f"{_MOE}.fused_moe")
+
+
+def target_platform() -> Platform:
+    """Return the platform that Triton now compiles for."""
+    return Platform("cpu") if INTERPRETED else _platform_of(triton.runtime.driver.active.get_current_device())
+
+
+def chosen_config(shape: Shape, backend: str, device_name: str, tuned_folder: str | None = None) -> Config:
+    """Return the config that vLLM would run: from the folder, from the files that it ships, or from its heuristic."""
+    experts, h, i = shape["experts"], shape["h"], shape["i"]
+    config = fused_moe(Platform(backend, name=device_name), tuned_folder).try_get_optimal_moe_config(
+        (experts, 2 * i, h),
+        (experts, h, i),
+        shape["top_k"],
+        "fp8_w8a8" if shape["dtype"] == "fp8" else None,
+        shape["tokens"],
+        block_shape=SCALE_BLOCK if shape["scales"] == "block" else None,
+    )
+    # The launcher sets SPLIT_K itself.
+    return {name: value for name, value in config.items() if name != "SPLIT_K"}
+
+
 @functools.cache
-def _package(path: Path, platform: Platform) -> LazyPackage:
+def _package(path: Path, platform: Platform, tuned_folder: str | None) -> LazyPackage:
     replaced: dict[str, dict[str, Any]] = {
         "vllm.platforms": {"current_platform": platform},
         "vllm.triton_utils": {"triton": triton, "tl": tl},
         "vllm.logger": {"init_logger": _Silent},
-        # An earlier export must not count as vLLM's own config.
-        "vllm.envs": {"VLLM_TUNED_CONFIG_FOLDER": None},
+        # These are not read from the environment, where they would change what counts as vLLM's own config.
+        "vllm.envs": {"VLLM_TUNED_CONFIG_FOLDER": tuned_folder, "VLLM_BATCH_INVARIANT": False},
         # The sort is one of vLLM's compiled ops. It returns None here, which tells the caller to use the template's.
         f"{_MOE}.moe_align_block_size": {"moe_align_block_size": lambda *args, **kwargs: None},
     }
