@@ -104,6 +104,9 @@ def _routing(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor]:
     if device.type == "meta":
         return torch.empty(size, device=device), torch.empty(size, dtype=torch.int32, device=device)
     ids = torch.rand(shape["tokens"], shape["experts"] * shape["ep"]).topk(shape["top_k"]).indices
+    if ids.min() >= shape["experts"]:
+        # With no pair on this rank, there would be nothing to time or to check.
+        ids[0, 0] = 0
     return torch.rand(size).to(device), ids.where(ids < shape["experts"], -1).int().to(device)
 
 
