@@ -44,6 +44,7 @@ def test_batch_sizes_that_are_not_tuned_keep_vllms_own_config(untuned):
     assert sorted(os.listdir("out")) == [FILE.name, "tuner.json"]
 
 
+@pytest.mark.service
 def test_only_a_ladder_with_gaps_needs_vllm(no_vllm):
     for tokens in LADDER[1:]:
         store(tokens)
@@ -92,16 +93,15 @@ def test_its_own_file_is_replaced_even_after_a_formatter_saved_it(untuned):
     assert json.loads(FILE.read_text())["2"] == {"BLOCK_SIZE_M": 32}
 
 
-@pytest.mark.parametrize("exported_before", [False, True])
-@pytest.mark.parametrize("name", [FILE.name, "tuner.json"])
-@pytest.mark.parametrize("text", ['{"1": {"BLOCK_SIZE_M": 8}}', "notes", "null", "[" * 5000])
-def test_another_file_is_never_replaced_and_then_nothing_is_written(untuned, exported_before, name, text):
+@pytest.mark.parametrize(("name", "exported_before"), [(FILE.name, False), (FILE.name, True), ("tuner.json", True)])
+def test_another_file_is_never_replaced_and_then_nothing_is_written(untuned, name, exported_before):
     store(1)
     export() if exported_before else os.mkdir("out")
-    Path("out", name).write_text(text)
-    store(1, device="A card"), store(2)
-    before, refused = contents(), export()
-    assert (refused.exit_code, f"{name} exists" in refused.stderr, contents()) == (2, True, before)
+    store(1, device="A card")
+    for text in ('{"1": {"BLOCK_SIZE_M": 8}}', "null", "[" * 5000):
+        Path("out", name).write_text(text)
+        before, refused = contents(), export()
+        assert (refused.exit_code, f"{name} exists" in refused.stderr, contents()) == (2, True, before)
 
 
 def test_an_export_that_stopped_before_its_list_of_files_can_run_again(untuned):

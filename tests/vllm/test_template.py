@@ -13,7 +13,7 @@ from tuner_kernels.integrations.vllm import template
 from tuner_kernels.integrations.vllm.sorting import sort_pairs
 from tuner_kernels.integrations.vllm.source import LazyPackage
 
-LAYER = "h=256,i=128,experts=8,top_k=2"
+LAYER = "h=144,i=16,experts=8,top_k=2"
 
 
 @pytest.fixture
