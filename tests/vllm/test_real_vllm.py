@@ -85,7 +85,8 @@ from tuner.benchmark.compile_worker import CompileWorker
 from tuner.workloads import shapes
 from tuner_kernels.integrations.vllm.template import vllm_moe
 worker = CompileWorker("vllm-moe")
-worker.prepare(GPUTarget("cuda", 90, 32), shapes.parse(vllm_moe, "tokens=64,h=256,i=128,experts=8,top_k=2,scales=block"))
+shape = shapes.parse(vllm_moe, "tokens=64,h=256,i=128,experts=8,top_k=2,scales=block")
+worker.prepare(GPUTarget("cuda", 90, 32), shape)
 config = dict(BLOCK_SIZE_M=16, BLOCK_SIZE_N=64, BLOCK_SIZE_K=64, GROUP_SIZE_M=1, num_warps=4, num_stages=2)
 print(worker.compile(config, 2**17).status, ["tensordesc" in key for key in worker.cache_keys(config)])
 """

@@ -1,7 +1,9 @@
 """The parts of `vllm-moe` that need no vLLM: its shapes, the sort, and running functions from a package's source."""
 
+import json
 import random
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,6 +52,52 @@ def test_a_layer_stands_for_the_whole_ladder(any_vllm):
 )
 def test_a_bad_layer_is_refused(any_vllm, options, message):
     refused = tuner("shapes", "--kernel", "vllm-moe", "--shape", *options)
+    assert (refused.exit_code, message in refused.stderr) == (2, True)
+
+
+QWEN = {"hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768}
+QWEN |= {"num_experts": 128, "num_experts_per_tok": 8, "torch_dtype": "bfloat16"}
+MIXTRAL = {"hidden_size": 4096, "intermediate_size": 14336, "num_local_experts": 8, "num_experts_per_tok": 2}
+DEEPSEEK = {"hidden_size": 7168, "moe_intermediate_size": 2048, "n_routed_experts": 256, "num_experts_per_tok": 8}
+DEEPSEEK |= {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+DBRX = {"d_model": 6144, "ffn_config": {"ffn_hidden_size": 10752, "moe_num_experts": 16, "moe_top_k": 4}}
+
+
+def model_shapes(config, *options):
+    Path("config.json").write_text(json.dumps(config))
+    return tuner("shapes", "--kernel", "vllm-moe", "--model", "config.json", "--json", *options)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "layer"),
+    [
+        (QWEN, "", (2048, 768, 128, 8, "bf16", "none")),
+        ({"text_config": MIXTRAL, "dtype": "float16"}, "--tp 2", (4096, 7168, 8, 2, "fp16", "none")),
+        (DEEPSEEK, "--tp 8", (7168, 256, 256, 8, "fp8", "block")),
+        (DBRX | {"quantization_config": {"quant_method": "fp8"}}, "--tp 4", (6144, 2688, 16, 4, "fp8", "tensor")),
+        (QWEN | {"moe_intermediate_size": [64, 64]}, "", (2048, 64, 128, 8, "bf16", "none")),
+    ],
+)
+def test_a_model_gives_its_layer_at_the_18_batch_sizes(any_vllm, config, options, layer):
+    rows = json.loads(model_shapes(config, *options.split()).stdout)
+    keys = "tokens", "h", "i", "experts", "top_k", "dtype", "scales"
+    assert [tuple(row["shape"][key] for key in keys) for row in rows] == [(tokens, *layer) for tokens in LADDER]
+    assert len(rows) == 18
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        ({"hidden_size": 64}, "", "it has no experts"),
+        (QWEN, "--tp 5", "i=768 cannot be divided among 5 ranks"),
+        (DEEPSEEK, "--tp 32", "cuts its 128 x 128 blocks"),
+        (QWEN | {"quantization_config": {"quant_method": "awq"}}, "", "cannot tune this awq quantisation"),
+        (QWEN | {"moe_intermediate_size": [1536, 512]}, "", "moe_intermediate_size is [1536, 512]"),
+        (QWEN | {"num_experts_per_tok": None}, "", "lacks num_experts_per_tok"),
+    ],
+)
+def test_a_model_whose_files_vllm_would_not_read_is_refused(any_vllm, config, options, message):
+    refused = model_shapes(config, *options.split())
     assert (refused.exit_code, message in refused.stderr) == (2, True)
 
 

@@ -6,5 +6,6 @@ shape_file    reads `--shapes FILE`, through `csv_format`, `json_format` or `tun
 lengths_file  reads `lengths=FILE` in an `attn-varlen` shape
 hf_model      reads `--model`'s config, and traces the model with `meta_model`
 vllm_ladder   lists the batch sizes at which a layer of `vllm-moe` is tuned
+vllm_model    reads that layer from `--model`'s config
 suites        lists the shapes of `tuner bench`
 """

@@ -11,7 +11,7 @@ from typing import Any, Self
 from tuner import templates
 from tuner.errors import BadInput
 from tuner.templates import TemplateSpec
-from tuner.workloads import hf_model, miss_log, shape_file, shapes, vllm_ladder
+from tuner.workloads import hf_model, miss_log, shape_file, shapes, vllm_ladder, vllm_model
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.template import Shape
@@ -178,6 +178,12 @@ def _read_all(
     if sources.model:
         config = hf_model.load_config(sources.model)
         try:
+            if vllm := chosen.get(vllm_ladder.KERNEL):
+                layer = vllm_model.layer(config, sources.tp or 1, 1)
+                for tokens in sources.tokens or vllm_ladder.LADDER:
+                    yield sources.model, vllm, shapes.complete(vllm, layer | {"tokens": tokens}), 1
+                if len(chosen) == 1:
+                    return
             calls, caveats = hf_model.read(config, sources.tp or 1, sources.tokens or hf_model.TOKENS, sources.context)
             wanted = [call for call in calls if not chosen or call[0] in chosen]
             for kernel, given, count in wanted:
@@ -185,5 +191,5 @@ def _read_all(
         except BadInput as error:
             raise BadInput(f"{sources.model}: {error}") from error
         notes += [f"{sources.model}: {caveat}" for caveat in caveats]
-        if not wanted:
+        if not (wanted or vllm):
             notes.append(f"{sources.model} has shapes only for {', '.join(sorted({call[0] for call in calls}))}")

@@ -26,7 +26,7 @@ def quantiser(scheme: Any, dtype: str, notes: list[str]) -> Callable[[Call], Sha
         raise BadInput(f"quantization_config is {scheme!r:.100}: give an object")
     if isinstance(inner := scheme.get("quantization"), dict):
         scheme = inner
-    found = _dtype_and_scales(scheme)
+    found = dtype_and_scales(scheme)
     # A ModelOpt scheme with a null algorithm quantises only the KV cache.
     if not found and scheme and scheme.get("quant_algo", "") is not None:
         name = scheme.get("quant_algo") or scheme.get("quant_method") or "kind of"
@@ -44,7 +44,7 @@ def quantiser(scheme: Any, dtype: str, notes: list[str]) -> Callable[[Call], Sha
     return shape_of
 
 
-def _dtype_and_scales(scheme: dict[str, Any]) -> tuple[str, str] | None:
+def dtype_and_scales(scheme: dict[str, Any]) -> tuple[str, str] | None:
     """Return the `gemm` shape's dtype and scales, if `fused_gemm` supports the scheme."""
     if algorithm := scheme.get("quant_algo"):
         return _ALGORITHMS.get(str(algorithm).upper())

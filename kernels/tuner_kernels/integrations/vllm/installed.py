@@ -79,9 +79,7 @@ def folder() -> Path:
     file = path / _MOE_FOLDER / "fused_moe.py"
     text = file.read_text(encoding="utf-8") if file.is_file() else ""
     if missing := [name for name in _NEEDED if f"def {name}(" not in text]:
-        raise ImportError(
-            f"vllm-moe cannot use the vLLM in {path}, which lacks {missing[0]}: install a release that docs/vllm.md lists"
-        )
+        raise ImportError(f"vllm-moe cannot use the vLLM in {path}, which lacks {missing[0]}: install 0.24 or later")
     return path
 
 

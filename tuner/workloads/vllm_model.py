@@ -1,0 +1,71 @@
+"""Reads the layer that vLLM's MoE kernel runs from a Hugging Face config, for `--kernel vllm-moe --model`.
+
+The config's fields give all its sizes, so the model is not traced, and transformers need not know it.
+"""
+
+from typing import Any
+
+from tuner.errors import BadInput
+from tuner.workloads import hf_model
+from tuner.workloads.meta_model import like_llama, quantisation
+from tuner_kernels.template import Shape
+
+# The fields that may give each shape key, after `like_llama` has added the usual names. The first one present counts.
+_FIELDS = {
+    "experts": ("num_experts",),
+    "top_k": ("num_experts_per_tok", "num_experts_per_token", "moe_top_k"),
+    "h": ("moe_latent_size", "moe_hidden_size", "hidden_size"),
+    "i": ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size"),
+}
+_ADVICE = "give the layer to --shape"
+
+
+def layer(config: dict[str, Any], tp: int, ep: int) -> Shape:
+    """Return one rank's layer, without `tokens`. Of the `tp` ranks, `ep` divide the experts, and the rest divide i."""
+    nested = list(hf_model.with_nested(config))
+    # DBRX keeps its experts' fields in an object of their own.
+    inner = nested[-1].get("ffn_config")
+    fields = like_llama.with_usual_names(nested[-1] | (inner if isinstance(inner, dict) else {}))
+    if fields.get("num_experts", 0) in (0, 1):
+        raise BadInput(f"it has no experts: give a mixture-of-experts model, or {_ADVICE}")
+    shape: Shape = {key: _size(fields, names) for key, names in _FIELDS.items()}
+    if tp % ep and ep % tp:
+        raise BadInput(f"neither of --tp {tp} and --ep {ep} is a multiple of the other: change one")
+    for key, ranks, option in ("experts", ep, "--ep"), ("i", max(tp // ep, 1), "--tp"):
+        if shape[key] % ranks:
+            raise BadInput(f"{key}={shape[key]} cannot be divided among {ranks} ranks: change {option}")
+        shape[key] //= ranks
+    shape |= _dtype_keys(nested) | {"ep": ep}
+    if shape.get("scales") == "block" and shape["i"] % 128:
+        raise BadInput(f"--tp {tp} leaves i={shape['i']}, which cuts its 128 x 128 blocks: lower it, or add --ep {tp}")
+    return shape
+
+
+def _size(fields: dict[str, Any], names: tuple[str, ...]) -> int:
+    if not (name := next((name for name in names if name in fields), None)):
+        raise BadInput(f"the config lacks {names[0]} or another name for it: {_ADVICE}")
+    value = fields[name]
+    # Hunyuan lists a value for each layer.
+    if isinstance(value, list) and value and all(each == value[0] for each in value):
+        value = value[0]
+    if type(value) not in (int, float) or not (value >= 1 and value % 1 == 0):
+        raise BadInput(f"{name} is {value!r:.100}, and not one positive whole number: {_ADVICE}")
+    return int(value)
+
+
+def _dtype_keys(nested: list[dict[str, Any]]) -> Shape:
+    scheme = next((each["quantization_config"] for each in nested if each.get("quantization_config")), {})
+    if not isinstance(scheme, dict):
+        raise BadInput(f"quantization_config is {scheme!r:.100}: give an object")
+    scheme = inner if isinstance(inner := scheme.get("quantization"), dict) else scheme
+    # A ModelOpt scheme with a null algorithm quantises only the KV cache.
+    if not scheme or scheme.get("quant_algo", "") is None:
+        given = [each[name] for each in nested for name in ("torch_dtype", "dtype") if each.get(name)]
+        # vLLM runs an fp32 checkpoint in 16 bits too.
+        return {"dtype": "fp16" if given[-1:] == ["float16"] else "bf16"}
+    by_block = scheme.get("quant_method") == "fp8" and scheme.get("weight_block_size") == [128, 128]
+    found = ("fp8", "block") if by_block else quantisation.dtype_and_scales(scheme)
+    if not found or found[0] != "fp8":
+        name = scheme.get("quant_algo") or scheme.get("quant_method") or "kind of"
+        raise BadInput(f"vllm-moe cannot tune this {name!s:.100} quantisation: give a bf16, fp16 or fp8 model")
+    return {"dtype": "fp8", "scales": found[1]}
