@@ -1,6 +1,7 @@
 """The search spaces, seed configs and cost model for vLLM's kernel. One config serves both of a layer's products."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tuner_kernels.backends import BACKENDS
 from tuner_kernels.common.configs import ConfigSet, KernelConfigs
@@ -79,6 +80,11 @@ def default(shape: Shape, hardware: Hardware) -> Config:
 def legal(config: Config, shape: Shape, hardware: Hardware) -> bool:
     """Return whether a config should fit the device. vLLM's own is always tried, even if the estimate is against it."""
     return CONFIGS.legal(config, shape, hardware) or config == default(shape, hardware)
+
+
+def template_fields() -> dict[str, Any]:
+    """Return the template's fields that concern configs, with vLLM's own config as the default."""
+    return CONFIGS.template_fields() | {"default": default, "legal": legal}
 
 
 def _product_bytes(shape: Shape, n: int, k: int) -> float:

@@ -159,7 +159,7 @@ vllm_moe = BuiltinTemplate(
     example={"tokens": 24, "h": 128, "i": 64, "experts": 4, "top_k": 2},
     derive=_derive,
     check_shape=_check_shape,
-    **configs.CONFIGS.template_fields() | {"default": configs.default, "legal": configs.legal},
+    **configs.template_fields(),
     inputs=inputs,
     launch=launch,
     reference=reference,
