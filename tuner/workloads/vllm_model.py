@@ -54,7 +54,7 @@ def _size(fields: dict[str, Any], names: tuple[str, ...]) -> int:
 
 
 def _dtype_keys(nested: list[dict[str, Any]]) -> Shape:
-    scheme = next((each["quantization_config"] for each in nested if each.get("quantization_config")), {})
+    scheme: Any = next((each["quantization_config"] for each in nested if each.get("quantization_config")), {})
     if not isinstance(scheme, dict):
         raise BadInput(f"quantization_config is {scheme!r:.100}: give an object")
     scheme = inner if isinstance(inner := scheme.get("quantization"), dict) else scheme

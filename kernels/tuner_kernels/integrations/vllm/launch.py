@@ -1,5 +1,6 @@
 """Launches a layer's two products through vLLM's own launcher, as its Triton MoE backend does."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -41,19 +42,25 @@ class _MetaOnTarget(Tensor):
 
 def launch(config: Config, gate_up: Product, down: Product, routing: Routing, scales: str) -> tuple[Tensor, Tensor]:
     """Return both products, each as [tokens, top_k, n]. The second is weighted by `topk_weights`."""
+    multiply = product_launcher(config, len(gate_up.w), routing, scales)
+    return multiply(gate_up, False), multiply(down, True)
+
+
+def product_launcher(config: Config, experts: int, routing: Routing, scales: str) -> Callable[[Product, bool], Tensor]:
+    """Assign the pairs to tiles, and return a function of a product and of whether it is the down projection."""
     vllm = installed.fused_moe(installed.target_platform())
     tokens, top_k = routing.topk_ids.shape
     block_shape = installed.SCALE_BLOCK if scales == "block" else None
     # Only whether there is an expert map matters here. With few tokens and no map, vLLM skips the sort.
     expert_map = routing.topk_ids if routing.ranks > 1 else None
     unsorted = vllm._prepare_expert_assignment(
-        routing.topk_ids, config, tokens, top_k, len(gate_up.w) * routing.ranks, expert_map, block_shape=block_shape
+        routing.topk_ids, config, tokens, top_k, experts * routing.ranks, expert_map, block_shape=block_shape
     )
     pairs, tile_experts, padded_count = unsorted or routing.by_tile_rows[config["BLOCK_SIZE_M"]]
-    half = gate_up.a.dtype == torch.float16
 
-    def multiply(product: Product, weighted: bool) -> Tensor:
+    def multiply(product: Product, is_down: bool) -> Tensor:
         a, a_scale, w, w_scale, out = product
+        half = a.dtype == torch.float16
         if out is None:
             out = a.new_empty((tokens, top_k, w.shape[1]), dtype=torch.float16 if half else torch.bfloat16)
         vllm.invoke_fused_moe_triton_kernel(
@@ -62,12 +69,12 @@ def launch(config: Config, gate_up: Product, down: Product, routing: Routing, sc
             C=out,
             A_scale=a_scale,
             B_scale=w_scale,
-            topk_weights=routing.topk_weights if weighted else None,
+            topk_weights=routing.topk_weights if is_down else None,
             sorted_token_ids=pairs,
             expert_ids=tile_experts,
             num_tokens_post_padded=padded_count,
-            mul_routed_weight=weighted,
-            top_k=1 if weighted else top_k,
+            mul_routed_weight=is_down,
+            top_k=1 if is_down else top_k,
             config=config,
             compute_type=tl.float16 if half else tl.bfloat16,
             use_fp8_w8a8=scales != "none",
@@ -79,4 +86,4 @@ def launch(config: Config, gate_up: Product, down: Product, routing: Routing, sc
         )
         return out
 
-    return multiply(gate_up, weighted=False), multiply(down, weighted=True)
+    return multiply
