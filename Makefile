@@ -30,7 +30,7 @@ lint: $(VENV)/.service
 # A slow test runs ruff's formatter on an exported table, so the linters come with these.
 $(VENV)/.service: $(VENV)/.test
 	$(VENV)/bin/pip install -q -e '.[lint,postgres,ray,serve]'
-	$(VENV)/bin/pip install -q --no-deps einops fla-core==0.6.0 liger-kernel==0.8.5
+	$(VENV)/bin/pip install -q --no-deps einops fla-core==0.6.0 liger-kernel==0.8.5 accelerate peft==0.22.0 psutil
 	touch $@
 
 # vLLM's source, where tests/vllm looks for it. It is not installed, since it would replace torch.

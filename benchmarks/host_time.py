@@ -75,11 +75,12 @@ def cases(device: torch.device) -> Iterator[tuple[str, Call, Call]]:
         append_and_attend,
     )
 
-    # As in transformers' DynamicCache, the strides grow too. No length comes twice.
+    # As in transformers' DynamicCache, the strides grow too. No length comes twice for us. torch gets the same few
+    # again and again, since cuDNN builds a plan for each new one, which would take minutes.
     steps = 2 * (ROUNDS + 1) * CALLS
     memory = normal(KV_HEADS * (4096 + steps) * HEAD_SIZE)
     caches = [memory[: KV_HEADS * sk * HEAD_SIZE].view(1, KV_HEADS, sk, HEAD_SIZE) for sk in range(4096, 4096 + steps)]
-    our_caches, their_caches = itertools.cycle([x.transpose(1, 2) for x in caches]), itertools.cycle(caches)
+    our_caches, their_caches = itertools.cycle([x.transpose(1, 2) for x in caches]), itertools.cycle(caches[:8])
     yield (
         "Decode, a key more each call",
         lambda: tk.flash_attn_with_kvcache(q, (cache := next(our_caches)), cache),

@@ -189,6 +189,20 @@ def test_undoing_leaves_no_trace_and_a_deleted_model_is_freed_at_once(device):
     assert weight() is None
 
 
+@pytest.mark.gpu
+def test_memory_does_not_grow(gpu):
+    model = nn.Sequential(*(Gated() for _ in range(4)))
+    for each in model:
+        each.up, each.gate = nn.Linear(2048, 2048), nn.Linear(2048, 2048)
+    memory = torch.get_device_module(gpu)
+    model.to(gpu), gc.collect(), memory.empty_cache()
+    allocated, reserved = memory.memory_allocated(), memory.memory_reserved()
+    accelerate(model)
+    assert model[0].up.weight.data_ptr() == model[0].gate.weight.data_ptr() + 2**24
+    assert memory.memory_allocated() <= allocated + 2**22
+    assert memory.memory_reserved() <= reserved + 2**25
+
+
 def test_tied_weights_stay_tied(device):
     model = Gated()
     model.up.weight = model.gate.weight

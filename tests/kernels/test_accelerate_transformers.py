@@ -8,10 +8,11 @@ import torch
 import transformers
 from safetensors.torch import save_model
 
-from tests.kernels.test_accelerate import OurCalls
+from tests.kernels.test_accelerate import OurCalls, use_row
 from tests.support import store_winner, tuner, tuner_json
 from tuner.workloads import shapes
 from tuner_kernels import accelerate, undo_accelerate, use_table
+from tuner_kernels.attention.templates import attn_decode
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.gemm.templates import gemm
 
@@ -105,6 +106,37 @@ def test_without_a_table_the_logits_are_torchs_own(device):
     assert seen.calls == []
 
 
+@pytest.mark.parametrize("adapter_first", [True, False])
+def test_a_peft_adapter_generates_trains_and_merges(device, adapter_first):
+    peft = pytest.importorskip("peft")
+    (stock, ours), ids = pair("llama", device), torch.randint(2, 50, (1, 5), device=device)
+
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
+        return peft.get_peft_model(model, config).eval()
+
+    def our_calls():
+        with torch.no_grad():
+            with OurCalls() as seen:
+                actual = ours(ids).logits
+            torch.testing.assert_close(actual, stock(ids).logits, atol=1e-4, rtol=1e-4)
+        return seen.calls
+
+    stock = adapted(stock)
+    ours = accelerate(adapted(undo_accelerate(ours)), force=True) if adapter_first else adapted(ours)
+    assert {"attn", (40, "none")} <= {*our_calls()}
+    for model in (stock, ours):
+        model(ids, labels=ids).loss.backward()
+    grads = ([x.grad for x in model.parameters() if x.requires_grad] for model in (ours, stock))
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+    stock, ours = stock.merge_and_unload(), ours.merge_and_unload()
+    # Layers that were fused before the adapter came are fused again.
+    assert ((80, "swiglu") in our_calls()) != adapter_first
+    accelerate(ours, force=True)
+    assert our_calls() == [*LLAMA, (50, "none")]
+
+
 def test_saving_is_unchanged(device, tmp_path):
     stock, ours = pair("qwen2", device)
     for name, model in (("stock", stock), ("ours", pickle.loads(pickle.dumps(ours))), ("ours", ours)):
@@ -115,8 +147,12 @@ def test_saving_is_unchanged(device, tmp_path):
     assert undo_accelerate(ours).config._attn_implementation == "sdpa"
 
 
-def test_compiled_decoding_with_a_static_cache_is_one_graph(device):
+@pytest.mark.parametrize("force", [True, False])
+def test_compiled_decoding_with_a_static_cache_is_one_graph(device, tmp_path, force):
     (stock, ours), ids = pair("llama", device), torch.randint(2, 50, (2, 4), device=device)
+    if not force:
+        use_row(tmp_path, device, attn_decode, "b=2,h=2,hkv=1,sk=16,d=16,dtype=fp32", 10, {"SDPA": 1.1})
+        accelerate(ours)
     graphs, options = [], {"attention_mask": torch.tensor([[1, 1, 1, 1], [0, 1, 1, 1]], device=device)}
     compiling = transformers.CompileConfig(fullgraph=True, mode=None, backend=lambda g, _: graphs.append(g) or g)
     compiling._compile_all_devices = True
@@ -125,7 +161,20 @@ def test_compiled_decoding_with_a_static_cache_is_one_graph(device):
     torch.testing.assert_close(actual, generate(stock, ids, 5, **options), atol=1e-4, rtol=1e-4)
     (graph,) = graphs
     assert graph.code.count("tuner.attn_decode") == 1
-    assert graph.code.count("tuner_accelerate.stacked_gemm") == 2
+    assert graph.code.count("tuner_accelerate.stacked_gemm") == (2 if force else 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("force", [True, False])
+def test_decoding_in_cuda_graphs_generates_the_same_logits(gpu, force):
+    (stock, ours), ids = pair("llama", gpu), torch.randint(2, 50, (2, 4), device=gpu)
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    # `generate` compiles with "reduce-overhead" when its cache is static.
+    actual = generate(accelerate(ours, force=force), ids, 8, cache_implementation="static")
+    torch.testing.assert_close(actual, generate(stock, ids, 8), atol=1e-3, rtol=1e-3)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert gpu.type != "cuda" or not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 def use_large_tiles(folder, config):

@@ -45,6 +45,29 @@ class Traced:
         return {tuple(shape[key] for key in keys): count for name, shape, count in self.rows if name == kernel}
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        GQA | {"model_type": "jamba", "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
+        GQA | {"model_type": "rwkv"},
+    ],
+)
+def test_a_recurrent_layer_runs_on_a_few_tokens_and_gives_the_shapes_of_all(config, monkeypatch):
+    from tuner.workloads.meta_model import recorder, recurrence
+
+    ops, dispatch = [], recorder.Recorder.__torch_dispatch__
+    monkeypatch.setattr(recorder.Recorder, "__torch_dispatch__", lambda *args: ops.append(0) or dispatch(*args))
+
+    def trace(tokens):
+        ops.clear()
+        return Traced(config, tokens=(tokens,)), len(ops)
+
+    (short, _), (_, fewer), (_, more) = trace(12), trace(300), trace(900)
+    assert fewer == more and "like Llama" not in short.notes
+    monkeypatch.setattr(recurrence, "_TOKENS", 99)
+    assert trace(12)[0].rows == short.rows
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_shapes_serve_the_real_model_and_it_calls_every_gemm(family, device, monkeypatch):
     import transformers
@@ -193,7 +216,8 @@ def test_quantisation(scheme, dtype, scales):
     found = Traced(SMALL | {"quantization_config": scheme})
     wanted = {(192, dtype, scales, "bf16"), (99, "bf16", "none", "bf16")}
     assert found.counts("gemm", "n", "dtype", "scales", "out").keys() >= wanted
-    assert not found.notes
+    assert found.notes.startswith("`accelerate` leaves quantised layers alone") == (dtype != "bf16")
+    assert "no kernel" not in found.notes
 
 
 def test_layers_that_stay_unquantised():

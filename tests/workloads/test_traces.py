@@ -90,7 +90,7 @@ def test_a_onednn_log_gives_the_products_and_attentions_that_ran(tmp_path):
         matmul("8x32:32x16"),
         "[rank0]: " + matmul("8x32:32x16").replace(",", "; "),
         matmul("8x32:32x16", more="bia:f16::blocked:ab::f0_mask2 ", attributes="attr-post-ops:eltwise_gelu_tanh"),
-        matmul("4x8x32:4x32x16", "bf16", "abc"),
+        matmul("4x8x32:4x32x16", "bf16", "abc").replace("matmul", "\x1b[01;31m\x1b[Kmatmul\x1b[m\x1b[K"),
         matmul("4x8x32:1x32x16", "f32", "acb", attributes="attr-fpmath:tf32 attr-post-ops:binary_add:f32:7:abc"),
         matmul("8x32:32x16", "f64"),
         matmul("8x32:32x16")[:90],

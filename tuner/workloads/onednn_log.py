@@ -21,6 +21,8 @@ _TENSOR = re.compile(r"\b(src|wei|bia|dst|query|key|val)[_:](\w*):\w*:(\w*):(\w*
 _DTYPES = {"bf16": "bf16", "f16": "fp16", "f32": "fp32", "s8": "int8", "f8_e4m3": "fp8", "f8_e5m2": "fp8"}
 _OUT_DTYPES = {"bf16": "bf16", "f16": "fp16", "f32": "fp32", "s32": "int32"}
 _ACTIVATIONS = {"relu": "relu", "gelu_erf": "gelu", "gelu_tanh": "gelu_tanh", "swish": "silu", "swish:1": "silu"}
+# What `grep --color` or a launcher puts around parts of a line.
+_COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")
 _CHUNK_CHARACTERS = 2**20
 
 
@@ -34,7 +36,7 @@ def rows(file: InputFile) -> Iterator[Row]:
     counts: Counter[tuple[str, str]] = Counter()
     first_lines: dict[tuple[str, str], int] = {}
     for number, line in enumerate(_lines(file), 1):
-        if "exec" not in line or not _MARKER.search(line):
+        if "exec" not in line or not _MARKER.search(line := _COLOURS.sub("", line)):
             continue
         # A spreadsheet may have changed the separator, and quoted the fields.
         line = line if ",exec," in line else re.sub(r"[,;\t] *", ",", line.replace('"', ""))

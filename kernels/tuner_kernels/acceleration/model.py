@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from tuner_kernels.acceleration import rewriting, shared_input, stacking
@@ -46,6 +47,7 @@ def accelerate(model: Model, *, force: bool = False) -> Model:
         module.__dict__[method] = override
         if isinstance(override, Restack):
             override.for_each_stack(stacking.stack)
+    _release_old_weights(model)
     if (attention := _transformers_attention(model)) is not None:
         attention.enable(model, force)
     return model
@@ -79,6 +81,12 @@ def _fuse(
         for index, layer in enumerate(getattr(module, name) for name in names):
             overrides.append((layer, "forward", SharedInputForward(layer, group, index)))
     return [*overrides, (module, "_apply", Restack(module, pairs + groups))] if pairs or groups else overrides
+
+
+def _release_old_weights(model: nn.Module) -> None:
+    """Give the memory that stacked weights left back to the device. torch's allocator would keep it reserved."""
+    for kind in {each.device.type for each in model.parameters()} & {"cuda", "xpu"}:
+        torch.get_device_module(kind).empty_cache()
 
 
 def _address(parameter: nn.Parameter) -> int:

@@ -12,7 +12,7 @@ import transformers
 import tuner_kernels
 from tuner.errors import BadInput, describe_error
 from tuner.workloads import hf_model, shapes
-from tuner.workloads.meta_model import build, layers, quantisation, tensor_parallel
+from tuner.workloads.meta_model import build, layers, quantisation, recurrence, tensor_parallel
 from tuner.workloads.meta_model.recorder import Call, Recorder
 from tuner_kernels.attention.shapes import DTYPE_KEY
 from tuner_kernels.common.dtypes import DTYPES
@@ -93,6 +93,7 @@ class _Runner:
         tuner_kernels.accelerate(model, force=True)
         self._recorder = Recorder(model)
         layers.route_evenly(model, self._recorder.calls)
+        recurrence.shorten(model, self._recorder.calls)
         layers.skip_repeats(model, self._recorder.calls)
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), "")
