@@ -1,4 +1,4 @@
-"""Triton attention and GEMM ops that run from pinned config tables. Only the names in `__all__` are public."""
+"""Triton attention, GEMM and MoE ops that run from pinned config tables. Only the names in `__all__` are public."""
 
 try:
     import triton  # noqa: F401
@@ -17,6 +17,7 @@ from tuner_kernels.backends import interpreter
 from tuner_kernels.gemm.op import fused_gemm
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.integrations.transformers import register_with_transformers
+from tuner_kernels.moe.op import fused_moe, grouped_gemm
 from tuner_kernels.runtime.lookup import stats, use_table
 from tuner_kernels.runtime.pinned import pinned
 from tuner_kernels.runtime.pinning import pin_all
@@ -34,6 +35,8 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "fused_gemm",
+    "fused_moe",
+    "grouped_gemm",
     "pin_all",
     "pinned",
     "register_with_transformers",

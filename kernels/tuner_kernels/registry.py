@@ -8,6 +8,7 @@ from tuner_kernels.template import Template
 FOLDERS = (
     "attention",
     "gemm",
+    "moe",
 )
 
 TEMPLATES: dict[str, Template] = {

@@ -19,6 +19,7 @@ RECORD = Path(__file__).with_suffix(".json")
 ATTENTION = {"BLOCK_M": 64, "BLOCK_N": 32, "num_warps": 4, "num_stages": 2, "PEEL": 1}
 GEMM = {"BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": 2, "GROUP_M": 8}
 GEMM |= {"PERSISTENT": 0, "SUBTILE": 1, "SPLIT_K": 1}
+GROUPED = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": 2, "GROUP_M": 8}
 CASES = {
     "attn": [
         ("b=2,h=4,hkv=2,s=300,d=64,causal=1", ATTENTION),
@@ -41,6 +42,11 @@ CASES = {
         ("256x256x512,act=relu,dtype=fp8,scales=row", GEMM),
         ("256x256x512,b=2,act=gelu,pre=exp,dtype=tf32,layout=tn", GEMM),
         ("2147483647x16x16", GEMM),
+    ],
+    "grouped-gemm": [("256x256x264x3,layout=nn", GROUPED), ("256x256x512x3,dtype=fp8,scales=row", GROUPED)],
+    "moe": [
+        ("600x256x128x3x2", GROUPED | {"GATHER": 0}),
+        ("8x256x192x3x2,act=geglu,dtype=fp8,scales=block", GROUPED | {"GATHER": 1}),
     ],
 }
 STYLES = {"cuda": ["pointers", "tma"], "hip": ["pointers", "descriptors"], "xpu": ["pointers", "descriptors"]}
@@ -121,7 +127,14 @@ def _compile_to_ttir(source, target, options):
     module = stages["ttir"](source.make_ir(target, parsed, codegen, backend.get_module_map(), context), {})
     kept = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "launch_pdl")
     ttir = re.sub(r"tt\.func public @\w+", "tt.func", module.str_nodebug())
-    return SimpleNamespace(ttir=ttir, options=[options.get(name) for name in kept])
+    return SimpleNamespace(ttir=_inline_constants(ttir), options=[options.get(name) for name in kept])
+
+
+def _inline_constants(ttir):
+    """Write each constant where it is used. Their order and names change when code only moves into a helper."""
+    definition = re.compile(r"^ *(%[\w-]+) = arith\.constant (.*)\n", re.MULTILINE)
+    values = dict(definition.findall(ttir))
+    return re.sub(r"%[\w-]+", lambda name: values.get(name[0], name[0]), definition.sub("", ttir))
 
 
 def unversioned_changes(recorded, found):

@@ -102,7 +102,24 @@ def sparse(s):
     return tk.sparse_attention, args, options | s.maybe(rotary_cos=s.normal(96, 4), rotary_sin=s.normal(96, 4))
 
 
-OPS = {make.__name__: make for make in (gemm, dense, varlen, segment, decode, sparse)}
+def grouped(s):
+    args = s.normal(9, 32), s.normal(2, 32, 16), s.ints([s.step, 9])
+    return tk.grouped_gemm, args, {"config": s.config(BLOCK_K=32)}
+
+
+def moe(s):
+    weights, options = [s.normal(2, 32, 144), s.normal(2, 144, 16)], {}
+    if s.seed % 2 == 0:
+        weights = [each.to(torch.float8_e4m3fn) for each in weights]
+        sizes = s.choice([((2, 1, 2), (2, 2, 1)), ((2, 32), (2,))])
+        scales = (torch.rand(each, device=s.device) / 10 for each in sizes)
+        options = dict(zip(("scale_gate_up", "scale_down"), scales, strict=True))
+    routing = s.normal(2, 2), s.ints([[0, s.step % 2], [-1, 1]])
+    config = s.config(BLOCK_K=128, DOWN_BLOCK_N=128, DOWN_BLOCK_K=32, GATHER=s.choice([0, 1]))
+    return tk.fused_moe, (s.normal(2, 144), *weights, *routing), options | {"config": config}
+
+
+OPS = {make.__name__: make for make in (gemm, dense, varlen, segment, decode, sparse, grouped, moe)}
 
 
 def call(name, seed, step, device):

@@ -81,3 +81,9 @@ def scattered(rng, x):
     view = room[tuple(slice(pad, None) for _ in x.shape)]
     view.copy_(x)
     return view
+
+
+def spread(scale, x, rows):
+    """Each element's block scale, in float64. A block is `rows` x 128."""
+    i, j = (torch.arange(size, device=x.device) for size in x.shape[-2:])
+    return scale.double()[..., i[:, None] // rows, j // 128]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.kernels.support import LIMITS, assert_matches, random_config, scattered
+from tests.kernels.support import LIMITS, assert_matches, random_config, scattered, spread
 from tests.kernels.test_tables import launched
 from tests.kernels.test_templates import CARDS
 from tests.support import store_winner, tuner
@@ -24,6 +24,8 @@ from tuner_kernels.runtime import dispatch
 
 def exact(a, b, bias=None, act="none", residual=None, pre="none", scale_a=None, scale_b=None, out_dtype=None):
     """The documented formula in float64, with nothing taken from the template's reference."""
+    if scale_a is not None and scale_a.dim() and scale_a.shape[-1] > 1 and scale_a.dim() == a.dim():
+        a, b, scale_a, scale_b = a.double() * spread(scale_a, a, 1), b.double() * spread(scale_b, b, 128), None, None
     x = (a.double().exp() if pre == "exp" else a.double()) @ b.double()
     x = x * (1 if scale_a is None else scale_a.double()) * (1 if scale_b is None else scale_b.double())
     x = x + (0 if bias is None else bias.double())
@@ -41,7 +43,7 @@ def exact(a, b, bias=None, act="none", residual=None, pre="none", scale_a=None, 
 
 def sample(given, device):
     a, b, fusion = gemm.inputs(shapes.complete(gemm, given), device)
-    return a, b, {name: value for name, value in fusion._asdict().items() if name != "tf32"}
+    return a, b, {name: value for name, value in fusion._asdict().items() if name not in ("tf32", "block_scales")}
 
 
 @pytest.fixture
@@ -90,6 +92,45 @@ def test_random_shapes_epilogues_and_configs(device, seed, allow_tf32):
     rough = {"tf32": torch.bfloat16, "fp8": torch.float16}.get(given["dtype"]) if device.type != "cpu" else None
     rounded = [out.dtype, rough or out.dtype, a.dtype if "pre" in given else out.dtype]
     assert_matches(out, exact(a, b, **options), max(rounded, key=LIMITS.get))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_shapes_and_configs_with_block_scales(device, seed):
+    rng = random.Random(seed)
+    given = {"m": rng.choice([1, 33, 80]), "n": rng.choice([48, 130, 192, 256]), "k": rng.choice([144, 257, 384])}
+    given |= {"b": rng.choice([1, 1, 2]), "act": ["swiglu", "none", "gelu"][seed % 3], "bias": rng.choice([0, 1])}
+    given |= {"dtype": "fp8", "scales": "block", "layout": rng.choice(["nt", "nt", "nn", "tn"]), "out": "fp16"}
+    a, b, options = sample(given, device)
+    if seed % 2:
+        options |= {name: options[name].contiguous() for name in ("scale_a", "scale_b")}
+    with nan_filled_allocations():
+        out = fused_gemm(a, b, **options, config=random_config(rng, gemm, given, device))
+    assert_matches(out, exact(a, b, **options))
+
+
+@pytest.mark.parametrize("knobs", [{"BLOCK_K": 256, "BLOCK_N": 256}, {"SPLIT_K": 3, "BLOCK_K": 32, "LOADS": "tma"}])
+def test_block_scales_allow_tiles_larger_than_a_block_and_splits_that_pass_the_end(device, knobs):
+    shape = shapes.parse(gemm, "16x320x320,dtype=fp8,scales=block")
+    problem = AccuracyCheck(gemm, shape, device, 0, True)
+    a, b, fusion = problem.inputs
+    config = {"BLOCK_M": 16, "num_stages": 2} | knobs
+    assert not problem.mismatch(fused_gemm(a, b, scale_a=fusion.scale_a, scale_b=fusion.scale_b, config=config))
+    assert problem.mismatch(fused_gemm(a, b, scale_a=fusion.scale_a, scale_b=fusion.scale_b.flip(-1), config=config))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "a_scales", "b_scales", "message"),
+    [
+        (torch.float8_e4m3fn, (4, 2), (), r"scale_a has block scales, so scale_b must too, as \[2, 3\]"),
+        (torch.float8_e4m3fn, (4, 1), (2, 3), r"scale_b has block scales, so scale_a must too, as \[4, 2\]"),
+        (torch.float8_e4m3fn, (4, 2), (3, 2), r"scale_b is \[3, 2\]: .* each block of 128, as \[2, 3\]"),
+        (torch.int8, (4, 2), (2, 3), "scale_a has block scales, which are for fp8"),
+    ],
+)
+def test_block_scales_that_do_not_fit_are_refused(dtype, a_scales, b_scales, message):
+    a, b = torch.empty(4, 256, dtype=dtype), torch.empty(256, 300, dtype=dtype)
+    with pytest.raises(ValueError, match=message):
+        fused_gemm(a, b, scale_a=torch.ones(a_scales), scale_b=torch.ones(b_scales))
 
 
 @pytest.mark.parametrize("dtype", OPERANDS)

@@ -106,6 +106,7 @@ def test_an_op_never_synchronises_so_a_graph_can_capture_it(name, gpu):
         ("gemm", "64x256x128,bias=1,act=gelu_tanh,residual=1"),
         ("gemm", "64x256x128,bias=1,act=swiglu"),
         ("gemm", "64x256x128,dtype=fp8,scales=row"),
+        ("gemm", "64x256x512,dtype=fp8,scales=block"),
         ("attn-sparse", "h=4,hkv=2,s=512,d=64,local=2,stride=3"),
         ("attn-sparse", "h=4,hkv=2,sq=1,sk=512,d=64,local=2,stride=3"),
     ],
@@ -126,7 +127,10 @@ def test_every_suites_shapes_are_valid():
     counts = {
         name: len([shapes.parse(TEMPLATES[kernel], s) for s in texts]) for name, (kernel, texts) in suites().items()
     }
-    assert counts == {"attn": 12, "varlen": 10, "decode": 9, "sparse": 3, "gemm": 8, "swiglu": 5, "gemm-fp8": 8}
+    assert counts == {"attn": 12, "varlen": 10, "decode": 9, "sparse": 3, "gemm": 8, "swiglu": 5, "gemm-fp8": 8} | {
+        "gemm-block": 8,
+        "moe": 15,
+    }
 
 
 @every_template

@@ -58,6 +58,10 @@ WITH_BLOCK_LOADS = [
     ("attn-decode", "16x32x8192x128,hkv=8,page=16"),
     ("attn-decode", "16x32x8192x128,hkv=8,page=64"),
     ("attn-sparse", "h=32,hkv=8,s=8192,d=128"),
+    ("grouped-gemm", "8192x4096x4104x8,layout=nn"),
+    ("moe", "16x2048x768x128x8"),
+    ("moe", "1024x2048x768x128x8"),
+    ("moe", "8192x4096x7168x8x2"),
 ]
 # Intel's Triton 3.3 and 3.6 use no block loads for a transposed A, or for a column-major 8-bit B.
 # See MaterializeBlockPointer.cpp there.
@@ -65,6 +69,8 @@ WITH_DPAS_ONLY = [
     ("gemm", "4096x4096x4096,layout=tn"),
     ("gemm", "4096x4096x4096,dtype=int8,scales=row"),
     ("gemm", "4096x4096x4096,dtype=fp8,scales=tensor"),
+    ("gemm", "4096x4096x4096,dtype=fp8,scales=block"),
+    ("moe", "1024x7168x256x256x8,dtype=fp8,scales=block"),
 ]
 # DPAS has no full-precision fp32.
 WITH_NEITHER = [("gemm", "4096x4096x4096,dtype=fp32")]
@@ -95,14 +101,14 @@ def test_the_default_builds_with_dpas_and_block_loads_and_within_its_spill_limit
     assert outcome.message == ""
     dpas, block_loads = (name, shape) not in WITH_NEITHER, (name, shape) in WITH_BLOCK_LOADS
     assert (outcome.kernel_metadata["matrix_unit"], outcome.kernel_metadata["block_loads"]) == (dpas, block_loads)
-    if name == "gemm":
+    if not name.startswith("attn"):
         assert outcome.kernel_metadata["spills"] <= MAX_GEMM_SPILL_BYTES
     elif (shape, target) in MAX_ATTENTION_SPILL_BYTES:
         assert outcome.kernel_metadata["spills"] <= MAX_ATTENTION_SPILL_BYTES[shape, target]
 
 
 def test_every_tiled_kernel_is_built():
-    assert {name for name, _ in WITH_BLOCK_LOADS} == set(TILED_KERNELS)
+    assert {name for name, _ in WITH_BLOCK_LOADS} >= set(TILED_KERNELS)
 
 
 def test_every_shape_with_a_spill_limit_is_built():

@@ -23,6 +23,8 @@ DPAS = {"dpas"}
 NT = {"dpas", "read", "read_transpose"}
 NN = {"dpas", "read", "read_transform"}
 QKV = {"dpas", "read_transpose", "read_transform"}
+# The CPU runtime takes minutes to build the emulated fp8 conversions of larger tiles.
+SMALL_TILES = {"BLOCK_M": 8, "BLOCK_K": 32, "DOWN_BLOCK_M": 8, "DOWN_BLOCK_K": 32}
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +65,11 @@ CASES = [
     case("gemm", "100x160x160,dtype=fp8,scales=tensor,layout=nn", DPAS),
     case("gemm", "100x160x40,dtype=tf32", NT),
     case("gemm", "100x160x40,dtype=fp32", set()),
+    case("gemm", "20x160x288,dtype=fp8,scales=block", DPAS, BLOCK_M=8, BLOCK_N=64, BLOCK_K=32, num_warps=4),
+    case("grouped-gemm", "100x160x104x3,layout=nn,skew=2", NN),
+    case("moe", "21x160x104x3x2,ep=2", NT | {"write"}),
+    case("moe", "21x160x104x3x2", {"dpas", "read_transpose"}, GATHER=1),
+    case("moe", "11x160x144x2x2,dtype=fp8,scales=block", DPAS, **SMALL_TILES),
     case("attn", "h=4,hkv=2,sq=150,sk=210,d=64,causal=1", QKV),
     case("attn", "b=2,h=1,sq=270,sk=77,d=128,dtype=fp16", QKV, default_of="1x32x4096x128,dtype=fp16"),
     # With d=72, most heads start at an address that is not a multiple of 64 bytes.
@@ -80,7 +87,7 @@ CASES = [
 CASES += [
     case(name, ",".join(f"{key}={value}" for key, value in template.example.items()), set())
     for name, template in TEMPLATES.items()
-    if name not in TILED_KERNELS
+    if name not in {each.values[0] for each in CASES}
 ]
 
 

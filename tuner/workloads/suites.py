@@ -90,6 +90,8 @@ def suites() -> dict[str, tuple[str, list[str]]]:
         "1024x1024x1024", "2048x6144x4096", "4096x4096x4096", "16384x3072x768",
     )  # fmt: skip
     gated = ("16x14336x4096", "512x14336x4096", "4096x14336x4096", "11793x512x512", "33699x1024x512")
+    # The layers of Qwen3-30B-A3B, of Mixtral-8x7B on one of 2 ranks, and of DeepSeek-V3 on one of 8.
+    layers = ("2048x768x128x8", "4096x7168x8x2", "7168x256x256x8,dtype=fp8,scales=block")
     return {
         "attn": ("attn", [f"{sizes},h=16,d={d},causal={causal}" for sizes, d, causal in dense]),
         "varlen": ("attn-varlen", _varlen()),
@@ -98,4 +100,6 @@ def suites() -> dict[str, tuple[str, list[str]]]:
         "gemm": ("gemm", [f"{sizes},bias=1,act=gelu_tanh" for sizes in gemms]),
         "swiglu": ("gemm", [f"{sizes},bias=1,act=swiglu" for sizes in gated]),
         "gemm-fp8": ("gemm", [f"{sizes},dtype=fp8,scales=row" for sizes in gemms]),
+        "gemm-block": ("gemm", [f"{sizes},dtype=fp8,scales=block" for sizes in gemms]),
+        "moe": ("moe", [f"{tokens}x{layer}" for layer in layers for tokens in (1, 16, 128, 1024, 8192)]),
     }

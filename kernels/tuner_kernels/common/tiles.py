@@ -6,6 +6,7 @@ A view is a tuple whose fields depend on the load style:
 - "pointers": masked loads, for any alignment. The view is (base, pitch, rows, cols).
 - "descriptors": a 2D tensor descriptor made in the kernel, which Intel's block loads need. (descriptor, rows).
 - "tma": a 4D descriptor made on the host, which costs an NVIDIA kernel no set-up. (descriptor, b, h, first row).
+- "gathered": pointers to the chosen rows of one tile, for loads only. (each row's pointer, which rows exist, cols).
 
 A paged KV cache has two more styles, whose view is (base, pitch, rows, cols, Pages, page stride, first row, PAGE):
 
@@ -55,6 +56,12 @@ def matrix_view(X, strides, b, h, first, rows, cols, R: tl.constexpr, C: tl.cons
         else:
             view = (base, strides[2], rows, cols)
     return view
+
+
+@triton.jit
+def gathered_view(X, strides, rows, in_rows, cols):
+    """Return a view of a tile whose rows are these rows of the matrix X. Those outside `in_rows` read as zeros."""
+    return X + rows.to(tl.int64)[:, None] * strides[2], in_rows[:, None], cols
 
 
 @triton.jit
@@ -108,6 +115,10 @@ def load_tile(view, row, col, R: tl.constexpr, C: tl.constexpr, LOADS: tl.conste
         rows, cols = view[2], view[3]
         j, c = row + tl.arange(0, R), col + tl.arange(0, C)[None, :]
         tile = tl.load(_paged_row_pointers(view, j, j < rows)[:, None] + c, (j < rows)[:, None] & (c < cols), 0.0)
+    elif LOADS == "gathered":
+        starts, in_rows, cols = view
+        c = tl.arange(0, C)[None, :]
+        tile = tl.load(starts + c + col, in_rows & (c < cols - col), 0.0)
     else:
         pointers, in_rows, in_cols = _tile_pointers(view, row, col, R, C)
         if MASK_ROWS:

@@ -9,7 +9,7 @@ from tuner_kernels.backends import BACKENDS, intel, nvidia
 from tuner_kernels.common.configs import ConfigSet, KernelConfigs
 from tuner_kernels.common.dtypes import itemsize
 from tuner_kernels.common.operands import block_loadable, cdiv
-from tuner_kernels.gemm import cost
+from tuner_kernels.gemm import cost, scales
 from tuner_kernels.gemm.launch import columns_per_output
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime.knob_rules import (
@@ -75,6 +75,7 @@ _KNOB_RULES = KnobRules(
 def _supports(config: Config, shape: Shape, hardware: Hardware) -> bool:
     return (
         config["BLOCK_K"] * itemsize(shape["dtype"]) >= 32
+        and (shape["scales"] != "block" or config["BLOCK_K"] <= scales.BLOCK)
         and (config["LOADS"] == "pointers" or _allows_descriptors(config, shape))
         and (config["SPLIT_K"] == 1 or _allows_split_k(config, shape, hardware))
         and config["BLOCK_N"] >= 16 * config["SUBTILE"]
@@ -208,9 +209,12 @@ def _adapt_to_shape(pick: Config, shape: Shape) -> Config:
     halve_n = shape["act"] == "swiglu" or (shape["dtype"] == "fp8" and pick["BLOCK_N"] > 128)
     block_k = pick["BLOCK_K"] * 2 // itemsize(shape["dtype"])
     short_of_smem = pick["PERSISTENT"] and (shape["residual"] or itemsize(shape["out"]) > 2)
+    # With block scales, every MMA has a temporary accumulator as large as the tile's own.
+    more_warps = shape["scales"] == "block" and pick["BLOCK_M"] >= 128
     return pick | {
+        "num_warps": 8 if more_warps else pick["num_warps"],
         "BLOCK_N": max(pick["BLOCK_N"] // (2 if halve_n else 1), 16),
-        "BLOCK_K": min(max(block_k, 32), 256),
+        "BLOCK_K": min(max(block_k, 32), scales.BLOCK if shape["scales"] == "block" else 256),
         # Hopper's fp8 tiles are already stored in two subtiles along M.
         "SUBTILE": 4 if short_of_smem else 1 if shape["dtype"] == "fp8" else pick["SUBTILE"],
     }
@@ -237,7 +241,10 @@ def _nvidia_prune(shape: Shape, hardware: Hardware) -> Space:
 def _nvidia_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
     """Check the tiles' footprint, with the extra registers and shared memory that some dtypes need."""
     tiles = cost.footprint(config, shape, hardware.arch)
-    if shape["dtype"] == "fp8" and hardware.arch == "90":
+    if shape["scales"] == "block":
+        # Each iteration's product is scaled before it is added.
+        tiles = tiles._replace(accumulators=tiles.accumulators + config["BLOCK_M"] * config["BLOCK_N"])
+    elif shape["dtype"] == "fp8" and hardware.arch == "90":
         # Each iteration's MMAs go to a temporary accumulator, which is then added to the fp32 one.
         temporary = min(config["BLOCK_M"], 16 * config["num_warps"]) * min(config["BLOCK_N"], 128)
         tiles = tiles._replace(accumulators=tiles.accumulators + temporary)
@@ -307,12 +314,13 @@ def _intel_may_be_default(config: Config, shape: Shape, hardware: Hardware) -> b
     m, n = config["BLOCK_M"], config["BLOCK_N"]
     if n > 64 and shape["b"] * cdiv(shape["m"], m) * cdiv(shape["n"], n) < hardware.cores:
         return False
-    # Transposed, 8-bit and TF32 operands take more registers, and so does erf.
+    # Transposed, 8-bit and TF32 operands take more registers, and so do erf and block scales.
     plain_operands = itemsize(shape["dtype"]) == 2 and shape["layout"][0] == "n"
     if shape["act"] == "swiglu" and n > (128 if plain_operands else 64):
         return False
     pressure = intel.register_pressure(config, cost.footprint(config, shape))
-    return pressure <= (0.25 if shape["act"] == "gelu" or shape["dtype"] == "tf32" else 0.5)
+    needs_more = shape["act"] == "gelu" or shape["dtype"] == "tf32"
+    return pressure <= (0.125 if shape["scales"] == "block" else 0.25 if needs_more else 0.5)
 
 
 _INTEL = ConfigSet(

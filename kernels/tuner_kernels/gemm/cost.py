@@ -23,7 +23,7 @@ def footprint(config: Config, shape: Shape, arch: str = "") -> Footprint:
     # With split-K the main kernel stores 32-bit partial sums, and leaves the epilogue to the reduction.
     split_k = config["SPLIT_K"] > 1
     accumulators = 2 if shape["act"] == "swiglu" and not split_k else 1
-    rows = m // m_subtiles(config, shape["dtype"], arch)
+    rows = m // m_subtiles(config, shape["dtype"], arch, shape["scales"] == "block")
     subtile_bytes = rows * n // config["SUBTILE"] * (4 if split_k else itemsize(shape["out"]))
     # A persistent program holds its output and residual in shared memory while the next tile's loads are in flight.
     staged_tiles = 1 + (shape["residual"] and not split_k)
@@ -42,11 +42,16 @@ def memory_bytes(s: Shape) -> int:
 
 def clocks(config: Config, shape: Shape, hardware: Hardware) -> float:
     """Estimate a config's time on a shape, in clocks."""
+    return estimate_clocks(work(config, shape, hardware), config, hardware) + LAUNCH_CLOCKS * (config["SPLIT_K"] > 1)
+
+
+def work(config: Config, shape: Shape, hardware: Hardware) -> KernelWork:
+    """Return the work of the main kernel."""
     tiles, splits = footprint(config, shape, hardware.arch), config["SPLIT_K"]
     activation_ops = _APPROX_ACTIVATION_OPS if config.get("APPROX") else _ACTIVATION_OPS
     m, k, width = config["BLOCK_M"], config["BLOCK_K"], shape["n"] * columns_per_output(shape["act"])
     partial_sum_bytes = _PARTIAL_SUM_BYTES * splits * shape["b"] * shape["m"] * width if splits > 1 else 0
-    work = KernelWork(
+    return KernelWork(
         programs=shape["b"] * splits * cdiv(shape["m"], m) * cdiv(width, tiles.accumulators // m),
         iterations=cdiv(shape["k"], k * splits),
         tiles=tiles,
@@ -59,4 +64,3 @@ def clocks(config: Config, shape: Shape, hardware: Hardware) -> float:
         dram_bytes=memory_bytes(shape) + partial_sum_bytes,
         persistent_programs=config["PERSISTENT"],
     )
-    return estimate_clocks(work, config, hardware) + LAUNCH_CLOCKS * (splits > 1)

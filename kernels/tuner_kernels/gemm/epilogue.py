@@ -43,10 +43,10 @@ def epilogue(
         R: tl.constexpr = acc.shape[0]
         C: tl.constexpr = acc.shape[1]
         m, n = row + tl.arange(0, R), col + tl.arange(0, C)
-        acc = _scale_and_bias(acc, b, m, n, 0, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias)
-        acc = _activate(acc, ACT, APPROX)
+        acc = scale_and_bias(acc, b, m, n, 0, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias)
+        acc = activate(acc, ACT, APPROX)
         if ACT == "swiglu":
-            acc *= _scale_and_bias(up, b, m, n, N, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias)
+            acc *= scale_and_bias(up, b, m, n, N, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias)
         if Residual is not None:
             view = matrix_view(Residual, r_strides, b, 0, 0, M, N, R, C, LOADS)
             acc += load_tile(view, row, col, R, C, LOADS, MASK_ROWS=True)
@@ -102,8 +102,8 @@ def subtiles(acc, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _scale_and_bias(acc, b, m, n, first, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias):
-    """Return acc * ScaleA * ScaleB + Bias in fp32. `first` is 0, or N for swiglu's up projection."""
+def scale_and_bias(acc, b, m, n, first, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias):
+    """Return acc * ScaleA[m] * ScaleB[n] + Bias[n] in fp32. `first` is 0, or N for swiglu's up projection."""
     acc = acc.to(tl.float32)
     if ScaleA is not None:
         acc *= tl.load(_scale_pointers(ScaleA, sa_strides, b, m), m < M, 0.0)[:, None]
@@ -120,7 +120,8 @@ def _scale_pointers(Scale, strides, b, index):
 
 
 @triton.jit
-def _activate(x, ACT: tl.constexpr, APPROX: tl.constexpr):
+def activate(x, ACT: tl.constexpr, APPROX: tl.constexpr):
+    """Apply an activation to an fp32 tile. For swiglu that is the gate's, silu."""
     if ACT == "relu":
         x = tl.where(x < 0.0, 0.0, x)
     elif ACT == "gelu":

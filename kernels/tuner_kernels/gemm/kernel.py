@@ -3,29 +3,10 @@
 import triton
 import triton.language as tl
 
-from tuner_kernels.common.math import dot, gdc_launch_dependents, gdc_wait, grouped_order
+from tuner_kernels.common.math import gdc_launch_dependents, gdc_wait, grouped_order
 from tuner_kernels.common.tiles import load_tile, matrix_view, store_tile
 from tuner_kernels.gemm.epilogue import epilogue, halves, prefetch_vectors, subtiles
-
-
-@triton.jit
-def _operand_view(X, strides, b, h, rows, cols, R: tl.constexpr, C: tl.constexpr, T: tl.constexpr, LOADS: tl.constexpr):
-    """Return a view of a rows x cols operand. With T, the operand is stored transposed."""
-    if T:
-        view = matrix_view(X, strides, b, h, 0, cols, rows, C, R, LOADS)
-    else:
-        view = matrix_view(X, strides, b, h, 0, rows, cols, R, C, LOADS)
-    return view
-
-
-@triton.jit
-def _load_operand(view, row, col, R: tl.constexpr, C: tl.constexpr, T: tl.constexpr, LOADS: tl.constexpr):
-    """Load the R x C tile at (row, col) of an `_operand_view`."""
-    if T:
-        tile = tl.trans(load_tile(view, col, row, C, R, LOADS, MASK_ROWS=True))
-    else:
-        tile = load_tile(view, row, col, R, C, LOADS, MASK_ROWS=True)
-    return tile
+from tuner_kernels.gemm.main_loop import block_scales_view, main_loop, operand_view
 
 
 @triton.jit
@@ -70,6 +51,10 @@ def gemm_kernel(
     sa_strides,
     ScaleB,
     sb_strides,
+    BlockA,  # block scales, which the main loop applies
+    ba_strides,
+    BlockB,
+    bb_strides,
     Bias,
     Residual,
     r_strides,
@@ -88,6 +73,7 @@ def gemm_kernel(
     PRECISION: tl.constexpr,
     INT64_INDEX: tl.constexpr,
     M_DIVISOR: tl.constexpr,  # M is a multiple of it
+    SCALE_COLS: tl.constexpr,  # see `block_scales_view`
     SM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -100,6 +86,7 @@ def gemm_kernel(
 ):
     """Compute C = epilogue(PRE(A) @ B), one BLOCK_M x BLOCK_N tile at a time."""
     SEPARATE_UP: tl.constexpr = ACT == "swiglu" and not STACKED
+    BLOCK_SCALES: tl.constexpr = BlockA is not None
     ROWS: tl.constexpr = BLOCK_M // M_SUBTILES
     if INT64_INDEX:
         M, N, K = tl.cast(M, tl.int64), tl.cast(N, tl.int64), tl.cast(K, tl.int64)
@@ -123,32 +110,38 @@ def gemm_kernel(
             base + index, batch, splits, M, N, GROUP_M, BLOCK_M, BLOCK_N, LOADS, INT64_INDEX
         )
         prefetch_vectors(b, row, col, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias, BLOCK_M, BLOCK_N, ACT, SM)
-        a_view = _operand_view(A, a_strides, b, 0, M, K, ROWS, BLOCK_K, A_T, LOADS)
-        b_view = _operand_view(B, b_strides, b, 0, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
+        a_view = operand_view(A, a_strides, b, 0, M, K, ROWS, BLOCK_K, A_T, LOADS)
+        b_view = operand_view(B, b_strides, b, 0, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
+        up_view, scales = b_view, 0
         if SEPARATE_UP:
-            up_view = _operand_view(B, b_strides, b, 1, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
-        acc = tl.zeros((ROWS, 2 * BLOCK_N if STACKED else BLOCK_N), ACC_DTYPE)
-        # The accumulator of the up projection, or of the tile's lower half.
-        acc2 = tl.zeros(acc.shape, ACC_DTYPE)
-        for step in range(steps):
-            k = (split * steps + step) * BLOCK_K
-            x = _load_operand(a_view, row, k, ROWS, BLOCK_K, A_T, LOADS)
-            if M_SUBTILES == 2:
-                x_lower = _load_operand(a_view, row + ROWS, k, ROWS, BLOCK_K, A_T, LOADS)
-            if STACKED:
-                w = tl.trans(B.load([b, 0, col, k]).reshape(2 * BLOCK_N, BLOCK_K))
-            else:
-                w = _load_operand(b_view, k, col, BLOCK_K, BLOCK_N, B_T, LOADS)
-            if SEPARATE_UP:
-                w_up = _load_operand(up_view, k, col, BLOCK_K, BLOCK_N, B_T, LOADS)
-            if PRE == "exp":
-                # The padding past K becomes ones, which are multiplied by B's padding of zeros.
-                x = tl.exp(x.to(tl.float32)).to(x.dtype)
-            acc = dot(x, w, acc, PRECISION)
-            if M_SUBTILES == 2:
-                acc2 = dot(x_lower, w, acc2, PRECISION)
-            if SEPARATE_UP:
-                acc2 = dot(x, w_up, acc2, PRECISION)
+            up_view = operand_view(B, b_strides, b, 1, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
+        if BLOCK_SCALES:
+            m = row + tl.arange(0, ROWS)
+            scales = block_scales_view(BlockA, ba_strides, BlockB, bb_strides, b, m, col, M, N, K, SCALE_COLS)
+        acc, acc2 = main_loop(
+            a_view,
+            b_view,
+            up_view,
+            scales,
+            row,
+            col,
+            split,
+            steps,
+            ROWS,
+            BLOCK_N,
+            BLOCK_K,
+            A_T,
+            B_T,
+            LOADS,
+            LOADS,
+            PRE,
+            ACC_DTYPE,
+            PRECISION,
+            SEPARATE_UP,
+            STACKED,
+            M_SUBTILES,
+            BLOCK_SCALES,
+        )
 
         c_view = matrix_view(C, c_strides, b, split, 0, M, N, ROWS, BLOCK_N // SUBTILE, LOADS)
         for i in tl.static_range(M_SUBTILES):

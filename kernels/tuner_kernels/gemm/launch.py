@@ -9,6 +9,7 @@ from torch import Tensor
 from tuner_kernels.backends import hardware_of, nvidia
 from tuner_kernels.common.dtypes import ALL_NAMES
 from tuner_kernels.common.operands import Operand, cdiv, launcher, load_style
+from tuner_kernels.gemm import scales
 from tuner_kernels.gemm.kernel import gemm_kernel, splitk_reduce_kernel
 from tuner_kernels.template import Config
 
@@ -29,6 +30,7 @@ class Fusion(NamedTuple):
     residual: Tensor | None = None  # of the output's shape
     scale_a: Tensor | None = None  # broadcasts to [..., m, 1]
     scale_b: Tensor | None = None  # broadcasts to [..., 1, b's columns]
+    block_scales: bool = False  # the two are block scales instead, as scales.py describes
 
 
 def columns_per_output(act: str) -> int:
@@ -41,12 +43,13 @@ def is_transposed(x: Tensor) -> bool:
     return x.stride(-2) == 1 and x.stride(-1) != 1
 
 
-def m_subtiles(config: Config, dtype: str, arch: str) -> int:
+def m_subtiles(config: Config, dtype: str, arch: str, block_scales: bool) -> int:
     """Return how many parts along M a tile is computed in: 1 or 2.
 
     On Hopper, ptxas serialises an fp8 MMA that covers more than 16 rows for each warp, so such a tile is halved.
     """
-    return 2 if (dtype, arch) == ("fp8", "90") and 4 <= config["num_warps"] <= config["BLOCK_M"] // 32 else 1
+    serialised = (dtype, arch) == ("fp8", "90") and 4 <= config["num_warps"] <= config["BLOCK_M"] // 32
+    return 2 if serialised and not block_scales else 1
 
 
 def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
@@ -54,29 +57,32 @@ def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     (*batch, m, k), width = a.shape, b.shape[-1]
     n, knobs = width // columns_per_output(fusion.act), dict(config)
     out = a.new_empty((*batch, m, n), dtype=fusion.out_dtype)
+    if fusion.block_scales:
+        knobs["BLOCK_K"] = min(knobs["BLOCK_K"], scales.BLOCK)
     # Use SPLIT_K splits, or fewer if some would be empty.
     steps = cdiv(k, knobs["BLOCK_K"])
     splits = cdiv(steps, cdiv(steps, knobs.pop("SPLIT_K")))
     if splits == 1:
-        _launch_matmul(knobs, a, b, _operand(out), fusion, splits=None)
+        _launch_matmul(knobs, a, b, matrix_operand(out), fusion, splits=None)
         return out
 
     is_int8, sm = a.dtype == torch.int8, nvidia.target_capability()
     workspace = a.new_empty((*(batch or [1]), splits, m, width), dtype=torch.int32 if is_int8 else torch.float32)
-    partials, c = Operand(workspace, (0, 1, 2, 3)), _operand(out)
+    partials, c = Operand(workspace, (0, 1, 2, 3)), matrix_operand(out)
     # These may copy tensors, so they come first: the reduction prefetches them before the previous kernel has ended.
     bias = None if fusion.bias is None else fusion.bias.contiguous()
-    residual = None if fusion.residual is None else _operand(fusion.residual)
-    _launch_matmul(knobs, a, b, partials, Fusion(workspace.dtype, "raw", fusion.pre, fusion.tf32), splits)
+    residual = None if fusion.residual is None else matrix_operand(fusion.residual)
+    in_loop = Fusion(workspace.dtype, "raw", fusion.pre, fusion.tf32)
+    if fusion.block_scales:
+        in_loop = in_loop._replace(scale_a=fusion.scale_a, scale_b=fusion.scale_b, block_scales=True)
+        fusion = fusion._replace(scale_a=None, scale_b=None)
+    _launch_matmul(knobs, a, b, partials, in_loop, splits)
     launcher(splitk_reduce_kernel, len(workspace) * cdiv(m, _REDUCE_ROWS) * cdiv(n, _REDUCE_COLS), a.device)(
         Partials=partials.tensor,
         p_strides=partials.strides,
         C=c.tensor,
         c_strides=c.strides,
-        ScaleA=fusion.scale_a,
-        sa_strides=_scale_strides(fusion.scale_a, -2),
-        ScaleB=fusion.scale_b,
-        sb_strides=_scale_strides(fusion.scale_b, -1),
+        **scales.epilogue_arguments(fusion.scale_a, fusion.scale_b),
         Bias=bias,
         Residual=residual and residual.tensor,
         r_strides=residual and residual.strides,
@@ -98,8 +104,8 @@ def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusi
     """Launch the main kernel, which writes c. It changes `knobs` into the kernel's arguments."""
     (batch, _, m, n), k, device = c.layout.sizes, a.shape[-1], a.device
     a_t, b_t, swiglu = is_transposed(a), is_transposed(b), fusion.act == "swiglu"
-    x, w = _operand(a, a_t), _gate_and_up(b, b_t) if swiglu else _operand(b, b_t)
-    residual = None if fusion.residual is None else _operand(fusion.residual)
+    x, w = matrix_operand(a, a_t), gate_and_up(b, b_t) if swiglu else matrix_operand(b, b_t)
+    residual = None if fusion.residual is None else matrix_operand(fusion.residual)
     int64_index, sm = max(m, k, b.shape[-1]) > MAX_INT32_SIZE, nvidia.target_capability()
 
     operands = (x, w, c, residual) if residual else (x, w, c)
@@ -109,9 +115,9 @@ def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusi
     if programs_per_core := knobs.pop("PERSISTENT"):
         programs = min(programs, programs_per_core * hardware_of(device).cores)
     knobs.setdefault("APPROX", 0)
-    stacked = swiglu and loads == "tma" and b_t
+    stacked = swiglu and loads == "tma" and b_t and not fusion.block_scales
     # The kernel has only one second accumulator, and a swiglu that is not stacked needs it for the up projection.
-    subtiles = m_subtiles(knobs, ALL_NAMES[a.dtype], str(sm)) if stacked or not swiglu else 1
+    subtiles = m_subtiles(knobs, ALL_NAMES[a.dtype], str(sm), fusion.block_scales) if stacked or not swiglu else 1
     rows, cols = block_m // subtiles, block_n // knobs["SUBTILE"]
     a_tile = (block_k, rows) if a_t else (rows, block_k)
     b_tile = (block_n, block_k) if b_t else (block_k, block_n)
@@ -122,10 +128,7 @@ def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusi
         b_strides=w.strides,
         C=c.argument(loads, rows, cols),
         c_strides=c.strides,
-        ScaleA=fusion.scale_a,
-        sa_strides=_scale_strides(fusion.scale_a, -2),
-        ScaleB=fusion.scale_b,
-        sb_strides=_scale_strides(fusion.scale_b, -1),
+        **scales.arguments(fusion.scale_a, fusion.scale_b, fusion.block_scales, n, block_n),
         Bias=None if fusion.bias is None else fusion.bias.contiguous(),
         Residual=residual and residual.argument(loads, rows, cols),
         r_strides=residual and residual.strides,
@@ -151,22 +154,16 @@ def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusi
     )
 
 
-def _operand(x: Tensor, transposed: bool = False) -> Operand:
+def matrix_operand(x: Tensor, transposed: bool = False) -> Operand:
+    """Return a matrix, or a batch of them, as an operand."""
     batch = 0 if x.dim() == 3 else None
     return Operand(x, (batch, None, -1, -2) if transposed else (batch, None, -2, -1))
 
 
-def _gate_and_up(b: Tensor, transposed: bool) -> Operand:
+def gate_and_up(b: Tensor, transposed: bool) -> Operand:
     """Return swiglu's b as an operand with two heads: the gate and the up projection."""
     batch = 0 if b.dim() == 3 else None
     return Operand(b.unflatten(-1, (2, -1)), (batch, -2, -1, -3) if transposed else (batch, -2, -3, -1))
-
-
-def _scale_strides(x: Tensor | None, along: int) -> tuple[int, ...] | None:
-    """Return a scale's strides between batches and between elements. A broadcast axis has stride 0."""
-    if x is None:
-        return None
-    return tuple(x.stride(axis) if x.dim() >= -axis and x.size(axis) > 1 else 0 for axis in (-3, along))
 
 
 def _activation(fusion: Fusion) -> str:

@@ -1,6 +1,6 @@
 """`fused_gemm`: checks its arguments, works out the call's shape, and launches through the `gemm` template."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,8 +8,10 @@ from torch import Tensor
 
 from tuner_kernels.backends import allows_tf32
 from tuner_kernels.common.dtypes import ALL_NAMES, NAMES
+from tuner_kernels.gemm import scales
 from tuner_kernels.gemm.launch import Fusion, columns_per_output, is_transposed
 from tuner_kernels.gemm.reference import ACTIVATIONS, reference
+from tuner_kernels.gemm.scales import ScaleArgument, blocks
 from tuner_kernels.gemm.templates import MAX_INT8_K, PRE_OPS, gemm
 from tuner_kernels.runtime import autocast, dispatch, plans, tracing
 from tuner_kernels.template import Shape
@@ -33,6 +35,7 @@ def fused_gemm(
 
     a is [..., m, k]. b is [k, n] with any strides, so a Linear passes `weight.T`; b may also have a's leading
     dimensions. For swiglu b is [k, 2n], gate first. A scale is one fp32 value, or one for each row of a or column of b.
+    fp8 operands may instead have block scales: [..., m, k / 128] for a, and [k / 128, n / 128] for b.
     """
     if a is None or b is None:
         raise TypeError("a and b must be tensors, not None")
@@ -66,12 +69,14 @@ def _run(
     (*rows, k), width = a.shape, b.shape[-1]
     n, batch = width // columns_per_output(act), (b.shape[:-2].numel(),) if b.dim() > 2 else ()
     m = rows[-1] if batch else a.shape[:-1].numel()
+    by_block = scales.are_by_block(_scale_arguments(a, b, scale_a, scale_b))
     if flattened := a.dim() != b.dim() or a.dim() > 3:
         a, b = a.reshape(*batch, m, k), b.reshape(*batch, k, width)
         residual = None if residual is None else residual.reshape(*batch, m, n)
     tf32 = a.dtype == torch.float32 and tracing.setting(allows_tf32, a.device)
-    scales = _reshape_scale(scale_a, *batch, m, 1), _reshape_scale(scale_b, *batch, 1, width)
-    fusion = Fusion(out_dtype, act, pre, tf32, bias, residual, *scales)
+    depth, across = (blocks(k), blocks(width)) if by_block else (1, width)
+    scale_a, scale_b = _reshape_scale(scale_a, *batch, m, depth), _reshape_scale(scale_b, *batch, depth, across)
+    fusion = Fusion(out_dtype, act, pre, tf32, bias, residual, scale_a, scale_b, by_block)
     if 0 in (*batch, m, n, k):
         out = reference(a, b, fusion).contiguous()
     else:
@@ -88,7 +93,7 @@ def _reshape_scale(scale: Tensor | None, *sizes: int) -> Tensor | None:
 
 def _shape_of(a: Tensor, b: Tensor, fusion: Fusion) -> Shape:
     """Return the call's shape, as the tables key it."""
-    (*outer, m, k), scales = a.shape, [x.dim() for x in (fusion.scale_a, fusion.scale_b) if x is not None]
+    (*outer, m, k), ranks = a.shape, [x.dim() for x in (fusion.scale_a, fusion.scale_b) if x is not None]
     return {
         "m": m,
         "n": b.shape[-1] // columns_per_output(fusion.act),
@@ -99,7 +104,7 @@ def _shape_of(a: Tensor, b: Tensor, fusion: Fusion) -> Shape:
         "act": fusion.act,
         "residual": int(fusion.residual is not None),
         "pre": fusion.pre,
-        "scales": "row" if any(scales) else "tensor" if scales else "none",
+        "scales": "block" if fusion.block_scales else "row" if any(ranks) else "tensor" if ranks else "none",
         "dtype": "tf32" if fusion.tf32 else ALL_NAMES[a.dtype],
         "out": ALL_NAMES[fusion.out_dtype],
     }
@@ -138,9 +143,6 @@ def _check_dtypes(a: Tensor, b: Tensor, fusion: Fusion) -> None:
         raise TypeError(f"bias is {fusion.bias.dtype}: use bfloat16, float16 or float32")
     if fusion.residual is not None and fusion.residual.dtype != fusion.out_dtype:
         raise TypeError(f"residual is {fusion.residual.dtype} and the output is {fusion.out_dtype}: they must match")
-    for name, scale in (("scale_a", fusion.scale_a), ("scale_b", fusion.scale_b)):
-        if scale is not None and scale.dtype != torch.float32:
-            raise TypeError(f"{name} is {scale.dtype}: use float32")
 
 
 def _check_sizes(a: Tensor, b: Tensor, fusion: Fusion) -> None:
@@ -148,7 +150,7 @@ def _check_sizes(a: Tensor, b: Tensor, fusion: Fusion) -> None:
         raise ValueError(f"a is {list(a.shape)} and b is {list(b.shape)}: they must be [..., m, k] and [k, n]")
     if b.dim() > 2 and a.shape[:-2] != b.shape[:-2]:
         raise ValueError(f"a is {list(a.shape)} and b is {list(b.shape)}: a batched b needs a's leading dimensions")
-    (*rows, k), (*batch, _, width) = a.shape, b.shape
+    (*rows, k), width = a.shape, b.shape[-1]
     if a.dtype == torch.int8 and k > MAX_INT8_K:
         raise ValueError(f"k is {k}, and an int8 sum of over {MAX_INT8_K} terms can overflow: split it")
     if width % columns_per_output(fusion.act):
@@ -158,13 +160,16 @@ def _check_sizes(a: Tensor, b: Tensor, fusion: Fusion) -> None:
     out = (*rows, width // columns_per_output(fusion.act))
     if fusion.residual is not None and fusion.residual.shape != out:
         raise ValueError(f"residual is {list(fusion.residual.shape)}: it must have the output's shape, {list(out)}")
-    _check_scale("scale_a", fusion.scale_a, "row of a", [(*rows, 1), tuple(rows)])
-    _check_scale("scale_b", fusion.scale_b, "column of b", [(*batch, 1, width), (*batch, width), (1, width), (width,)])
+    scales.check(_scale_arguments(a, b, fusion.scale_a, fusion.scale_b), a.dtype)
 
 
-def _check_scale(name: str, scale: Tensor | None, each: str, shapes: Sequence[tuple[int, ...]]) -> None:
-    if scale is not None and scale.numel() != 1 and not any(scale.shape == shape for shape in shapes):
-        raise ValueError(f"{name} is {list(scale.shape)}: give one value, or one for each {each}, as {list(shapes[0])}")
+def _scale_arguments(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None) -> list[ScaleArgument]:
+    (*rows, k), (*batch, _, width) = a.shape, b.shape
+    columns, grid = [(*batch, 1, width), (*batch, width), (1, width), (width,)], (blocks(k), blocks(width))
+    return [
+        ScaleArgument("scale_a", scale_a, "row of a", [(*rows, 1), tuple(rows)], [(*rows, blocks(k))]),
+        ScaleArgument("scale_b", scale_b, "column of b", columns, [(*batch, *grid), grid]),
+    ]
 
 
 dispatch.register_op("gemm", _run, _fake)

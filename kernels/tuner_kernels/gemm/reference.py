@@ -1,11 +1,14 @@
 """The fused GEMM in torch: the reference that checks accuracy, and the baselines that speed is compared against."""
 
+import types
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tuner_kernels.gemm import scales
 from tuner_kernels.gemm.launch import Fusion
 
 Baselines = dict[str, Callable[[], Tensor]]
@@ -33,6 +36,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def reference(a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     """Compute the fused GEMM in plain torch, at about its inputs' precision. A float64 result is not rounded."""
+    if fusion.block_scales and fusion.scale_a is not None and fusion.scale_b is not None:
+        dtype = torch.bfloat16 if a.element_size() == 1 else a.dtype
+        a = scales.apply_blocks(a, fusion.scale_a, 1).to(dtype)
+        b = scales.apply_blocks(b, fusion.scale_b, scales.BLOCK).to(dtype)
+        fusion = fusion._replace(scale_a=None, scale_b=None)
     x = _matmul(a.exp() if fusion.pre == "exp" else a, b, fusion.tf32)
     if fusion.out_dtype == torch.int32:
         return x.int()
@@ -72,8 +80,8 @@ def baselines(a: Tensor, b: Tensor, fusion: Fusion) -> Baselines:
 
     found: Baselines = {"eager": lambda: ACTIVATIONS[act](linear())}
     if act == "swiglu":
-        compiled = torch.compile(swiglu, dynamic=False)
-        found |= {"torch/eager": found["eager"], "torch/compiled": lambda: compiled(linear())}
+        gated = compiled(swiglu)
+        found |= {"torch/eager": found["eager"], "torch/compiled": lambda: gated(linear())}
         # A model that is not accelerated runs the gate and the up projection as two layers.
         gate, up = zip(w.T.chunk(2), (None, None) if bias is None else bias.chunk(2), strict=True)
         found["torch/unfused"] = lambda: functional.silu(functional.linear(x, *gate)) * functional.linear(x, *up)
@@ -81,6 +89,12 @@ def baselines(a: Tensor, b: Tensor, fusion: Fusion) -> Baselines:
     elif bias is not None and act in ("relu", "gelu_tanh"):
         found |= fused_epilogue(x.device, x, w, bias, act)
     return {name: _with_residual(call, fusion.residual) for name, call in found.items()}
+
+
+def compiled(function: Any) -> Callable[..., Tensor]:
+    """Return a function compiled for one shape, as a baseline."""
+    # It compiles a copy, since torch runs a code object eagerly once it has compiled it for eight shapes.
+    return torch.compile(types.FunctionType(function.__code__.replace(), function.__globals__), dynamic=False)
 
 
 def fused_epilogue(device: torch.device, x: Tensor, w: Tensor, bias: Tensor, act: str) -> Baselines:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tuner_kernels.common.dtypes import DTYPES, OPERANDS, OUTPUTS, itemsize
-from tuner_kernels.gemm import configs, cost
+from tuner_kernels.gemm import configs, cost, scales
 from tuner_kernels.gemm.launch import Fusion, columns_per_output, launch
 from tuner_kernels.gemm.reference import ACTIVATIONS, baselines, reference
 from tuner_kernels.template import Key, Shape, sampled_rows
@@ -35,6 +35,8 @@ def _check_shape(shape: Shape) -> None:
     dtype = shape["dtype"]
     if shape["pre"] != "none" and itemsize(dtype) == 1:
         raise ValueError(f"pre={shape['pre']} cannot be applied to {dtype}: use bf16, fp16, fp32 or tf32")
+    if shape["scales"] == "block" and dtype != "fp8":
+        raise ValueError(f"scales=block is for fp8, and dtype is {dtype}: use dtype=fp8")
     fused = shape["bias"] or shape["residual"] or shape["act"] != "none" or shape["scales"] != "none"
     if shape["out"] == "int32" and (dtype != "int8" or fused):
         raise ValueError("out=int32 is for a plain int8 product: use bf16, fp16 or fp32")
@@ -47,28 +49,34 @@ def _inputs(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor, Fusion]
     dtype, out = OPERANDS[shape["dtype"]], OUTPUTS[shape["out"]]
     batch, m, n, k = shape["b"], shape["m"], shape["n"], shape["k"]
     width, scaled = n * columns_per_output(shape["act"]), shape["scales"] != "none"
+    by_block = shape["scales"] == "block"
 
     def normal(dtype: torch.dtype, *sizes: int, std: float = 1.0) -> Tensor:
         drawn = torch.empty(sizes, dtype=dtype if dtype.itemsize > 1 else torch.float16, device=device).normal_(std=std)
         return torch.empty_like(drawn, dtype=dtype).copy_(drawn) if dtype.itemsize == 1 else drawn
 
-    def operand(rows: int, cols: int, order: str, std: float, *scales: int) -> tuple[Tensor, Tensor | None]:
+    def operand(rows: int, cols: int, order: str, std: float, *count: int) -> tuple[Tensor, Tensor | None]:
         stored_std = std
         if dtype.itemsize == 1 and (scaled or out == torch.int32):
             stored_std = _QUANTISED_STD
         elif dtype == torch.int8:
             stored_std = _UNSCALED_STD
         x = normal(dtype, batch, *((cols, rows) if order == "t" else (rows, cols)), std=stored_std)
-        scale = torch.empty((batch, *scales) if shape["scales"] == "row" else (), device=device)
-        return x.mT if order == "t" else x, scale.uniform_(
-            0.5 * std / stored_std, 1.5 * std / stored_std
-        ) if scaled else None
+        if by_block:
+            # Column by column, as cuBLAS takes them, and as a checkpoint's scales are for `weight.T`.
+            scale = torch.empty((batch, *reversed(count)), device=device).mT
+        else:
+            scale = torch.empty((batch, *count) if shape["scales"] == "row" else (), device=device)
+        drawn = scale.uniform_(0.5 * std / stored_std, 1.5 * std / stored_std) if scaled else None
+        return x.mT if order == "t" else x, drawn
 
-    a, scale_a = operand(m, k, shape["layout"][0], 1.0, m, 1)
-    b, scale_b = operand(k, width, shape["layout"][1], k**-0.5, 1, width)
+    depth = scales.blocks(k) if by_block else 1
+    a, scale_a = operand(m, k, shape["layout"][0], 1.0, m, depth)
+    b, scale_b = operand(k, width, shape["layout"][1], k**-0.5, depth, scales.blocks(width) if by_block else width)
     bias = normal(dtype if dtype.itemsize > 1 else out, width) if shape["bias"] else None
     residual = normal(out, batch, m, n) if shape["residual"] else None
-    return a, b, Fusion(out, shape["act"], shape["pre"], shape["dtype"] == "tf32", bias, residual, scale_a, scale_b)
+    tf32 = shape["dtype"] == "tf32"
+    return a, b, Fusion(out, shape["act"], shape["pre"], tf32, bias, residual, scale_a, scale_b, by_block)
 
 
 def _sample(a: Tensor, b: Tensor, fusion: Fusion) -> tuple[tuple[Any, ...], Any]:
@@ -95,7 +103,7 @@ gemm = BuiltinTemplate(
         "act": Key(str, "none", choices=tuple(ACTIVATIONS)),
         "residual": Key(int, 0, choices=(0, 1)),
         "pre": Key(str, "none", choices=PRE_OPS),
-        "scales": Key(str, "none", choices=("none", "tensor", "row")),
+        "scales": Key(str, "none", choices=scales.KINDS),
         "dtype": Key(str, "bf16", choices=tuple(OPERANDS)),
         "out": Key(str, same_as="dtype", choices=tuple(OUTPUTS)),
     },

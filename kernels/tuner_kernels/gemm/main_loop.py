@@ -1,0 +1,122 @@
+"""Device code for a GEMM's loop over K, which the dense and the grouped kernel share."""
+
+import triton
+import triton.language as tl
+
+from tuner_kernels.common.math import dot
+from tuner_kernels.common.tiles import load_tile, matrix_view
+
+# A block scale covers 1 x 128 elements of A, or 128 x 128 of B.
+SCALE_BLOCK = tl.constexpr(128)
+
+
+@triton.jit
+def operand_view(X, strides, b, h, rows, cols, R: tl.constexpr, C: tl.constexpr, T: tl.constexpr, LOADS: tl.constexpr):
+    """Return a view of a rows x cols operand. With T, the operand is stored transposed."""
+    if T:
+        view = matrix_view(X, strides, b, h, 0, cols, rows, C, R, LOADS)
+    else:
+        view = matrix_view(X, strides, b, h, 0, rows, cols, R, C, LOADS)
+    return view
+
+
+@triton.jit
+def _load_operand(view, row, col, R: tl.constexpr, C: tl.constexpr, T: tl.constexpr, LOADS: tl.constexpr):
+    """Load the R x C tile at (row, col) of an `operand_view`."""
+    if T:
+        tile = tl.trans(load_tile(view, col, row, C, R, LOADS, MASK_ROWS=True))
+    else:
+        tile = load_tile(view, row, col, R, C, LOADS, MASK_ROWS=True)
+    return tile
+
+
+@triton.jit
+def block_scales_view(ScaleA, a_strides, ScaleB, b_strides, b, m, col, M, N, K, COLS: tl.constexpr):
+    """Return the block scales of a tile whose rows of A are `m`, for `main_loop`.
+
+    The strides are between batches, between rows or blocks of columns, and between blocks along K. COLS is the tile's
+    width, or 1 if every tile lies within one block.
+    """
+    b = tl.cast(b, tl.int64)
+    a = ScaleA + b * a_strides[0] + tl.minimum(m, M - 1).to(tl.int64) * a_strides[1]
+    n = col
+    if COLS > 1:
+        n = tl.minimum(col + tl.arange(0, COLS), N - 1)[None, :]
+    n, ScaleB = tl.cast(n, tl.int64), ScaleB + b * b_strides[0]
+    gate, up = ScaleB + n // SCALE_BLOCK * b_strides[1], ScaleB + (N + n) // SCALE_BLOCK * b_strides[1]
+    return a, gate, up, a_strides[2], b_strides[2], K
+
+
+@triton.jit
+def _load_scales(view, k, SEPARATE_UP: tl.constexpr):
+    """Load the scales of A, B and the up projection for the tile at k, which may lie past the end."""
+    a, b, up, a_stride, b_stride, K = view
+    block = tl.cast(tl.minimum(k, K - 1) // SCALE_BLOCK, tl.int64)
+    b_scale = tl.load(b + block * b_stride)
+    up_scale = b_scale
+    if SEPARATE_UP:
+        up_scale = tl.load(up + block * b_stride)
+    return tl.load(a + block * a_stride), b_scale, up_scale
+
+
+@triton.jit
+def main_loop(
+    a_view,
+    b_view,
+    up_view,  # read only with SEPARATE_UP
+    scales,  # a `block_scales_view`, read only with BLOCK_SCALES
+    row,
+    col,
+    split,
+    steps,
+    ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    A_T: tl.constexpr,
+    B_T: tl.constexpr,
+    A_LOADS: tl.constexpr,
+    B_LOADS: tl.constexpr,
+    PRE: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    SEPARATE_UP: tl.constexpr,
+    STACKED: tl.constexpr,
+    M_SUBTILES: tl.constexpr,
+    BLOCK_SCALES: tl.constexpr,  # it excludes PRE, STACKED and M_SUBTILES, and BLOCK_K must be at most SCALE_BLOCK
+):
+    """Multiply `steps` tiles along K, from step `split * steps` on, and return two accumulators.
+
+    The second is that of the up projection with SEPARATE_UP, or of the next ROWS rows with two M_SUBTILES.
+    """
+    acc = tl.zeros((ROWS, 2 * BLOCK_N if STACKED else BLOCK_N), ACC_DTYPE)
+    acc2 = tl.zeros(acc.shape, ACC_DTYPE)
+    if BLOCK_SCALES:
+        a_scale, b_scale, up_scale = _load_scales(scales, split * steps * BLOCK_K, SEPARATE_UP)
+    for step in range(steps):
+        k = (split * steps + step) * BLOCK_K
+        x = _load_operand(a_view, row, k, ROWS, BLOCK_K, A_T, A_LOADS)
+        if M_SUBTILES == 2:
+            x_lower = _load_operand(a_view, row + ROWS, k, ROWS, BLOCK_K, A_T, A_LOADS)
+        if STACKED:
+            w = tl.trans(b_view[0].load([b_view[1], 0, col, k]).reshape(2 * BLOCK_N, BLOCK_K))
+        else:
+            w = _load_operand(b_view, k, col, BLOCK_K, BLOCK_N, B_T, B_LOADS)
+        if SEPARATE_UP:
+            w_up = _load_operand(up_view, k, col, BLOCK_K, BLOCK_N, B_T, B_LOADS)
+        if PRE == "exp":
+            # The padding past K becomes ones, which are multiplied by B's padding of zeros.
+            x = tl.exp(x.to(tl.float32)).to(x.dtype)
+        if BLOCK_SCALES:
+            # Triton does not pipeline such small loads, so each step loads the next one's scales.
+            next_scales = _load_scales(scales, k + BLOCK_K, SEPARATE_UP)
+            acc += tl.dot(x, w) * (a_scale[:, None] * b_scale)
+            if SEPARATE_UP:
+                acc2 += tl.dot(x, w_up) * (a_scale[:, None] * up_scale)
+            a_scale, b_scale, up_scale = next_scales
+        else:
+            acc = dot(x, w, acc, PRECISION)
+            if M_SUBTILES == 2:
+                acc2 = dot(x_lower, w, acc2, PRECISION)
+            if SEPARATE_UP:
+                acc2 = dot(x, w_up, acc2, PRECISION)
+    return acc, acc2

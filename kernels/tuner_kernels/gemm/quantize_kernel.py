@@ -1,0 +1,61 @@
+"""The Triton kernel that quantises activations to fp8."""
+
+import triton
+import triton.language as tl
+
+from tuner_kernels.common.math import INTERPRETED, gdc_launch_dependents, gdc_wait
+from tuner_kernels.common.tiles import load_tile, matrix_view, store_tile
+
+FP8_MAX = tl.constexpr(448.0)
+# It keeps the scale of an all-zero row finite.
+MIN_MAGNITUDE = tl.constexpr(1e-30)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def quantize_kernel(
+    X,
+    x_strides,
+    Out,
+    out_strides,
+    Scale,  # stored column by column
+    rows,
+    cols,
+    BY_BLOCK: tl.constexpr,  # a scale covers C columns, and not a whole row
+    SM: tl.constexpr,
+    R: tl.constexpr,
+    C: tl.constexpr,
+):
+    """Quantise one group of columns in R rows."""
+    gdc_wait(SM)
+    gdc_launch_dependents(SM)
+    groups, steps = (tl.cdiv(cols, C), 1) if BY_BLOCK else (1, tl.cdiv(cols, C))
+    row, group = tl.program_id(0) // groups * R, tl.program_id(0) % groups
+    source = matrix_view(X, x_strides, 0, 0, 0, rows, cols, R, C, "pointers")
+    largest = tl.full((R,), MIN_MAGNITUDE, tl.float32)
+    for step in range(steps):
+        x = load_tile(source, row, (group + step) * C, R, C, "pointers", MASK_ROWS=True).to(tl.float32)
+        largest = tl.maximum(largest, tl.max(tl.abs(x), 1))
+    m = row + tl.arange(0, R)
+    tl.store(Scale + tl.cast(group, tl.int64) * rows + m, largest / FP8_MAX, m < rows)
+    inverse = tl.div_rn(tl.full((R,), FP8_MAX, tl.float32), largest)
+    target = matrix_view(Out, out_strides, 0, 0, 0, rows, cols, R, C, "pointers")
+    for step in range(steps):
+        x = load_tile(source, row, (group + step) * C, R, C, "pointers", MASK_ROWS=True).to(tl.float32)
+        store_tile(target, row, (group + step) * C, _to_fp8(x * inverse[:, None]), "pointers")
+
+
+@triton.jit
+def _to_fp8(x):
+    """Round fp32 values within fp8's range to the nearest, ties to even."""
+    if INTERPRETED:
+        # The interpreter's own conversion loses the carry when it rounds up, and flushes small values.
+        size = tl.abs(x)
+        exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 127 - 6)
+        # Adding a number whose last bit is worth one fp8 step rounds to that step.
+        shift = ((exponent + 20) << 23).to(tl.float32, bitcast=True)
+        steps = (size + shift).to(tl.int32, bitcast=True) - shift.to(tl.int32, bitcast=True)
+        bits = tl.where(size <= 464.0, (exponent - (127 - 6)) * 8 + steps, 127) + tl.where(x < 0, 128, 0)
+        rounded = bits.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+    else:
+        rounded = x.to(tl.float8e4nv)
+    return rounded
