@@ -67,6 +67,7 @@ def search(
     *,
     model: PathLike | None = None,
     tp: int | None = None,
+    ep: int | None = None,
     tokens: Sequence[int] | None = None,
     context: int | None = None,
     capture: PathLike | None = None,
@@ -119,7 +120,7 @@ def search(
         ratios=ratios or model is not None,
     )
     counts = None if tokens is None else _as_list(tokens)
-    for name, value in (("tp", tp), ("context", context), *(("tokens", count) for count in counts or ())):
+    for name, value in (("tp", tp), ("ep", ep), ("context", context), *(("tokens", count) for count in counts or ())):
         check_count(name, value)
     from tuner.search import scheduler
     from tuner.workloads import sources
@@ -128,7 +129,7 @@ def search(
     if capture is not None:
         from tuner.capture import tuning
 
-        if _as_list(shapes) or model or tp or tokens or context:
+        if _as_list(shapes) or model or tp or ep or tokens or context:
             raise BadInput("a capture has its own shapes: drop --shape, --shapes and --model")
         widen = tuning.widens(widen, executor)
         with _database(db) as location:
@@ -136,7 +137,7 @@ def search(
             return tuning.search(Path(capture), patterns, widen, options, executor, location, progress)
     if widen:
         raise BadInput("--widen is for a capture: add --capture, or widen a template's space with --set")
-    entries = sources.gather(sources.Sources.of(_kernel_list(kernel), _as_list(shapes), model, tp, counts, context))
+    entries = sources.gather(sources.Sources.of(_kernel_list(kernel), _as_list(shapes), model, tp, counts, context, ep))
     with _database(db) as location:
         return scheduler.run_search(entries, options, executor, location, progress)
 

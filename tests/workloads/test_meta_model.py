@@ -34,10 +34,10 @@ FAMILIES = {
 
 
 class Traced:
-    def __init__(self, config, tp=1, tokens=(24,), context=16):
+    def __init__(self, config, tp=1, tokens=(24,), context=16, ep=1):
         from tuner.workloads.meta_model import passes
 
-        found, notes = passes.trace(config, tp, tokens, context)
+        found, notes = passes.trace(config, tp, tokens, context, ep)
         self.rows = [(kernel, shapes.complete(TEMPLATES[kernel], shape), count) for kernel, shape, count in found]
         self.notes = " ".join(notes)
 
@@ -145,17 +145,54 @@ def test_a_nested_config_with_biases():
 def test_experts_and_latent_attention():
     config = SMALL | EXPERTS | LATENT | {"first_k_dense_replace": 1}
     found = Traced(config, tokens=(8,))
-    products = {(8, 96, 64): 1, (1, 24, 64): 3 * 16, (1, 64, 24): 3 * 16, (8, 48, 64): 3, (8, 96, 40): 4}
+    products = {(8, 96, 64): 1, (8, 48, 64): 3, (8, 96, 40): 4}
     assert found.counts("gemm", "m", "n", "k").items() >= products.items()
+    assert found.counts("moe", "tokens", "h", "i", "experts", "top_k", "act") == {(8, 64, 24, 32, 2, "swiglu"): 3}
     assert found.counts("attn", "d", "dv") == {(24, 12): 4}
     assert max(Traced(config, tokens=(8,), context=4096).counts("gemm", "m")) <= (16384,)
-    assert Traced(config, 2).counts("gemm", "n", "k").keys() >= {(48, 40), (56, 20), (64, 24), (12, 64), (64, 12)}
+    assert Traced(config, 2).counts("gemm", "n", "k").keys() >= {(48, 40), (56, 20), (64, 24)}
 
 
-@pytest.mark.parametrize(("family", "up"), [("granitemoeshared", 96), ("jetmoe", 192), ("llama4_text", 96)])
-def test_other_ways_to_hold_experts(family, up):
-    found = Traced(GQA | {"model_type": family, "num_local_experts": 8, "num_experts_per_tok": 2})
-    assert found.counts("gemm", "m", "n", "k").items() >= {(6, up, 64): 16, (6, 64, 96): 16}.items()
+MIXTURE = GQA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+
+
+@pytest.mark.parametrize(("tp", "ep", "expected"), [(2, 1, (48, 8, 1)), (1, 4, (96, 2, 4)), (4, 2, (48, 4, 2))])
+def test_ep_divides_the_experts_and_the_other_ranks_their_width(tp, ep, expected):
+    assert Traced(MIXTURE, tp, ep=ep).counts("moe", "i", "experts", "ep") == {expected: 2}
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "ep", "message"),
+    [
+        (MIXTURE, 1, 3, "choose a --ep that divides"),
+        (MIXTURE, 2, 3, "a multiple of the other"),
+        (GQA, 1, 2, "drop --ep"),
+    ],
+)
+def test_an_ep_that_does_not_fit_is_refused(config, tp, ep, message):
+    with pytest.raises(BadInput, match=message):
+        Traced(config, tp, ep=ep)
+
+
+def test_experts_with_biases_and_a_clamped_gate_are_grouped_gemms():
+    found = Traced(MIXTURE | {"model_type": "gpt_oss"}, 2).counts("grouped-gemm", "m", "n", "k", "experts", "layout")
+    assert found == {(48, 96, 64, 8, "nn"): 2, (48, 64, 48, 8, "nn"): 2}
+
+
+@pytest.mark.parametrize("family", ["jetmoe", "llama4_text"])
+def test_experts_that_are_left_to_torch_give_a_note(family):
+    found = Traced(MIXTURE | {"model_type": family})
+    assert found.counts("gemm") and not found.counts("moe") and "experts to torch" in found.notes
+
+
+def test_a_block_scaled_model_has_fp8_experts_and_a_gemm_for_each_linear():
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    found = Traced(MIXTURE | {"quantization_config": scheme}, 2)
+    assert found.counts("moe", "i", "dtype", "scales", "out") == {(48, "fp8", "block", "bf16"): 2}
+    by_block = {
+        sizes[:2]: count for sizes, count in found.counts("gemm", "n", "k", "scales").items() if "block" in sizes
+    }
+    assert by_block == {(32, 64): 2, (16, 64): 4, (64, 32): 2}
 
 
 def test_gemma_4_has_larger_global_heads_and_an_mlp_beside_its_experts():
@@ -163,7 +200,8 @@ def test_gemma_4_has_larger_global_heads_and_an_mlp_beside_its_experts():
     kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8, "global_head_dim": 32}
     found = Traced(GQA | experts | kinds | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0})
     assert found.counts("gemm", "n", "k").keys() >= {(64, 4 * 16), (64, 4 * 32)}
-    assert found.counts("gemm", "m", "n", "k").items() >= {(24, 64, 96): 2, (6, 64, 24): 16}.items()
+    assert found.counts("gemm", "m", "n", "k").items() >= {(24, 64, 96): 2}.items()
+    assert found.counts("moe", "i", "act") == {(24, "geglu_tanh"): 2}
 
 
 def test_linear_attention_layers_have_their_projections():

@@ -37,9 +37,9 @@ _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THRE
 
 
 def read(
-    config: dict[str, Any], tp: int, tokens: Sequence[int], context: int | None
+    config: dict[str, Any], tp: int, tokens: Sequence[int], context: int | None, ep: int = 1
 ) -> tuple[list[Counted], list[str]]:
-    """Returns one tensor-parallel rank's shapes for each token count, and notes on what is left out.
+    """Returns one rank's shapes for each token count, and notes on what is left out.
 
     `context` is the KV cache's capacity. Raises BadInput for a bad config.
     """
@@ -50,7 +50,7 @@ def read(
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-m", "tuner.workloads.meta_model"],
-            input=json.dumps([config, tp, list(tokens), context]),
+            input=json.dumps([config, tp, list(tokens), context, ep]),
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **_ENVIRONMENT},
             capture_output=True,
             text=True,

@@ -38,6 +38,7 @@ class Sources:
     tp: int | None = None
     tokens: Sequence[int] | None = None
     context: int | None = None
+    ep: int | None = None
 
     @property
     def kernels(self) -> list[TemplateSpec]:
@@ -54,6 +55,7 @@ class Sources:
         tp: int | None = None,
         tokens: Sequence[int] | None = None,
         context: int | None = None,
+        ep: int | None = None,
     ) -> Self:
         """Build the sources from the arguments of `api.search`, whose `shapes` may mix shapes and files."""
         texts, files = [], []
@@ -65,7 +67,7 @@ class Sources:
             else:
                 raise BadInput(f"shapes holds {each!r}: give each as a text, a dict or a path")
         specs = tuple(map(templates.spec_of, kernels))
-        return cls(specs, texts, files, None if model is None else os.fspath(model), tp, tokens, context)
+        return cls(specs, texts, files, None if model is None else os.fspath(model), tp, tokens, context, ep)
 
 
 @dataclass
@@ -119,7 +121,7 @@ def _check_options(sources: Sources) -> None:
         raise BadInput("no shapes are given: add --shape, --shapes FILE or --model")
     if not (sources.kernels or all(isinstance(each, Entry) for each in sources.texts)):
         raise BadInput("--shape does not say which kernel it is for: add --kernel")
-    for name in ("tp", "tokens", "context"):
+    for name in ("tp", "ep", "tokens", "context"):
         for_ladder = (
             name == "tokens" and sources.texts and vllm_ladder.KERNEL in map(str.lower, map(str, sources.kernels))
         )
@@ -179,12 +181,13 @@ def _read_all(
         config = hf_model.load_config(sources.model)
         try:
             if vllm := chosen.get(vllm_ladder.KERNEL):
-                layer = vllm_model.layer(config, sources.tp or 1, 1)
+                layer = vllm_model.layer(config, sources.tp or 1, sources.ep or 1)
                 for tokens in sources.tokens or vllm_ladder.LADDER:
                     yield sources.model, vllm, shapes.complete(vllm, layer | {"tokens": tokens}), 1
                 if len(chosen) == 1:
                     return
-            calls, caveats = hf_model.read(config, sources.tp or 1, sources.tokens or hf_model.TOKENS, sources.context)
+            counts = sources.tokens or hf_model.TOKENS
+            calls, caveats = hf_model.read(config, sources.tp or 1, counts, sources.context, sources.ep or 1)
             wanted = [call for call in calls if not chosen or call[0] in chosen]
             for kernel, given, count in wanted:
                 yield sources.model, TEMPLATES[kernel], shapes.complete(TEMPLATES[kernel], given), count

@@ -63,8 +63,7 @@ def _dtype_keys(nested: list[dict[str, Any]]) -> Shape:
         given = [each[name] for each in nested for name in ("torch_dtype", "dtype") if each.get(name)]
         # vLLM runs an fp32 checkpoint in 16 bits too.
         return {"dtype": "fp16" if given[-1:] == ["float16"] else "bf16"}
-    by_block = scheme.get("quant_method") == "fp8" and scheme.get("weight_block_size") == [128, 128]
-    found = ("fp8", "block") if by_block else quantisation.dtype_and_scales(scheme)
+    found = quantisation.dtype_and_scales(scheme)
     if not found or found[0] != "fp8":
         name = scheme.get("quant_algo") or scheme.get("quant_method") or "kind of"
         raise BadInput(f"vllm-moe cannot tune this {name!s:.100} quantisation: give a bf16, fp16 or fp8 model")

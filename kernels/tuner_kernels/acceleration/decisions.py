@@ -17,6 +17,7 @@ from tuner_kernels.backends import BACKENDS, allows_tf32, hardware_of
 from tuner_kernels.common.dtypes import NAMES
 from tuner_kernels.common.math import INTERPRETED
 from tuner_kernels.gemm.templates import gemm
+from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import key_lengths, lookup, plans, table
 from tuner_kernels.runtime.dispatch import specialize_int
 from tuner_kernels.runtime.table_file import Row
@@ -72,6 +73,29 @@ def choose_gemm(x: Tensor, n: int, layout: str, bias: bool, act: str, force: boo
     if (answer := _answers.get(key := (x.shape, dtype, tf32, x.device, n, layout, bias, act, force))) is None:
         answer = _remember(key, _decide_gemm(x, n, layout, bias, act, force))
     return answer
+
+
+def use_ours(kernel: str, x: Tensor, sizes: dict[str, int], keys: Shape, force: bool) -> bool:
+    """Return whether a template should replace several of torch's kernels. The dtype is x's, unless in `keys`."""
+    if force or not _supported(x.device, x.dtype):
+        return force and _supported(x.device, x.dtype)
+    name = NAMES[_compute_dtype(x)]
+    keys = {"dtype": name, "out": name} | keys
+    if is_dynamo_compiling():
+        if not _all_static(tuple(sizes.values())):
+            return False
+        static = {key: specialize_int(size) for key, size in sizes.items()}
+        return _shape_wins(kernel, tuple((static | keys).items()), x.device, "compiled")
+    shape = tuple((sizes | keys).items())
+    if (answer := _answers.get(key := (kernel, shape, x.device))) is None:
+        answer = _remember(key, _shape_wins(kernel, shape, x.device, "step"))
+    return answer
+
+
+def _shape_wins(kernel: str, shape: tuple[tuple[str, Any], ...], device: torch.device, mode: Mode) -> bool:
+    template: Any = TEMPLATES[kernel]
+    keys = dict(shape)
+    return 0 not in map(keys.get, template.sizes) and _row_wins(template, keys, device, mode, 0)
 
 
 def autocast_copies(weight: Tensor) -> bool:
@@ -182,7 +206,8 @@ def _row_wins(
 
 
 # This is what torch.compiler.assume_constant_result does, but calling that would import the whole compiler.
-vars(_attention_wins)["_dynamo_marked_constant"] = vars(_best_gemm)["_dynamo_marked_constant"] = True
+for _function in (_attention_wins, _best_gemm, _shape_wins):
+    vars(_function)["_dynamo_marked_constant"] = True
 
 
 def _all_static(sizes: tuple[int, ...]) -> bool:
@@ -203,7 +228,7 @@ def _compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if casts else x.dtype
 
 
-def can_take(x: Tensor, *others: Tensor | None) -> bool:
+def can_take(x: Tensor, *others: Tensor | None, any_dtype: bool = False) -> bool:
     """Return whether the ops can take these tensors together, with the result that torch's own op would give."""
     grad, device, dtype = torch.is_grad_enabled(), x.device, x.dtype
     for each in (x, *others):
@@ -211,7 +236,9 @@ def can_take(x: Tensor, *others: Tensor | None) -> bool:
             continue
         if type(each) not in PLAIN_TENSORS or each.device != device or each.layout != torch.strided:
             return False
-        if (grad and each.requires_grad) or (each.dtype != dtype and _compute_dtype(each) != _compute_dtype(x)):
+        if grad and each.requires_grad:
+            return False
+        if each.dtype != dtype and not any_dtype and _compute_dtype(each) != _compute_dtype(x):
             return False
     # vmap, forward-mode gradients and torch.jit.trace have no rule for the ops.
     return is_dynamo_compiling() or not (

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from tuner_kernels.acceleration import rewriting, shared_input, stacking
+from tuner_kernels.acceleration.experts import ExpertsForward, is_experts
+from tuner_kernels.acceleration.fp8 import Fp8LinearForward, is_fp8_linear
 from tuner_kernels.acceleration.layers import (
     LinearForward,
     Override,
@@ -21,7 +23,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate(model: Model, *, force: bool = False) -> Model:
-    """Make a model's Linear layers and attention call our kernels, fused where possible. Return the same model.
+    """Make a model's Linear layers, experts and attention call our kernels, fused where possible. Return the model.
 
     A call uses our kernel if its table row says that it beats torch's, or with `force` wherever it applies.
     """
@@ -40,7 +42,11 @@ def accelerate(model: Model, *, force: bool = False) -> Model:
         (layer, "forward", LinearForward(layer, force)) for layer in linears.values()
     ]
     for module in modules:
-        if "forward" not in module.__dict__:
+        if is_experts(module):
+            overrides.append((module, "forward", ExpertsForward(module, force)))
+        elif is_fp8_linear(module):
+            overrides.append((module, "forward", Fp8LinearForward(module, force)))
+        elif "forward" not in module.__dict__:
             names = [name for name, child in module._modules.items() if id(child) in linears]
             overrides += _fuse(module, names, [name for name in names if is_stackable(getattr(module, name))], force)
     for module, method, override in overrides:

@@ -5,7 +5,7 @@ passes           chooses the forward passes, and counts their calls: start here
 build            builds the model from its config
 like_llama       rewrites a config that transformers cannot build
 recorder         records the calls, and answers reads of tensors that have no data
-layers           runs only one of each kind of layer, and spreads tokens over experts
+layers           runs only one of each kind of layer, and skips the experts that torch would run
 recurrence       runs recurrent layers on a few tokens
 tensor_parallel  turns the calls into those of one rank
 quantisation     reads which GEMMs run in 8 bits

@@ -32,9 +32,13 @@ _CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"
 
 
 def trace(
-    config: dict[str, Any], tp: int = 1, tokens: Sequence[int] = hf_model.TOKENS, context: int | None = None
+    config: dict[str, Any],
+    tp: int = 1,
+    tokens: Sequence[int] = hf_model.TOKENS,
+    context: int | None = None,
+    ep: int = 1,
 ) -> tuple[list[hf_model.Counted], list[str]]:
-    """Return one tensor-parallel rank's shapes, each with its most calls in one pass, and notes. Raises BadInput."""
+    """Return one rank's shapes, each with its most calls in one pass, and notes. Raises BadInput."""
     nested = list(hf_model.with_nested(config))
     given = [each[name] for each in nested for name in ("torch_dtype", "dtype") if each.get(name)]
     dtype = shapes.value_of("dtype", DTYPE_KEY["dtype"], given[-1]) if given else "bf16"
@@ -42,17 +46,20 @@ def trace(
     notes: list[str] = []
     if len(nested) > 1:
         notes.append("only the language model is read")
-    shape_of = quantisation.quantiser(scheme, dtype, notes)
+    quantised = quantisation.quantiser(scheme, dtype, notes)
     model, passes = _run_first_that_works(config, DTYPES[dtype], tokens, context, notes)
     counts: Counter[tuple[str, tuple[tuple[str, Any], ...]]] = Counter()
     for calls in passes:
         in_pass: Counter[tuple[str, tuple[tuple[str, Any], ...]]] = Counter()
-        for call in tensor_parallel.shard(calls, model.config.get_text_config(), tp) if tp > 1 else calls:
-            in_pass[call.kernel, tuple(shape_of(call).items())] += call.times
+        calls = [each for call in calls for each in quantised(call)]
+        for call in tensor_parallel.shard(calls, model.config.get_text_config(), tp, ep) if tp * ep > 1 else calls:
+            in_pass[call.kernel, tuple(call.shape.items())] += 1
         counts |= in_pass
     if not counts:
         raise BadInput(f"{type(model).__name__} has no layer that our kernels can run: give a transformer's config")
-    if all(kernel == "gemm" for kernel, _ in counts):
+    if ep > 1 and not any("experts" in dict(shape) for _, shape in counts):
+        raise BadInput("it has no experts that our kernels can run: drop --ep")
+    if not any(kernel.startswith("attn") for kernel, _ in counts):
         notes.append("our attention kernels serve none of its layers, so it has only GEMM shapes")
     return [(kernel, dict(shape), count) for (kernel, shape), count in counts.items()], notes
 
@@ -66,7 +73,8 @@ def _run_first_that_works(
         for fields, is_own in build.candidates(config):
             try:
                 model = build.build(fields, dtype)
-                passes = list(_Runner(model).passes(tokens, context))
+                runner = _Runner(model)
+                passes = list(runner.passes(tokens, context))
             except (BadInput, MemoryError):
                 raise
             except Exception as error:
@@ -78,6 +86,8 @@ def _run_first_that_works(
                     f"model_type {config.get('model_type')} is read as if it were built like Llama, since {reason}: "
                     "check what `tuner shapes` shows"
                 )
+            if runner.skips_experts:
+                notes.append("`accelerate` leaves its kind of experts to torch, so they give no shapes")
             return model, passes
     except ValueError as error:
         if not failure or "lacks" not in str(error):
@@ -92,8 +102,8 @@ class _Runner:
         self._model, self._config = model, model.config.get_text_config()
         tuner_kernels.accelerate(model, force=True)
         self._recorder = Recorder(model)
-        layers.route_evenly(model, self._recorder.calls)
         recurrence.shorten(model, self._recorder.calls)
+        self.skips_experts = layers.skip_other_experts(model)
         layers.skip_repeats(model, self._recorder.calls)
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), "")
@@ -120,7 +130,7 @@ class _Runner:
                 for length in _cache_lengths(capacity):
                     cache = self._text(count, length - 1)[1] if length > 1 else None
                     for calls in (self._text(count, 1, cache)[0], *self._static(count, length, 1, 1)):
-                        yield [call for call in calls if call.shape.get("m", 0) <= _MAX_DECODE_ROWS]
+                        yield [call for call in calls if call.kernel != "gemm" or call.shape["m"] <= _MAX_DECODE_ROWS]
 
     def _static(self, batch: int, capacity: int, *lengths: int) -> Iterator[list[Call]]:
         """Yield the calls of the last of several passes with a static cache, if the model can use one."""

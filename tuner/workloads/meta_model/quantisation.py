@@ -9,7 +9,8 @@ from typing import Any
 from tuner.errors import BadInput
 from tuner.workloads.meta_model.recorder import Call
 from tuner.workloads.meta_model.tensor_parallel import is_router
-from tuner_kernels.template import Shape
+from tuner_kernels.gemm.launch import columns_per_output
+from tuner_kernels.gemm.scales import BLOCK
 
 # ModelOpt's `quant_algo`, as a dtype and scales.
 _ALGORITHMS = {
@@ -20,8 +21,8 @@ _ALGORITHMS = {
 _EXCLUSIONS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
 
 
-def quantiser(scheme: Any, dtype: str, notes: list[str]) -> Callable[[Call], Shape]:
-    """Return a function that gives a call's shape in the quantised model. Routers and the output head keep `dtype`."""
+def quantiser(scheme: Any, dtype: str, notes: list[str]) -> Callable[[Call], list[Call]]:
+    """Return a function that gives a call's counterparts in the quantised model. Routers and the head keep `dtype`."""
     if not isinstance(scheme, dict):
         raise BadInput(f"quantization_config is {scheme!r:.100}: give an object")
     if isinstance(inner := scheme.get("quantization"), dict):
@@ -36,14 +37,33 @@ def quantiser(scheme: Any, dtype: str, notes: list[str]) -> Callable[[Call], Sha
     patterns = [str(each) for name in _EXCLUSIONS if isinstance(scheme.get(name), list) for each in scheme[name]]
     excluded = functools.cache(lambda module: any(_matches(pattern, module) for pattern in patterns))
 
-    def shape_of(call: Call) -> Shape:
-        if not found or call.kernel != "gemm" or not call.layer or is_router(call):
-            return call.shape
-        if excluded(f"{call.layer}.{call.module}"):
-            return call.shape
-        return call.shape | {"dtype": found[0], "scales": found[1]}
+    def quantised(call: Call) -> list[Call]:
+        if not found or not call.layer or not (call.kernel == "gemm" or (call.kernel, found[0]) == ("moe", "fp8")):
+            return [call]
+        by_block = found[1] == "block" and call.kernel == "gemm"
+        return [
+            each
+            if is_router(each) or excluded(f"{each.layer}.{each.module}")
+            else each._replace(shape=each.shape | {"dtype": found[0], "scales": found[1]})
+            for each in (_unfused(call) if by_block else [call])
+        ]
 
-    return shape_of
+    return quantised
+
+
+def _unfused(call: Call) -> list[Call]:
+    """Return a GEMM for each Linear module of a call, as `accelerate` runs block-scaled ones."""
+    columns = columns_per_output(call.shape["act"])
+    return [
+        Call(
+            "gemm",
+            call.shape | {"n": n * columns, "act": "none"},
+            call.layer,
+            ((name, n * columns),),
+            call.same_input or at > 0,
+        )
+        for at, (name, n) in enumerate(call.parts)
+    ]
 
 
 def dtype_and_scales(scheme: dict[str, Any]) -> tuple[str, str] | None:
@@ -51,11 +71,16 @@ def dtype_and_scales(scheme: dict[str, Any]) -> tuple[str, str] | None:
     if algorithm := scheme.get("quant_algo"):
         return _ALGORITHMS.get(str(algorithm).upper())
     method = scheme.get("quant_method")
+    if method == "fp8" and scheme.get("weight_block_size") == [BLOCK, BLOCK]:
+        return "fp8", "block"
     if method in ("fp8", "fbgemm_fp8") and not scheme.get("weight_block_size"):
         return "fp8", "tensor" if method == "fp8" else "row"
     match list(groups.values()) if isinstance(groups := scheme.get("config_groups"), dict) else []:
         case [{"weights": {"num_bits": 8} as weights, "input_activations": {"num_bits": 8} as inputs}]:
             strategies = {str(weights.get("strategy")), str(inputs.get("strategy"))}
+            blocks = weights.get("block_structure"), inputs.get("group_size"), weights.get("type")
+            if strategies == {"block", "group"} and blocks == ([BLOCK, BLOCK], BLOCK, "float"):
+                return "fp8", "block"
             if strategies <= {"tensor", "channel", "token"}:
                 return "int8" if weights.get("type") == "int" else "fp8", "tensor" if strategies == {
                     "tensor"

@@ -20,7 +20,7 @@ _LAYER = re.compile(r"^(?:[^.\d][^.]*\.)*\d+\.")
 
 
 class Call(NamedTuple):
-    """One call of an op, or the same call for several experts."""
+    """One call of an op."""
 
     kernel: str
     shape: Shape
@@ -28,7 +28,6 @@ class Call(NamedTuple):
     # A GEMM's Linear modules, by their names within the layer, and the columns of each. A fused GEMM has several.
     parts: tuple[tuple[str, int], ...] = ()
     same_input: bool = False  # whether it has the same input as the call before it
-    times: int = 1
 
     @property
     def module(self) -> str:

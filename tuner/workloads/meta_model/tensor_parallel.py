@@ -22,14 +22,16 @@ def is_router(call: Call) -> bool:
     return bool(_ROUTER.search(call.module))
 
 
-def shard(calls: Sequence[Call], config: Any, tp: int) -> Iterator[Call]:
+def shard(calls: Sequence[Call], config: Any, tp: int, ep: int) -> Iterator[Call]:
     """Yield one rank's calls in a forward pass. `config` is the language model's."""
-    attention = {call.layer: call.shape for call in calls if call.kernel != "gemm"}
+    attention = {call.layer: call.shape for call in calls if call.kernel.startswith("attn")}
     split = False  # whether each rank holds only its part of the last GEMM's output
     for call in calls:
         shape = call.shape
         change: Shape = {}
-        if call.kernel != "gemm":
+        if "experts" in shape:
+            change = _experts(call, tp, ep)
+        elif call.kernel != "gemm":
             change = {"h": _share("num_attention_heads", shape["h"], tp), "hkv": _kv_heads(shape["hkv"], tp)}
         elif not call.layer:
             if shape["n"] == getattr(config, "vocab_size", None):
@@ -42,6 +44,18 @@ def shard(calls: Sequence[Call], config: Any, tp: int) -> Iterator[Call]:
             heads = attention.get(call.layer) or _heads(config)
             change, split = {"n": sum(_columns(name, n, heads, tp) for name, n in call.parts)}, True
         yield call._replace(shape=shape | change)
+
+
+def _experts(call: Call, tp: int, ep: int) -> Shape:
+    """Return one rank's share of the experts. Of the `tp` ranks, `ep` divide the experts and the rest their width."""
+    if tp % ep and ep % tp:
+        raise BadInput(f"neither of --tp {tp} and --ep {ep} is a multiple of the other: change one")
+    width = "i" if call.kernel == "moe" else "k" if call.module.endswith("down_proj") else "n"
+    return {
+        "experts": _share("the number of experts", call.shape["experts"], ep, "--ep"),
+        width: _share("the experts' width", call.shape[width], max(tp // ep, 1)),
+        **({"ep": ep} if call.kernel == "moe" else {}),
+    }
 
 
 def _columns(module: str, n: int, heads: Shape, tp: int) -> int:
@@ -68,7 +82,7 @@ def _kv_heads(total: int, tp: int) -> int:
     return 1 if tp % total == 0 else _share("num_key_value_heads", total, tp)
 
 
-def _share(name: str, total: int, tp: int) -> int:
-    if total % tp:
-        raise BadInput(f"{name} is {total}, which {tp} ranks cannot share: choose a --tp that divides it")
-    return total // tp
+def _share(name: str, total: int, ranks: int, option: str = "--tp") -> int:
+    if total % ranks:
+        raise BadInput(f"{name} is {total}, which {ranks} ranks cannot share: choose a {option} that divides it")
+    return total // ranks
