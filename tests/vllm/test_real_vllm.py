@@ -39,6 +39,8 @@ def test_random_legal_configs_match_float64(device, seed):
     drawn = ({name: rng.choice(values) for name, values in knobs.items()} for _ in itertools.count())
     config = next(each for each in drawn if vllm_moe.allows(each, shape, hardware))
     inputs = vllm_moe.inputs(shape, device)
+    # vLLM's weights are contiguous, and it uses TMA only if they are.
+    assert inputs[0].w.is_contiguous() and inputs[1].w.is_contiguous()
     exact = vllm_moe.reference(*wide(*inputs))
     for actual, expected in zip(vllm_moe.launch(config, *inputs), exact, strict=True):
         assert_matches(actual, expected)

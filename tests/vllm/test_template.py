@@ -45,8 +45,8 @@ def test_a_layer_stands_for_the_whole_ladder(any_vllm):
     [
         ([f"{LAYER},dtype=fp8"], "give dtype=fp8 with scales="),
         ([f"{LAYER},dtype=bf16,scales=row"], "give dtype=fp8 with scales="),
-        (["h=8,i=8,experts=2,top_k=3"], "more than the 2 experts"),
-        ([f"{LAYER},tokens={2**30}"], "give fewer tokens"),
+        (["h=8,i=8,experts=2,top_k=3"], "must be from top_k to"),
+        ([f"{LAYER},tokens={2**30}"], "a product has over"),
         ([f"{LAYER},tokens=4", "--tokens", "8"], "keep one"),
     ],
 )
@@ -150,6 +150,13 @@ def test_the_sample_of_a_large_layer_has_the_whole_references_rows(scales, monke
     sampled, select = template.sample(*inputs)
     assert len(sampled[0].w) == 2
     torch.testing.assert_close(template.reference(*sampled), select(template.reference(*inputs)))
+
+
+def test_skew_sends_more_tokens_to_the_busiest_expert():
+    torch.manual_seed(0)
+    layers = (shapes.parse(template.vllm_moe, f"{LAYER},tokens=400,skew={skew}") for skew in (0, 2))
+    even, skewed = (template.inputs(x, torch.device("cpu"))[2].topk_ids.flatten().bincount().max() for x in layers)
+    assert even < 150 < 300 < skewed
 
 
 def test_a_rank_always_gets_a_token():

@@ -10,45 +10,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner_kernels.common.dtypes import OPERANDS
-from tuner_kernels.common.operands import cdiv
+from tuner_kernels.common.dtypes import DTYPES, OPERANDS
+from tuner_kernels.gemm.scales import apply_blocks, blocks
 from tuner_kernels.integrations.vllm import configs, installed
 from tuner_kernels.integrations.vllm.launch import Product, Routing, launch
 from tuner_kernels.integrations.vllm.sorting import sort_pairs
+from tuner_kernels.moe import inputs as moe_inputs
+from tuner_kernels.moe.templates import layer
 from tuner_kernels.template import Key, Shape
 from tuner_kernels.version import BuiltinTemplate
 
 # A large layer is checked on as many experts as have about this many weights.
 _SAMPLED_WEIGHTS = 2**26
-# The kernel indexes (token, expert) pairs with 32 bits.
-_MAX_PAIRS = 2**30
 
 
 def inputs(shape: Shape, device: torch.device) -> tuple[Product, Product, Routing, str]:
     """Return both products' random operands, the routing, and the kind of scales."""
-    tokens, top_k, ranks = shape["tokens"], shape["top_k"], shape["ep"]
-    weights, ids = _routing(shape, device)
+    tokens, top_k, ranks, shape = shape["tokens"], shape["top_k"], shape["ep"], _with_out(shape)
+    weights, ids = moe_inputs.routing(tokens, shape["experts"], top_k, shape["skew"], ranks, device)
     tiles = {rows: sort_pairs(ids, shape["experts"] * ranks, rows) for rows in configs.BLOCK_ROWS}
 
     def product(rows: int, n: int, k: int) -> Product:
-        a, w = _random((rows, k), shape, device), _random((shape["experts"], n, k), shape, device)
-        a_sizes, w_sizes = {
-            "none": (None, None),
-            "tensor": ((1,), (len(w),)),
-            "row": ((rows, 1), (len(w), n, 1)),
-            "block": ((rows, cdiv(k, 128)), (len(w), cdiv(n, 128), cdiv(k, 128))),
-        }[shape["scales"]]
-        dtype = torch.float16 if shape["dtype"] == "fp16" else torch.bfloat16
-        out = torch.zeros((tokens, top_k, n), dtype=dtype, device=device) if ranks > 1 else None
-        return Product(a, _scales(a_sizes, device), w, _scales(w_sizes, device), out)
+        a = torch.randn((rows, k), dtype=torch.bfloat16, device=device).to(OPERANDS[shape["dtype"]])
+        w, w_scale, _ = moe_inputs.expert_weights(shape, k, n, device)
+        out = torch.zeros((tokens, top_k, n), dtype=DTYPES[shape["out"]], device=device) if ranks > 1 else None
+        if w_scale is None:
+            return Product(a, None, w.mT, None, out)
+        a_sizes = {"tensor": (1,), "row": (rows, 1), "block": (rows, blocks(k))}[shape["scales"]]
+        w_scale = w_scale.flatten() if shape["scales"] == "tensor" else w_scale.mT.contiguous()
+        return Product(a, torch.empty(a_sizes, device=device).uniform_(0.5, 2), w.mT, w_scale, out)
 
     gate_up, down = configs.products(shape)
-    return (
-        product(tokens, *gate_up),
-        product(tokens * top_k, *down),
-        Routing(weights, ids, ranks, tiles),
-        shape["scales"],
-    )
+    routing = Routing(weights, ids.int(), ranks, tiles)
+    return product(tokens, *gate_up), product(tokens * top_k, *down), routing, shape["scales"]
 
 
 def reference(gate_up: Product, down: Product, routing: Routing, scales: str) -> tuple[Tensor, Tensor]:
@@ -99,31 +93,15 @@ def _rows(x: Tensor, index: Tensor) -> Tensor:
     return x.view(torch.uint8)[index].view(x.dtype)
 
 
-def _routing(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor]:
-    size = shape["tokens"], shape["top_k"]
-    if device.type == "meta":
-        return torch.empty(size, device=device), torch.empty(size, dtype=torch.int32, device=device)
-    ids = torch.rand(shape["tokens"], shape["experts"] * shape["ep"]).topk(shape["top_k"]).indices
-    if ids.min() >= shape["experts"]:
-        # With no pair on this rank, there would be nothing to time or to check.
-        ids[0, 0] = 0
-    return torch.rand(size).to(device), ids.where(ids < shape["experts"], -1).int().to(device)
-
-
-def _random(size: tuple[int, ...], shape: Shape, device: torch.device) -> Tensor:
-    return torch.randn(size, dtype=torch.bfloat16, device=device).to(OPERANDS[shape["dtype"]])
-
-
-def _scales(size: tuple[int, ...] | None, device: torch.device) -> Tensor | None:
-    return None if size is None else torch.empty(size, device=device).uniform_(0.5, 2)
-
-
 def _scaled(x: Tensor, scale: Tensor | None, scales: str, block_rows: int) -> Tensor:
     if scale is None:
         return x
-    if scales == "block":
-        scale = scale.repeat_interleave(block_rows, 0).repeat_interleave(128, 1)[: len(x), : x.shape[1]]
-    return x.to(scale.dtype) * scale
+    return apply_blocks(x, scale, block_rows) if scales == "block" else x.to(scale.dtype) * scale
+
+
+def _with_out(shape: Shape) -> Shape:
+    """Add the products' dtype, as the `moe` template's shapes have it. For fp8, vLLM computes them in bf16."""
+    return shape | {"out": "fp16" if shape["dtype"] == "fp16" else "bf16"}
 
 
 def _derive(given: Shape) -> Shape:
@@ -135,10 +113,8 @@ def _check_shape(shape: Shape) -> None:
         raise ValueError(
             "vLLM has scales for fp8 and for nothing else: give dtype=fp8 with scales=tensor, row or block"
         )
-    if shape["top_k"] > shape["experts"] * shape["ep"]:
-        raise ValueError(f"top_k={shape['top_k']} is more than the {shape['experts'] * shape['ep']} experts: lower it")
-    if shape["tokens"] * shape["top_k"] > _MAX_PAIRS:
-        raise ValueError("tokens x top_k is over 2^30, which vLLM's kernel cannot index: give fewer tokens")
+    assert layer.check_shape
+    layer.check_shape(_with_out(shape))
 
 
 vllm_moe = BuiltinTemplate(
