@@ -97,9 +97,9 @@ print(worker.compile(config, 2**17).status, ["tensordesc" in key for key in work
 
 
 def test_vllms_loader_gives_the_winners_and_its_own_configs_between_them(device):
-    layer = "h=64,i=32,experts=4,top_k=2"
+    layer = "h=32,i=16,experts=2,top_k=2"
     where = "--device", device.type
-    options = "--tokens", "8,24", "--trials", 2, "--set", "BLOCK_SIZE_M=64", "--set", "num_warps=8"
+    options = "--tokens", "2,8", "--trials", 2, "--set", "BLOCK_SIZE_M=64", "--set", "num_warps=8"
     results = tuner_json("search", "--kernel", "vllm-moe", "--shape", layer, *options, *where)["results"]
     assert [result["trials"]["ok"] for result in results] == [2, 2]
     exported = tuner("export", "--format", "vllm", "--out", "tuned", "--allow-interpreter", *where)
@@ -107,8 +107,8 @@ def test_vllms_loader_gives_the_winners_and_its_own_configs_between_them(device)
     winners, name = {each["shape"]["tokens"]: each["best"]["config"] for each in results}, results[0]["device"]
     folder = str(Path("tuned").absolute())
     loader = installed.fused_moe(installed.Platform(device.type, name=name), folder).get_moe_configs
-    assert list(loader(4, 32, None)) == list(LADDER)
-    for tokens, nearest in {1: 1, 8: 8, 11: 8, 16: 16, 27: 24, 1000: 1024, 9000: 4096}.items():
+    assert list(loader(2, 16, None)) == list(LADDER)
+    for tokens, nearest in {1: 1, 2: 2, 8: 8, 11: 8, 16: 16, 27: 24, 1000: 1024, 9000: 4096}.items():
         shape = results[0]["shape"] | {"tokens": tokens}
         expected = winners.get(nearest) or installed.chosen_config(shape | {"tokens": nearest}, device.type, name)
         assert installed.chosen_config(shape, device.type, name, folder) == expected

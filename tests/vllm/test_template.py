@@ -74,6 +74,8 @@ def model_shapes(config, *options):
         (QWEN, "", (2048, 768, 128, 8, "bf16", "none")),
         ({"text_config": MIXTRAL, "dtype": "float16"}, "--tp 2", (4096, 7168, 8, 2, "fp16", "none")),
         (DEEPSEEK, "--tp 8", (7168, 256, 256, 8, "fp8", "block")),
+        (DEEPSEEK, "--tp 8 --ep 8", (7168, 2048, 32, 8, "fp8", "block")),
+        (QWEN, "--tp 8 --ep 2", (2048, 192, 64, 8, "bf16", "none")),
         (DBRX | {"quantization_config": {"quant_method": "fp8"}}, "--tp 4", (6144, 2688, 16, 4, "fp8", "tensor")),
         (QWEN | {"moe_intermediate_size": [64, 64]}, "", (2048, 64, 128, 8, "bf16", "none")),
     ],
@@ -90,6 +92,7 @@ def test_a_model_gives_its_layer_at_the_18_batch_sizes(any_vllm, config, options
     [
         ({"hidden_size": 64}, "", "it has no experts"),
         (QWEN, "--tp 5", "i=768 cannot be divided among 5 ranks"),
+        (QWEN, "--ep 3", "experts=128 cannot be divided among 3 ranks"),
         (DEEPSEEK, "--tp 32", "cuts its 128 x 128 blocks"),
         (QWEN | {"quantization_config": {"quant_method": "awq"}}, "", "cannot tune this awq quantisation"),
         (QWEN | {"moe_intermediate_size": [1536, 512]}, "", "moe_intermediate_size is [1536, 512]"),
