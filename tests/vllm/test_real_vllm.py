@@ -82,6 +82,7 @@ def test_files_have_the_names_that_vllm_looks_for(name):
 
 def test_compile_workers_build_hoppers_kernels_from_meta_tensors():
     code = """
+import sys
 from triton.backends.compiler import GPUTarget
 from tuner.benchmark.compile_worker import CompileWorker
 from tuner.workloads import shapes
@@ -91,9 +92,11 @@ shape = shapes.parse(vllm_moe, "tokens=64,h=256,i=128,experts=8,top_k=2,scales=b
 worker.prepare(GPUTarget("cuda", 90, 32), shape)
 config = dict(BLOCK_SIZE_M=16, BLOCK_SIZE_N=64, BLOCK_SIZE_K=64, GROUP_SIZE_M=1, num_warps=4, num_stages=2)
 print(worker.compile(config, 2**17).status, ["tensordesc" in key for key in worker.cache_keys(config)])
+print(sys.modules.keys() & {"sympy", "torch._dynamo", "vllm"})
 """
     # vLLM loads block-scaled weights with TMA there, so a binary without a descriptor would never be used.
-    assert python(code, TRITON_INTERPRET="0") == "ok [True, True]\n"
+    # Each of those imports would delay every compile worker.
+    assert python(code, TRITON_INTERPRET="0") == "ok [True, True]\nset()\n"
 
 
 def test_vllms_loader_gives_the_winners_and_its_own_configs_between_them(device):

@@ -53,7 +53,7 @@ def _inputs(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor, Fusion]
 
     def normal(dtype: torch.dtype, *sizes: int, std: float = 1.0) -> Tensor:
         drawn = torch.empty(sizes, dtype=dtype if dtype.itemsize > 1 else torch.float16, device=device).normal_(std=std)
-        return torch.empty_like(drawn, dtype=dtype).copy_(drawn) if dtype.itemsize == 1 else drawn
+        return drawn.new_empty(sizes, dtype=dtype).copy_(drawn) if dtype.itemsize == 1 else drawn
 
     def operand(rows: int, cols: int, order: str, std: float, *count: int) -> tuple[Tensor, Tensor | None]:
         stored_std = std
