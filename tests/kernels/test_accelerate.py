@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import weakref
 
@@ -161,6 +162,12 @@ def test_weights_can_be_copied_moved_and_updated(device, change):
     assert all(x.untyped_storage().nbytes() == x.nbytes for x in ours.state_dict().values())
 
 
+def test_forward_keeps_its_signature(device):
+    stock, ours = pair(Attention(), device)
+    for model in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert inspect.signature(model.forward) == inspect.signature(stock.forward)
+
+
 def test_gradients_go_to_torch(device):
     stock, ours = pair(Gated(), device)
     x = torch.randn(3, 16, device=device)
@@ -315,3 +322,15 @@ def test_it_compiles_into_one_graph(device, tmp_path, force, ratio, ours_runs):
                 model[1].up.weight.data = model[1].up.weight.data * 2
     (graph,) = graphs
     assert [node.args[-1] for node in graph.graph.nodes if "stacked_gemm" in str(node.target)] == ours_runs
+
+
+@pytest.mark.service
+def test_repeated_blocks_that_are_compiled_one_by_one_share_a_graph(device):
+    stock, ours = pair(nn.ModuleList(nn.Sequential(Attention(), Gated()) for _ in range(3)), device)
+    graphs, x = [], torch.randn(2, 3, 16, device=device)
+    torch.compiler.reset()
+    compiler = torch.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch.no_grad():
+        for block, expected in zip(ours, stock, strict=True):
+            torch.testing.assert_close(compiler(block)(x), expected(x))
+    assert [graph.code.count("tuner_accelerate.stacked_gemm") for graph in graphs] == [2]

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -23,11 +24,23 @@ class Override:
     def __init__(self, module: nn.Module) -> None:
         self.module: Callable[[], Any] = weakref.ref(module)
 
+    @property
+    def method(self) -> Any:
+        """The bound method to put on the module. Any other callable makes torch.compile compile each block anew."""
+        return self.__call__  # type: ignore[operator]
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"module": self.module()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, module=_gone if state["module"] is None else weakref.ref(state["module"]))
+
+
+def override_of(module: nn.Module, method: str) -> Override | None:
+    """Return the override that replaces a module's method, if there is one."""
+    # torch 2.11's compiler gives the default for `getattr(found, "__self__", None)`.
+    found = module.__dict__.get(method)
+    return found.__self__ if isinstance(found, MethodType) and isinstance(found.__self__, Override) else None
 
 
 class LinearForward(Override):
@@ -183,7 +196,7 @@ def can_skip(modules: Iterable[nn.Module]) -> bool:
     for module in modules:
         if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
             return False
-        if "forward" in module.__dict__ and not isinstance(module.forward, LinearForward):
+        if "forward" in module.__dict__ and not isinstance(override_of(module, "forward"), LinearForward):
             return False
     return True
 

@@ -17,6 +17,7 @@ from tuner_kernels.acceleration.layers import (
     SharedInput,
     SharedInputForward,
     is_linear,
+    override_of,
 )
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -50,7 +51,7 @@ def accelerate(model: Model, *, force: bool = False) -> Model:
             names = [name for name, child in module._modules.items() if id(child) in linears]
             overrides += _fuse(module, names, [name for name in names if is_stackable(getattr(module, name))], force)
     for module, method, override in overrides:
-        module.__dict__[method] = override
+        module.__dict__[method] = override.method
         if isinstance(override, Restack):
             override.for_each_stack(stacking.stack)
     _release_old_weights(model)
@@ -65,7 +66,7 @@ def undo_accelerate(model: Model) -> Model:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     for module in model.modules():
         for method in ("forward", "_apply"):
-            if isinstance(override := module.__dict__.get(method), Override):
+            if (override := override_of(module, method)) is not None:
                 del module.__dict__[method]
             if isinstance(override, Restack):
                 override.for_each_stack(stacking.unstack)

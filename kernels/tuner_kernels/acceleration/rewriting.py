@@ -9,6 +9,7 @@ import functools
 import inspect
 import operator
 import types
+import weakref
 from collections.abc import Collection
 from typing import Any
 
@@ -27,19 +28,30 @@ _SIDE_EFFECTS = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME")
 # The names of torch's functions that read or set global state start with these.
 _STATEFUL = ("is_", "get_", "set_", "manual_seed", "backends", "compiler", "cuda", "xpu", "distributed")
 
+# Modules with the same graph share its code, so that torch.compile can compile repeated blocks once.
+_codes: weakref.WeakValueDictionary[tuple[type, str], fx.GraphModule] = weakref.WeakValueDictionary()
+
 
 class RewrittenForward(Override):
     """The `forward` of a module with fused steps. It runs the original if anything differs from the trace."""
 
     def __init__(self, module: nn.Module, graph: fx.Graph, steps: list[Any], attributes: dict[str, Any]) -> None:
         super().__init__(module)
-        self.code, self.steps, self.attributes = fx.GraphModule(nn.Module(), graph), steps, attributes
+        code = fx.GraphModule(nn.Module(), graph)
+        self.code, self.steps, self.attributes = _codes.setdefault((type(module), code.code), code), steps, attributes
         self.children = dict(module._modules)
         self.arguments = len(graph.find_nodes(op="placeholder")) - 1 - len(steps)
 
     @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(types.MethodType(type(self.module()).forward, self))
+    def method(self) -> Any:
+        """The bound method to put on the module, with the signature of its own `forward`."""
+
+        # Pickle finds a method again by its name, so that must be this property's.
+        def method(self: RewrittenForward, *args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs)
+
+        vars(method)["__signature__"] = inspect.signature(type(self.module()).forward)
+        return types.MethodType(method, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
