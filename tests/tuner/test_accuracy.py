@@ -27,6 +27,19 @@ def test_long_sums_pass_in_any_order_and_a_dropped_part_fails():
     assert "off by more" in check.mismatch(sum(parts[:-1]).half())
 
 
+def test_only_the_same_bits_as_a_correct_output_skip_the_comparison(monkeypatch):
+    check, compared, compare = problem_of("gemm", "32x32x32,dtype=fp32"), [], ExpectedOutput.mismatch
+    monkeypatch.setattr(ExpectedOutput, "mismatch", lambda *args: compared.append(1) or compare(*args))
+    output = check.inputs[0] @ check.inputs[1]
+    assert [check.mismatch(output), check.mismatch(output.clone()), len(compared)] == [None, None, 1]
+    # A kernel may write each result into the same tensor.
+    output[0, 5, 7] += 10
+    assert all("off by more" in check.mismatch(output) for _ in range(2))
+    output[0, 5, 7] -= 10
+    assert check.mismatch(output) is None
+    assert check.mismatch(output.view(torch.int32))
+
+
 def test_a_reference_that_is_all_nan_is_refused():
     with pytest.raises(BadInput, match="all NaN"):
         problem_of("gemm", "8x8x8", reference=lambda a, b, fusion: a @ b * torch.nan)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from tuner.benchmark.compile_worker import as_tuple
-from tuner.benchmark.stray_writes import GuardedInputs, same_bits
+from tuner.benchmark.stray_writes import GuardedInputs, is_plain, same_bits
 from tuner.errors import BadInput
 from tuner.template_checks import checked, template_errors
 from tuner_kernels.template import Shape, Template
@@ -63,6 +63,7 @@ class AccuracyCheck:
                 ExpectedOutput(x.to(precise) if x.is_floating_point() else x, in_own_dtype, template.tolerance)
                 for x, in_own_dtype in zip(exact, native, strict=True)
             ]
+        self._last_correct: dict[int, Tensor] = {}  # a copy of each output, by its position
 
     def mismatch(self, result: Any) -> str | None:
         """Describe what is wrong with a launch's result, or return None if it is correct."""
@@ -75,8 +76,15 @@ class AccuracyCheck:
         if len(outputs) != len(self._expected):
             return f"launch returned {len(outputs)} values, and the reference returns {len(self._expected)}"
         for index, (expected, output) in enumerate(zip(self._expected, outputs, strict=True)):
+            # Many configs give the same bits. Comparing those reads the output once, and not a dozen times in float64.
+            plain = isinstance(output, Tensor) and is_plain(output)
+            if plain and index in self._last_correct and same_bits(output, self._last_correct[index]):
+                continue
+            self._last_correct.pop(index, None)
             if mismatch := expected.mismatch(output):
                 return f"output {index}: {mismatch}" if len(outputs) > 1 else mismatch
+            if plain:
+                self._last_correct[index] = output.detach().clone()
         if self._select_rows and any(x.isnan().any() for x in as_tuple(result)):
             return "rows outside the checked sample are unwritten or NaN"
         return None

@@ -90,7 +90,7 @@ class GuardedAllocations(TorchDispatchMode):
         kwargs = kwargs or {}
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         # A result such as a sparse tensor's `values()` shares its memory. A CUDA graph would replay the copy below.
-        if not (isinstance(func, torch._ops.OpOverload) and all(map(_is_plain, tensors))) or self._capturing():
+        if not (isinstance(func, torch._ops.OpOverload) and all(map(is_plain, tensors))) or self._capturing():
             return func(*args, **kwargs)
         if func.name() in OPDEFS and tensors and all(x.device.type == self._device_type for x in tensors):
             # The body of a `custom_op` or `triton_op` allocates its own outputs, so it runs inside this mode too.
@@ -313,7 +313,7 @@ def as_numbers(bits: Tensor, dtype: torch.dtype) -> Tensor:
     )
 
 
-def _is_plain(x: Tensor) -> bool:
+def is_plain(x: Tensor) -> bool:
     """Return whether a tensor is an ordinary array of elements in its own storage."""
     if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(x):
         return False
@@ -321,7 +321,7 @@ def _is_plain(x: Tensor) -> bool:
 
 
 def _has_memory(x: Any) -> bool:
-    return isinstance(x, Tensor) and _is_plain(x) and x.numel() > 0
+    return isinstance(x, Tensor) and is_plain(x) and x.numel() > 0
 
 
 def _contents(value: Any) -> Iterator[Any]:
