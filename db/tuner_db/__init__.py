@@ -11,10 +11,11 @@ dialects    what differs between SQLite and PostgreSQL
 location    parsing the `--db` path or URL
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from tuner_db.errors import StoreError
 from tuner_db.formatting import canonical, format_kv, summarize_error
-from tuner_db.location import redact_url
-from tuner_db.merging import merge
 from tuner_db.records import (
     STATUSES,
     Finalist,
@@ -31,7 +32,19 @@ from tuner_db.records import (
     Trial,
     TrialTime,
 )
-from tuner_db.store import Store
+
+if TYPE_CHECKING:
+    from tuner_db.location import redact_url
+    from tuner_db.merging import merge
+    from tuner_db.store import Store
+else:
+
+    def __getattr__(name: str) -> Any:
+        # These import SQLAlchemy, which would slow the start of every worker, though a worker needs only the records.
+        if module := {"Store": "store", "merge": "merging", "redact_url": "location"}.get(name):
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "STATUSES",
