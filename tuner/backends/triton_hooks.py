@@ -59,3 +59,17 @@ class _Driver:
 def compile_for(target: Any) -> None:
     """Makes this process's Triton compile for a `GPUTarget`. The process can no longer launch kernels."""
     triton.runtime.driver.set_active(_Driver(target))
+
+
+def build_launcher(compiled: Any) -> None:
+    """Puts the C module that launches a compiled CUDA kernel into Triton's cache. It opens no device.
+
+    Triton 3.6 runs the C compiler for each new signature, for about half a second. Triton 3.9 has one launcher for all.
+    """
+    if compiled.metadata.target.backend == "cuda":
+        from triton.backends.nvidia import driver
+
+        # The first launch meets the same error, and reports it.
+        with contextlib.suppress(Exception):
+            if hasattr(driver, "make_launcher"):
+                driver.CudaLauncher(compiled.src, compiled.metadata)

@@ -1,5 +1,6 @@
 """The compile worker: fills Triton's cache by calling a template's `launch` on meta tensors. It opens no device."""
 
+import importlib
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ import triton
 from triton.runtime.cache import triton_key
 
 from tuner import templates
-from tuner.backends.triton_hooks import compile_for, intercepted
+from tuner.backends.triton_hooks import build_launcher, compile_for, intercepted
 from tuner.errors import describe_error
 from tuner.templates import TemplateSpec
 from tuner_db import Outcome
@@ -81,7 +82,9 @@ class CompileWorker:
         shared = max((kernel.metadata.shared for kernel in kernels), default=0)
         if message := shared_memory_error(shared, shared_limit):
             return Outcome("invalid", "compile", message, compile_s=seconds, kernel_metadata={"shared": shared})
-        return Outcome("ok", "compile", compile_s=seconds)
+        for kernel in kernels:
+            build_launcher(kernel)
+        return Outcome("ok", "compile", compile_s=time.perf_counter() - start)
 
     def cache_keys(self, config: Config) -> tuple[str, ...] | None:
         """Return Triton's cache keys for the binaries that a launch would need, without compiling them."""
@@ -115,6 +118,8 @@ def preload() -> None:
     """Do the part of a compile worker's start-up that is the same for all of them, after importing this module."""
     # Hashing Triton's own files takes a second.
     triton_key()
+    # Triton imports this, and Gluon with it, only when it first compiles.
+    importlib.import_module("triton.compiler.code_generator")
 
 
 def shared_memory_error(shared: int, limit: int) -> str:
