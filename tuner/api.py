@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tuner.benchmark.early_start import spare_workers
 from tuner.errors import BadInput, TunerError
 from tuner.files import check_replaceable, write_atomically
 from tuner.kernel_names import Kernel, stored_kernels
@@ -122,24 +123,26 @@ def search(
     counts = None if tokens is None else _as_list(tokens)
     for name, value in (("tp", tp), ("ep", ep), ("context", context), *(("tokens", count) for count in counts or ())):
         check_count(name, value)
-    from tuner.search import scheduler
-    from tuner.workloads import sources
+    with spare_workers(str(device) if ray is None else None) as spare:
+        from tuner.search import scheduler
+        from tuner.workloads import sources
 
-    executor = scheduler.choose_executor(str(device), ray, timer)
-    if capture is not None:
-        from tuner.capture import tuning
+        executor = scheduler.choose_executor(str(device), ray, timer, spare)
+        if capture is not None:
+            from tuner.capture import tuning
 
-        if _as_list(shapes) or model or tp or ep or tokens or context:
-            raise BadInput("a capture has its own shapes: drop --shape, --shapes and --model")
-        widen = tuning.widens(widen, executor)
+            if _as_list(shapes) or model or tp or ep or tokens or context:
+                raise BadInput("a capture has its own shapes: drop --shape, --shapes and --model")
+            widen = tuning.widens(widen, executor)
+            with _database(db) as location:
+                patterns = list(map(str, _kernel_list(kernel)))
+                return tuning.search(Path(capture), patterns, widen, options, executor, location, progress)
+        if widen:
+            raise BadInput("--widen is for a capture: add --capture, or widen a template's space with --set")
+        given = sources.Sources.of(_kernel_list(kernel), _as_list(shapes), model, tp, counts, context, ep)
+        entries = sources.gather(given)
         with _database(db) as location:
-            patterns = list(map(str, _kernel_list(kernel)))
-            return tuning.search(Path(capture), patterns, widen, options, executor, location, progress)
-    if widen:
-        raise BadInput("--widen is for a capture: add --capture, or widen a template's space with --set")
-    entries = sources.gather(sources.Sources.of(_kernel_list(kernel), _as_list(shapes), model, tp, counts, context, ep))
-    with _database(db) as location:
-        return scheduler.run_search(entries, options, executor, location, progress)
+            return scheduler.run_search(entries, options, executor, location, progress)
 
 
 def tune(
@@ -255,21 +258,23 @@ def verify(
         slack: The slowdown that is allowed, in percent.
         retune: Search the rows that fail again, and store the others in `db`, so that `export` writes a whole table.
     """
-    from tuner import backends, templates
-    from tuner.backends.base import TIMERS
-    from tuner.tables.verify import VerifyOptions, verify_table
-
     if not (isinstance(slack, int | float) and slack >= 0):
         raise BadInput(f"slack is {slack!r}: give a percentage, 0 or more")
-    check_choice("timer", timer, TIMERS)
     _check_progress(progress)
-    chosen, specs = backends.choose_device(str(device), timer), list(map(templates.spec_of, _kernel_list(kernel)))
-    if capture is not None:
-        from tuner.capture import tuning
+    with spare_workers(str(device)) as spare:
+        from tuner import backends, templates
+        from tuner.backends.base import TIMERS
+        from tuner.tables.verify import VerifyOptions, verify_table
 
-        specs += tuning.kernels_to_verify(Path(capture))
-    with _database(db) as location:
-        return verify_table(Path(table), VerifyOptions(location, specs, slack / 100, retune), chosen, progress)
+        check_choice("timer", timer, TIMERS)
+        chosen, specs = backends.choose_device(str(device), timer), list(map(templates.spec_of, _kernel_list(kernel)))
+        if capture is not None:
+            from tuner.capture import tuning
+
+            specs += tuning.kernels_to_verify(Path(capture))
+        with _database(db) as location:
+            options = VerifyOptions(location, specs, slack / 100, retune)
+            return verify_table(Path(table), options, chosen, progress, spare)
 
 
 def report(

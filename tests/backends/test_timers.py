@@ -15,7 +15,7 @@ from tests.tuner.fake_xpu import HostXpu, ScriptedXpu
 from tuner import backends
 from tuner.backends import probe, profiler
 from tuner.benchmark.benchmark_worker import BenchmarkWorker
-from tuner.benchmark.local import open_session
+from tuner.benchmark.local import SharedWorkers, open_session
 from tuner.errors import TimerError, TunerError
 from tuner.tables.validate import validate_rows
 from tuner.tables.verify import VerifyOptions, verify_table
@@ -218,7 +218,8 @@ def test_a_failed_probe_stores_nothing_or_warns(no_pool, caplog):
 def test_export_and_verify_take_the_timer_of_the_results(no_pool, tmp_path, caplog):
     (result,) = search_on(ScriptedXpu(0, "events"), SCRIPTED, ["n=4"])
     assert result.study.best.us == pytest.approx(1050)
-    validate_rows("tuner.db", SCRIPTED, ScriptedXpu(0), None, nothing)
+    with SharedWorkers(60) as workers:
+        validate_rows("tuner.db", SCRIPTED, ScriptedXpu(0), workers, None, nothing)
     assert tuner("export", "--out", "t.json", "--device", "none").exit_code == 0
     table = json.loads((path := tmp_path / "t.json").read_text())
     assert (table["setups"][0]["timer"], table["rows"][0]["near"]) == ("events", ["n"])

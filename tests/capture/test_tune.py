@@ -155,8 +155,8 @@ def test_one_set_of_workers_compiles_every_kernel_without_a_device(tmp_path, mon
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
     # This device can start only one pool and one benchmark worker.
-    asked, precompile = [], scheduler.precompile_voters
-    monkeypatch.setattr(scheduler, "precompile_voters", lambda *args: asked.extend(args[1]) or precompile(*args))
+    asked, precompile = [], scheduler.precompile_kernels
+    monkeypatch.setattr(scheduler, "precompile_kernels", lambda *args: asked.extend(args[1]) or precompile(*args))
     with LocalExecutor([WarningHopper()]).keeping_workers(None, 60, 100) as workers:
         results = tuning.search(Path("capture"), (), False, SearchOptions(), workers, "tuner.db", no_progress)
     # A second request for a kernel's compiles would wait for the first, and leave its share of the workers idle.

@@ -1,5 +1,6 @@
 """Sharing binaries between shapes, and compiling ahead."""
 
+import dataclasses
 import functools
 import threading
 from concurrent.futures import FIRST_COMPLETED, CancelledError, wait
@@ -7,11 +8,13 @@ from types import SimpleNamespace
 
 from tests.support import python, wait_until
 from tests.tuner.scripted import Server
-from tests.tuner.test_loop import HARDWARE, LARGE, configs
+from tests.tuner.test_loop import HARDWARE, LARGE, SMALL, configs
 from tuner.benchmark import compile_pool
 from tuner.benchmark.compile_pool import CompileCache, CompilePool
-from tuner.search.options import Budget
-from tuner.search.precompile import Lookahead
+from tuner.search.loop import initial_configs
+from tuner.search.options import Budget, SearchOptions
+from tuner.search.plan import KernelPlan
+from tuner.search.precompile import Lookahead, precompile_kernels
 from tuner_db import Outcome
 
 A, B, ODD = {"n": 16}, {"n": 32}, {"n": 17}
@@ -29,7 +32,8 @@ class Pool:
         self.go.set()
 
     def call(self, work):
-        return configs(LARGE).list_candidates()
+        space = configs(LARGE)
+        return space.candidates, initial_configs(space, Budget(trials=5))
 
     def try_config(self, work, *, timeout_s, prepare, needed):
         prepared = []
@@ -80,12 +84,39 @@ def test_precompiling_leaves_a_worker_free_and_ends_when_the_shapes_search_start
 
 def test_only_shapes_that_were_never_searched_are_compiled_ahead():
     cache, space = cache_on(pool := Pool()), configs(LARGE)
-    ahead = Lookahead(cache, [(shape, space) for shape in (A, B, ODD)], HARDWARE, {}, Budget(trials=5), searched=[B])
+    ahead = Lookahead(cache, [(shape, space) for shape in (A, B, ODD)], HARDWARE, {}, Budget(trials=5), [A, B])
     ahead.start(0)
     wait_until(lambda: len(pool.compiled) == 5)
     assert all(shape == ODD for shape, _ in pool.compiled)
     assert (ODD, space.default) in pool.compiled
     assert ahead.start(1).legal == space.legal
+    assert initial_configs(ahead.start(2), Budget()) == initial_configs(space, Budget(trials=5))
+
+
+def test_the_first_shapes_seeds_compile_while_it_is_listed_and_count_as_its_own():
+    cache, space = cache_on(pool := Pool()), configs(SMALL, picks=lambda shape, hardware: [{"A": 2}, {"A": 3}])
+
+    def list_candidates():
+        wait_until(lambda: len(pool.compiled) == 2 and not pool.demand._count)
+        return space.candidates
+
+    tasks = [(A, dataclasses.replace(space, list_candidates=list_candidates))]
+    Lookahead(cache, tasks, HARDWARE, {}, Budget(trials=2), []).start(0)
+    assert sorted(config["A"] for _, config in pool.compiled) == [1, 2]
+    assert (len(cache.precompiled(A)), len(cache.precompiled(B))) == (0, 2)
+
+
+def test_a_later_kernels_first_shape_is_compiled_ahead_unless_the_kernel_was_searched():
+    cache = cache_on(pool := Pool())
+    session = SimpleNamespace(info=SimpleNamespace(hardware=HARDWARE), precompiler_of=lambda spec: cache)
+    plans = [
+        KernelPlan("old", SimpleNamespace(name="old"), [ODD], [1]),
+        KernelPlan("new", SimpleNamespace(name="new"), [A, B], [0.1, 0.9]),
+    ]
+    precompile_kernels(session, plans, SearchOptions(time_s=60), Budget(trials=5), searched={"old"})
+    wait_until(lambda: len(pool.compiled) == 5 and not pool.demand._count)
+    assert [shape for shape, _ in pool.compiled] == [B] * 5
+    assert not cache.precompiled(B)
 
 
 def test_a_compile_that_nobody_wants_gives_its_worker_up(monkeypatch):

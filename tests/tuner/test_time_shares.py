@@ -24,6 +24,7 @@ def durations(tmp_path, monkeypatch):
             self.info = SimpleNamespace(hardware=interpreter.describe(0), memory_bytes=2**30)
             self.setup, self.check_version = dataclasses.replace(SETUP, kernel=kernel), ""
             self.lock_device, self.benchmarker, self.precompiler = lambda: 0, lambda *_: None, None
+            self.precompiler_of = lambda kernel: None
 
     def search(store, study, space, benchmarker, budget, *_):
         given.append(budget.deadline - clock.now)

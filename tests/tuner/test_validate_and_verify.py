@@ -57,10 +57,12 @@ def card(tmp_path, monkeypatch):
     """The real session and benchmark worker, with a scripted card in this process in place of a worker's."""
 
     class InProcess:
-        def __init__(self, factory, environment):
+        running = True
+
+        def __init__(self, factory, environment, spare):
             self.worker = factory()
 
-        def call(self, work):
+        def call(self, work, timeout_s=None):
             return work(self.worker)
 
         def try_config(self, work, *, timeout_s, phase, prepare):
@@ -88,7 +90,8 @@ def searched(*sizes, **options):
 
 
 def exported(tmp_path, max_configs=None):
-    validate.validate_rows("tuner.db", SPEC, fake_xpu.HostXpu(0, "events"), max_configs)
+    with local.SharedWorkers(60) as workers:
+        validate.validate_rows("tuner.db", SPEC, fake_xpu.HostXpu(0, "events"), workers, max_configs)
     limit = ["--max-configs", max_configs] if max_configs else []
     result = tuner("export", "--out", "t.json", "--device", "none", *limit)
     assert result.exit_code == 0, result.stderr
@@ -107,7 +110,8 @@ def test_a_config_that_is_wrong_on_odd_shapes_serves_only_its_own(tmp_path):
 def test_a_users_config_is_checked_with_all_its_sizes_grown_together(tmp_path):
     spec, device = f"{__file__}:one_block", fake_xpu.HostXpu(0, "events")
     search_on(device, spec, ["8x8"])
-    validate.validate_rows("tuner.db", spec, device, None)
+    with local.SharedWorkers(60) as workers:
+        validate.validate_rows("tuner.db", spec, device, workers, None)
     assert "wrong on m=31,n=31" in tuner("export", "--out", "t.json", "--device", "none").stderr
 
 

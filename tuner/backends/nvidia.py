@@ -1,15 +1,18 @@
 """NVIDIA GPUs: the device and the offline target."""
 
+import contextlib
 import functools
 import re
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import triton_key
 
 from tuner.backends import probe
 from tuner.backends.base import Call, DeviceInfo, Usage
@@ -41,6 +44,8 @@ class CudaDevice:
         return {"TRITON_INTERPRET": "0"}
 
     def open(self) -> DeviceInfo:
+        # The first launch needs this hash of Triton's own files, which takes a second.
+        threading.Thread(target=triton_key, daemon=True).start()
         device = torch.device(self.torch_device)
         torch.cuda.set_device(device)
         card, hardware = torch.cuda.get_device_properties(device), hardware_of(device)
@@ -78,6 +83,14 @@ class CudaDevice:
         except RuntimeError:
             return True
         return False
+
+
+def load_driver() -> None:
+    """Initialises CUDA and builds Triton's C module for it, if there is such a GPU. That creates no context on any."""
+    # Opening the device meets the same error, and reports it.
+    with contextlib.suppress(Exception):
+        if torch.cuda.is_available():
+            _ = triton.runtime.driver.active
 
 
 def _driver_version() -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -88,10 +89,8 @@ class BenchmarkWorker:
             self._expect(self._accuracy, shape, reference)
             self._prepared = shape, seed, reference
         if self._prepared != (shape, seed, reference):
-            self._prepared = None
             # The last shape's memory is freed before the next one's is taken.
-            for name in ("_accuracy", "_checker"):
-                vars(self).pop(name, None)
+            self._drop_inputs()
             device, hardware = torch.device(self._device.torch_device), self._info.hardware
             try:
                 self._accuracy: AccuracyCheck | ConsensusCheck = (
@@ -197,6 +196,20 @@ class BenchmarkWorker:
     def measure_peak_rates(self) -> PeakRates:
         """Time a large matmul and a large copy on the device."""
         return timing.measure_peak_rates(self._device)
+
+    def free_memory(self) -> None:
+        """Give the memory of the inputs and the reference's output back to the device."""
+        self._drop_inputs()
+        self._last_reference = None
+        if self._device.torch_device != "cpu":
+            # The traceback of a failed launch holds tensors in a reference cycle.
+            gc.collect()
+            torch.get_device_module(self._device.torch_device).empty_cache()
+
+    def _drop_inputs(self) -> None:
+        self._prepared = None
+        for name in ("_accuracy", "_checker"):
+            vars(self).pop(name, None)
 
     def _use(self, kernel: TemplateSpec, template: Template) -> None:
         self._kernel, self._template = str(kernel), template

@@ -65,13 +65,13 @@ class CompilePool(Generic[W]):
         factory: Callable[[], W],
         environment: Mapping[str, str],
         size: int,
-        preload: Callable[[], object] | None = None,
+        fork_server: ForkServer | None = None,
     ) -> None:
-        """With `preload`, the workers are forked from a process that has called it."""
+        """With a `fork_server`, the workers are its forks and have its environment. Closing the pool closes it."""
         self.size = size
         self.threads = ThreadPoolExecutor(2 * size + 2)
         environment = {**environment, "OMP_NUM_THREADS": "1"}
-        self._fork_server = ForkServer(preload, environment) if preload and size else None
+        self._fork_server = fork_server
         self._workers = [RestartingWorker(factory, self._fork_server or environment) for _ in range(size)]
         self._idle: queue.LifoQueue[RestartingWorker[W]] = queue.LifoQueue()
         for worker in self._workers:
@@ -207,13 +207,16 @@ class CompileCache:
         key, binaries = canonical(shape), list(self._binaries_for(shape, self._probe_config).values())
         return [each.config for each in binaries if each.exists and (each.shape != shape or key not in each.tried_on)]
 
-    def precompile(self, shape: Shape, configs: Iterable[Config]) -> None:
-        """Compile configs in the background. Return once all have started, or the shape's search has."""
+    def precompile(self, shape: Shape, configs: Iterable[Config], due: bool = False) -> None:
+        """Compile configs in the background, as `Precompiler.precompile` describes."""
 
         def compile_one(config: Config) -> None:
             try:
                 with contextlib.suppress(CancelledError, TunerError):
-                    self._compile(self._binary(shape, config), shape)
+                    binary = self._binary(shape, config)
+                    if due:
+                        binary.tried_on.add(canonical(shape))
+                    self._compile(binary, shape)
             finally:
                 self._pool.demand.add(-1)
 

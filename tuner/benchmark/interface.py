@@ -83,8 +83,11 @@ class Precompiler(Protocol):
     def apply(self, function: Callable[Concatenate[Template, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call a function of the template in a worker, where it does not compete for this process's GIL."""
 
-    def precompile(self, shape: Shape, configs: Iterable[Config]) -> None:
-        """Compile configs in the background. Return once all have started, or the shape's search has."""
+    def precompile(self, shape: Shape, configs: Iterable[Config], due: bool = False) -> None:
+        """Compile configs in the background. Return once all have started, or the shape's search has.
+
+        `due` configs count as the shape's own compiles, and not as precompiled, so its search stops no earlier.
+        """
 
 
 class DeviceSession(Protocol):

@@ -13,8 +13,9 @@ from typing import Self, TypeVar
 from tuner.backends.base import TIMERS, Device, DeviceInfo
 from tuner.benchmark.benchmark_worker import DEFAULT_PHASE, BenchmarkWorker
 from tuner.benchmark.compile_pool import CompileCache, CompilePool, max_workers
-from tuner.benchmark.compile_worker import CompileWorker, preload
+from tuner.benchmark.compile_worker import CompileWorker
 from tuner.benchmark.device_lock import DeviceLock
+from tuner.benchmark.early_start import SpareWorkers
 from tuner.benchmark.interface import PeakRates, PeerRounds, RoundTimes
 from tuner.benchmark.launch_check import ENOUGH_LAUNCHES
 from tuner.benchmark.process import START_TIMEOUT_S, RestartingWorker, SearchEnded
@@ -29,6 +30,8 @@ T = TypeVar("T")
 
 # A stress test's launches on each set of inputs. The interpreter is slow, so it makes no more than a re-benchmark does.
 _STRESS_LAUNCHES = {"device": (ENOUGH_LAUNCHES // 2,) * 2, "interpreter": (8,)}
+# How long a session that ends waits for a trial that is still running, before it kills the worker.
+_ABANDONED_TRIAL_S = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,7 @@ class LocalExecutor:
     devices: Sequence[Device]
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)  # more variables for the workers
     cpu_share: float = 1.0  # the part of the host's cores that compile workers may take
+    spare: SpareWorkers = dataclasses.field(default_factory=SpareWorkers)
 
     @property
     def timing(self) -> str:
@@ -57,15 +61,16 @@ class LocalExecutor:
         size = int(min(room, max_trials)) if self.timing == "device" else 0
         pool_environment = {**self.devices[0].environment(), **self.environment}
         with contextlib.ExitStack() as stack:
-            pool = stack.enter_context(
-                CompilePool(functools.partial(CompileWorker, first), pool_environment, size, preload)
-            )
+            server = self.spare.fork_server(pool_environment) if size else None
+            pool = stack.enter_context(CompilePool(functools.partial(CompileWorker, first), {}, size, server))
             host = HostWorkers(self, pool, timeout_s)
             stack.callback(host.close)
             for device in self.devices:
                 factory = functools.partial(BenchmarkWorker, first, device)
-                process = RestartingWorker(factory, {**device.environment(), **self.environment})
+                environment = {**device.environment(), **self.environment}
+                process = RestartingWorker(factory, environment, self.spare.benchmark_process(environment))
                 host.device_workers.append(_DeviceWorker(device, process))
+            self.spare.close()
             yield host
 
     @contextlib.contextmanager
@@ -94,6 +99,28 @@ def open_session(
         yield session
 
 
+class SharedWorkers(contextlib.ExitStack):
+    """Opens sessions for one kernel after another on the same workers, and stops those at the end of a `with` block.
+
+    The workers start with the first session. They start anew for another device or timer, and after an error.
+    """
+
+    def __init__(self, timeout_s: float, spare: SpareWorkers | None = None) -> None:
+        super().__init__()
+        self._timeout_s, self._spare = timeout_s, spare or SpareWorkers()
+        self._host: HostWorkers | None = None
+
+    @contextlib.contextmanager
+    def session(self, kernel: TemplateSpec, device: Device) -> Iterator["LocalSession"]:
+        """Open a session, as `open_session` does."""
+        if not (self._host and self._host.serves(device)):
+            self.close()
+            executor = LocalExecutor([device], spare=self._spare)
+            self._host = self.enter_context(executor.keeping_workers(kernel, self._timeout_s, math.inf))
+        with self._host.sessions(kernel, self._timeout_s, 1) as [[session]], session:
+            yield session
+
+
 @dataclasses.dataclass
 class _DeviceWorker:
     """A device's benchmark worker, with the lock that makes it serve one thread at a time."""
@@ -113,6 +140,12 @@ class HostWorkers:
         self.searching: set[LocalSession] = set()
         self.warned: set[str] = set()  # the devices' warnings, which each kernel's session would repeat
         self._caches: dict[tuple[object, ...], CompileCache] = {}
+        self._closed = False
+
+    def serves(self, device: Device) -> bool:
+        """Return whether the workers are running, for that device alone and with its timer."""
+        own = [(worker.device.label, worker.device.timer) for worker in self.device_workers]
+        return not self._closed and own == [(device.label, device.timer)]
 
     def keeping_workers(
         self, first: TemplateSpec | None, timeout_s: float, max_trials: float
@@ -144,6 +177,7 @@ class HostWorkers:
 
     def close(self) -> None:
         """Stop the benchmark workers."""
+        self._closed = True
         for worker in self.device_workers:
             worker.process.close()
 
@@ -162,6 +196,8 @@ class LocalSession:
         self._kernel, self._device, self._worker, self._host = kernel, worker.device, worker.process, host
         self._device_lock, self._closed = DeviceLock("", self.label), False
         self._default_crashes_on: set[str] = set()  # shapes
+        self._used = False  # whether the worker has run anything for this session
+        self.has_trials = False
 
     def __enter__(self) -> Self:
         def describe(worker: BenchmarkWorker) -> tuple[Setup, DeviceInfo, str]:
@@ -187,11 +223,28 @@ class LocalSession:
         self.compile_cache = self._host.compile_cache(self._kernel, self.info)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *error: object) -> None:
         self._closed = True
-        self._device_lock.release()
-        self._host.searching.discard(self)
-        self.threads.shutdown(wait=False)
+        used, self._used = self._used, False
+        try:
+            if used and not any(error):
+                self._leave_device_idle()
+        finally:
+            self._device_lock.release()
+            self._host.searching.discard(self)
+            self.threads.shutdown(wait=False)
+
+    def _leave_device_idle(self) -> None:
+        """End the worker's work and free its memory. It lives on, while another search may take the device."""
+        if not self.worker_lock.acquire(timeout=_ABANDONED_TRIAL_S):
+            self._worker.interrupt()
+            return
+        try:
+            if self._worker.running:
+                with contextlib.suppress(TunerError):
+                    self._worker.call(lambda worker: worker.free_memory(), self._host.timeout_s)
+        finally:
+            self.worker_lock.release()
 
     @property
     def precompiler(self) -> CompileCache | None:
@@ -241,8 +294,13 @@ class LocalSession:
                 raise TunerError("the template's source changed during the search: run it again")
 
         self.lock_device()
-        timeout_s = timeout_s or self._host.timeout_s
+        if self._closed:
+            raise SearchEnded
+        self._used, timeout_s = True, timeout_s or self._host.timeout_s
         result = self._worker.try_config(work, timeout_s=timeout_s, phase="run", prepare=prepare)
+        if self._closed:
+            # The worker may have been interrupted, which is not the config's fault.
+            raise SearchEnded
         if isinstance(result, Outcome) and result.phase == DEFAULT_PHASE:
             # That failure was not this config's, so it is checked again without the default.
             self._default_crashes_on.add(canonical(shape))
@@ -257,6 +315,7 @@ class LocalBenchmarker:
         self._session, self._shape, self._seed, self._reference = session, shape, seed, reference
         self._cancelled = False
         self._fastest_us = math.inf
+        self._latest_seed = seed
 
     @property
     def max_in_flight(self) -> int:
@@ -268,6 +327,9 @@ class LocalBenchmarker:
 
     def submit(self, config: Config, best_us: float = math.inf) -> Future[Outcome]:
         """Start a trial in a thread."""
+        if not self._session.has_trials and self.max_in_flight > 1:
+            self._session.has_trials = True
+            self._session.threads.submit(self._prepare)
         return self._session.threads.submit(self._run_trial, config, best_us)
 
     def cancel_pending(self) -> None:
@@ -297,14 +359,24 @@ class LocalBenchmarker:
     def time_with_peers(self, config: Config) -> PeerRounds:
         """Time a config and the template's peers in alternating rounds."""
         with self._session.worker_lock:
-            # A peer may take minutes to compile.
-            result = self._run(self._seed, lambda worker: worker.time_with_peers(config), START_TIMEOUT_S)
+            # Any inputs serve, so the worker keeps those that it has. A peer may take minutes to compile.
+            result = self._run(self._latest_seed, lambda worker: worker.time_with_peers(config), START_TIMEOUT_S)
         if isinstance(result, Outcome):
             raise TunerError(f"timing against the peers failed: {result.message}")
         return result
 
     def _run(self, seed: int, work: Callable[[BenchmarkWorker], T], timeout_s: float | None = None) -> T | Outcome:
+        self._latest_seed = seed
         return self._session.run(self._shape, seed, self._reference, work, timeout_s)
+
+    def _prepare(self) -> None:
+        """Make the inputs and the reference's output while the first configs compile. A trial reports any error.
+
+        The first reference is slow, since it loads the vendor's libraries.
+        """
+        with self._session.worker_lock:
+            if not self._cancelled:
+                self._run(self._seed, lambda worker: None)
 
     def _run_trial(self, config: Config, best_us: float) -> Outcome:
         compiled = self._session.compile_cache.compile(self._shape, config)

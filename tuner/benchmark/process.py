@@ -75,9 +75,15 @@ class ChildProcess(Generic[W]):
         with child_end:
             arguments = serve, child_end.fileno(), self._log, self._group
             self._child = origin.fork(*arguments) if isinstance(origin, ForkServer) else spawn(*arguments, origin)
-        self._pipe.send(factory)
         self._started = False
         self.closed = False
+        self.build(factory)
+
+    def build(self, factory: Callable[[], W]) -> None:
+        """Send the child a factory. One that returns None, as after only importing modules, is followed by another."""
+        # If the child has died, the first call says why.
+        with contextlib.suppress(OSError):
+            self._pipe.send(factory)
 
     def proxy(self, timeout_s: float, phase: str = "") -> W:
         """Return a stand-in for the child's object, whose methods run there.
@@ -144,12 +150,22 @@ class ChildProcess(Generic[W]):
 class RestartingWorker(Generic[W]):
     """A child process that is replaced when it dies. It serves one thread at a time, but any thread may close it."""
 
-    def __init__(self, factory: Callable[[], W], origin: Origin = MappingProxyType({})) -> None:
+    def __init__(
+        self, factory: Callable[[], W], origin: Origin = MappingProxyType({}), spare: ChildProcess[W] | None = None
+    ) -> None:
+        """`spare` is a process that holds no object yet. It serves first."""
         self._start = functools.partial(ChildProcess, factory, origin)
         self._lock = threading.Lock()
         self._closed = False
-        self._process: ChildProcess[W] = self._start()
+        self._process: ChildProcess[W] = spare or self._start()
+        if spare:
+            spare.build(factory)
         self._trials = 0
+
+    @property
+    def running(self) -> bool:
+        """Whether the next call needs no new process."""
+        return not self._process.closed
 
     def call(self, work: Callable[[W], T], timeout_s: float = START_TIMEOUT_S) -> T:
         """Run `work` on the worker's proxy. It involves no config, so losing the worker fails the whole job."""
@@ -234,7 +250,8 @@ def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     _parent = pipe = Connection(descriptor)
     try:
-        worker = pipe.recv()()
+        while (worker := pipe.recv()()) is None:
+            pass
     except Exception as error:
         pipe.send(("error", _picklable(error)))
         return

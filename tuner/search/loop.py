@@ -170,6 +170,8 @@ class TrialQueue:
 
 def initial_configs(space: SearchSpace, budget: Budget) -> list[Config]:
     """Return the configs that a search of this space is likely to try first, before it has any result."""
+    if space.initial_configs is not None:
+        return space.initial_configs
     # A user's sampler may keep state, so it is not asked here.
     sampler = budget.sampler if isinstance(budget.sampler, str) else "guided"
     proposer, seeds = make_proposer(space.candidates, budget.seed, sampler), _seed_configs(space, [])

@@ -38,6 +38,12 @@ class KernelPlan:
         """Return the kernel's name with a shape, for messages."""
         return f"{self.template.name} {_label(self.template, shape)}"
 
+    def order(self, options: SearchOptions) -> list[int]:
+        """Return the shapes' indices in the order of searching."""
+        indices = list(range(len(self.shapes)))
+        # The first shape pays for the compiles that later ones reuse, so it should be the one with most time.
+        return sorted(indices, key=lambda index: -self.time_shares[index]) if options.time_s else indices
+
     def spaces(self, info: DeviceInfo, options: SearchOptions) -> list[space.SearchSpace]:
         """Return each shape's search space on a device. Raise BadInput if a shape or an option does not suit it."""
         for shape in self.shapes:

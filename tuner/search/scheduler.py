@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from tuner import backends
 from tuner.backends.base import TIMERS
 from tuner.benchmark.consensus import ConsensusTemplate
+from tuner.benchmark.early_start import SpareWorkers
 from tuner.benchmark.interface import DeviceSession, Executor
 from tuner.benchmark.local import LocalExecutor
 from tuner.errors import BadInput
@@ -21,7 +22,7 @@ from tuner.results import SearchResult
 from tuner.search import loop, rebenchmark, vote, warm_start
 from tuner.search.options import Budget, ProgressFactory, SearchOptions, check_choice, no_progress
 from tuner.search.plan import KernelPlan, deadline_of_next, plan_kernels
-from tuner.search.precompile import Lookahead, precompile_voters
+from tuner.search.precompile import Lookahead, precompile_kernels
 from tuner.search.space import SearchSpace
 from tuner.templates import TemplateSpec
 from tuner.workloads import shapes
@@ -32,11 +33,13 @@ from tuner_kernels.template import Shape, Template
 log = logging.getLogger(__name__)
 
 
-def choose_executor(device: str, ray: str | None = None, timer: str | None = None) -> Executor:
+def choose_executor(
+    device: str, ray: str | None = None, timer: str | None = None, spare: SpareWorkers | None = None
+) -> Executor:
     """Return the executor that the options `--device`, `--ray` and `--timer` name."""
     check_choice("timer", timer, TIMERS)
     if ray is None:
-        return LocalExecutor(backends.choose_devices(device, timer))
+        return LocalExecutor(backends.choose_devices(device, timer), spare=spare or SpareWorkers())
     # Ray prints the messages that it has held back as repeats when the process ends, into the results.
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
     try:
@@ -77,7 +80,7 @@ class ShapeScheduler:
     """Searches the shapes of `plans[0]`, with a thread for each device.
 
     It also builds the other plans' search spaces, so that a mistake in one is reported before any tuning starts,
-    and begins compiling the configs that they are sure to run.
+    and begins compiling the configs that their searches start with.
     """
 
     def __init__(
@@ -138,7 +141,10 @@ class ShapeScheduler:
                 for plan in self._later_plans:
                     plan.spaces(session.info, self._options)
                 self._queues[model] = ShapeQueue(self._plan, self._options, self._budget, self._store, session)
-                precompile_voters(session, self._later_plans, self._options)
+                if names := [plan.template.name for plan in self._later_plans]:
+                    stored = self._store.summaries(*names, counted=False)
+                    searched = {study.setup.kernel for study in stored if study.setup.device == model}
+                    precompile_kernels(session, self._later_plans, self._options, self._budget, searched)
             self._opened.add(session)
             return self._queues[model]
 
@@ -157,11 +163,7 @@ class ShapeQueue:
         self._studies = {study.id: study for study in earlier}
         self._screenings = store.screenings(name, f"{hardware.backend}:{hardware.arch}")
 
-        # The indices of the plan's shapes, in the order of searching.
-        self._order = list(range(len(plan.shapes)))
-        if options.time_s:
-            # The first shape pays for the compiles that later ones reuse, so it should be the one with most time.
-            self._order.sort(key=lambda index: -plan.time_shares[index])
+        self._order = plan.order(options)
         spaces = plan.spaces(first.info, options)
         self._tasks = [(plan.shapes[index], spaces[index]) for index in self._order]
         self._time_shares = [plan.time_shares[index] for index in self._order]

@@ -100,6 +100,7 @@ class SearchSpace:
     cost: Callable[[Config, Shape], float]  # for any shape
     # This takes up to a second, so it is put off until the shape is searched, or done in a worker.
     list_candidates: Callable[[], Candidates]
+    initial_configs: list[Config] | None = None  # what a search is likely to try first, if a worker has found that
 
     @functools.cached_property
     def candidates(self) -> Candidates:
@@ -108,13 +109,6 @@ class SearchSpace:
     @property
     def legal(self) -> list[Config]:
         return list(map(self.candidates.config, self.candidates.points.tolist()))
-
-
-def list_candidates(
-    template: Template, shape: Shape, hardware: Hardware, settings: Mapping[str, Sequence[str]]
-) -> Candidates:
-    """Build a space and list its legal configs, in a form that a worker can send back."""
-    return build(template, shape, hardware, settings).list_candidates()
 
 
 def cost_of(template: Template, hardware: Hardware, config: Config, shape: Shape) -> float:

@@ -1,13 +1,16 @@
 """`tuner export`: writes the stored winners as a table. It imports torch only if rows are to be checked on a device."""
 
+import contextlib
 import dataclasses
+import functools
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuner import results
+from tuner.benchmark.early_start import spare_workers
 from tuner.errors import TunerError, describe_error
 from tuner.files import check_replaceable, write_atomically
 from tuner.kernel_names import Kernel, stored_kernels
@@ -17,6 +20,9 @@ from tuner.search.options import ProgressFactory, no_progress
 from tuner.tables import python_format, select, vllm_format
 from tuner.tables.select import Selection
 from tuner_db import Store, StudySummary
+
+if TYPE_CHECKING:
+    from tuner.benchmark.local import SharedWorkers
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +60,10 @@ def export_table(
         selected = select.winners(studies, allow_interpreter)
         select.warn_of_missing_rows(store, studies, selected, allow_interpreter)
         if names := _kernels_to_validate(selected, device.lower(), max_configs):
-            for name in names:
-                kernel = templates.get(name) or given.get(name, name)
-                _validate(db, kernel, name, device.lower(), must_check, max_configs, progress)
+            with _shared_workers(device) as workers:
+                for name in names:
+                    kernel = templates.get(name) or given.get(name, name)
+                    _validate(db, kernel, name, device.lower(), workers, must_check, max_configs, progress)
             if not (selected := select.winners(store.summaries(*given, counted=False), allow_interpreter)):
                 raise TunerError("every row failed its check on the device: fix the kernel, and search again")
         reductions = list(select.limit_configs(store, selected, max_configs)) if max_configs else []
@@ -120,11 +127,27 @@ def _kernels_to_validate(selected: list[Selection], device: str, max_configs: in
     return sorted({row.study.setup.kernel for row, done in zip(here, checked, strict=True) if max_configs or not done})
 
 
+@contextlib.contextmanager
+def _shared_workers(device: str) -> Iterator[Callable[[], "SharedWorkers"]]:
+    """Start the workers for all kernels' checks. Getting them imports torch, which may fail as any check may."""
+
+    @functools.cache
+    def workers() -> "SharedWorkers":
+        from tuner.benchmark.local import SharedWorkers
+        from tuner.tables.validate import TIMEOUT_S
+
+        return stack.enter_context(SharedWorkers(TIMEOUT_S, spare))
+
+    with spare_workers(device) as spare, contextlib.ExitStack() as stack:
+        yield workers
+
+
 def _validate(
     db: str,
     kernel: Kernel,
     name: str,
     device: str,
+    workers: Callable[[], "SharedWorkers"],
     must_check: bool,
     max_configs: int | None,
     progress: ProgressFactory,
@@ -137,7 +160,7 @@ def _validate(
         chosen = backends.choose_device(device)
         # A graphics card that torch cannot use is no reason to start the interpreter.
         if device != "auto" or chosen.timing == "device":
-            validate.validate_rows(db, templates.spec_of(kernel), chosen, max_configs, progress)
+            validate.validate_rows(db, templates.spec_of(kernel), chosen, workers(), max_configs, progress)
     except Exception as error:
         cause = str(error) if isinstance(error, TunerError) else describe_error(error)
         if not must_check:

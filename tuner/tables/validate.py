@@ -14,7 +14,7 @@ from concurrent.futures import Future, as_completed
 from tuner import backends, templates
 from tuner.backends.base import Device
 from tuner.benchmark.interface import DeviceSession
-from tuner.benchmark.local import open_session
+from tuner.benchmark.local import SharedWorkers
 from tuner.errors import BadInput
 from tuner.search import rebenchmark, space
 from tuner.search.options import Budget, Progress, ProgressFactory, no_progress
@@ -36,7 +36,12 @@ _ALIGNED_STEP = 16
 
 
 def validate_rows(
-    db: str, spec: TemplateSpec, device: Device, max_configs: int | None, progress: ProgressFactory = no_progress
+    db: str,
+    spec: TemplateSpec,
+    device: Device,
+    workers: SharedWorkers,
+    max_configs: int | None,
+    progress: ProgressFactory = no_progress,
 ) -> None:
     """Check the rows of one kernel that were measured on this device."""
     if isinstance(spec, str) and ":" not in spec and spec not in templates.BUILT_IN:
@@ -47,7 +52,7 @@ def validate_rows(
         setups = {study.setup for study in store.summaries(template.name, counted=False) if not study.stale}
         # New times are stored beside the search's, so they must come from its timer. Models may differ in that.
         for timer in sorted({setup.timer for setup in setups if setup.timing == device.timing}):
-            with open_session(spec, backends.with_timer(device, timer), TIMEOUT_S) as session:
+            with workers.session(spec, backends.with_timer(device, timer)) as session:
                 if _validate_with(store, session, template, max_configs, progress):
                     return
     log.warning("No row of %s was measured with this device and these versions, so none is checked.", spec)

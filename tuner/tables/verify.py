@@ -10,8 +10,9 @@ from pathlib import Path
 from tuner import backends, templates
 from tuner.backends.base import Device
 from tuner.benchmark.consensus import ConsensusTemplate
+from tuner.benchmark.early_start import SpareWorkers
 from tuner.benchmark.interface import DeviceSession
-from tuner.benchmark.local import LocalExecutor, open_session
+from tuner.benchmark.local import LocalExecutor, SharedWorkers
 from tuner.errors import BadInput
 from tuner.results import VerifyResult
 from tuner.search import rebenchmark, scheduler, space, vote
@@ -43,7 +44,11 @@ class VerifyOptions:
 
 
 def verify_table(
-    path: Path, options: VerifyOptions, device: Device, progress: ProgressFactory = no_progress
+    path: Path,
+    options: VerifyOptions,
+    device: Device,
+    progress: ProgressFactory = no_progress,
+    spare: SpareWorkers | None = None,
 ) -> list[VerifyResult]:
     """Return a result for each row of a table. Raise BadInput if no row can be verified here."""
     try:
@@ -55,13 +60,14 @@ def verify_table(
     specs: dict[str, TemplateSpec] = {name: name for name in templates.BUILT_IN}
     specs |= {templates.load(spec).name: spec for spec in options.kernels}
     results: list[VerifyResult] = []
-    for name in dict.fromkeys(row.kernel for row in table.rows):
-        rows = [row for row in table.rows if row.kernel == name]
-        if name in specs:
-            results += _verify_kernel(table, rows, specs[name], options, device, progress)
-        else:
-            reason = "its template is unknown: pass --kernel FILE.py:NAME, or --capture"
-            results += [_result(row, device.timing, "skipped", reason) for row in rows]
+    with SharedWorkers(TIMEOUT_S, spare) as workers:
+        for name in dict.fromkeys(row.kernel for row in table.rows):
+            rows = [row for row in table.rows if row.kernel == name]
+            if name in specs:
+                results += _verify_kernel(table, rows, specs[name], options, device, workers, progress)
+            else:
+                reason = "its template is unknown: pass --kernel FILE.py:NAME, or --capture"
+                results += [_result(row, device.timing, "skipped", reason) for row in rows]
     skipped = sum(result.status == "skipped" for result in results)
     if skipped == len(results):
         raise BadInput(f"no row can be verified: {results[0].reason if results else 'the table is empty'}")
@@ -72,13 +78,19 @@ def verify_table(
 
 
 def _verify_kernel(
-    table: Table, rows: list[Row], spec: TemplateSpec, options: VerifyOptions, device: Device, progress: ProgressFactory
+    table: Table,
+    rows: list[Row],
+    spec: TemplateSpec,
+    options: VerifyOptions,
+    device: Device,
+    workers: SharedWorkers,
+    progress: ProgressFactory,
 ) -> list[VerifyResult]:
     template, results, skipped = templates.load(spec), [], []
     timers: Mapping[str, str | None] = {row.device: table.setups[row.kernel, row.device].get("timer") for row in rows}
     if device.timer is None and len(stored := set(timers.values())) == 1:
         device = backends.with_timer(device, stored.pop())
-    with open_session(spec, device, TIMEOUT_S) as session:
+    with workers.session(spec, device) as session:
         model = session.setup.device
         models_here = (model, alias_of(model))
         same_timer = timers.get(model) in (None, session.setup.timer)
@@ -103,6 +115,8 @@ def _verify_kernel(
     if options.retune:
         failed = [each.shape for each, result in zip(verifiers, results, strict=True) if result.failed and each.shape]
         if entries := [Entry(spec, template, shape, 1) for shape in failed]:
+            # On these workers the search would count the rows' binaries as its own, and stop too early.
+            workers.close()
             scheduler.run_search(entries, SearchOptions(retry="all"), LocalExecutor([device]), options.db, progress)
         for verifier in verifiers:
             verifier.store_safe_sizes(options.db, spec)
