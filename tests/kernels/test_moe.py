@@ -237,7 +237,7 @@ def test_a_bad_call_is_refused(changes, error, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("8x32x16x2x3", "from top_k to 4096"),
+        ("8x32x16x2x5,ep=2", "from top_k to 4096"),
         ("8x32x16x5000x2", "use 1 to 4096"),
         ("8x32x16x4x2,scales=block", "no other dtype takes them"),
         ("8x32x16x4x2,out=fp16", "only with dtype=fp8"),
@@ -247,6 +247,10 @@ def test_a_bad_call_is_refused(changes, error, message):
 def test_a_bad_shape_is_refused(text, message):
     with pytest.raises(BadInput, match=message):
         shapes.parse(layer, text)
+
+
+def test_a_row_with_more_choices_than_local_experts_has_inputs_without_its_sample():
+    assert shapes.parse(layer, "8x32x16x2x5")["ep"] == 3
 
 
 def test_skew_concentrates_the_tokens_and_ep_sends_most_to_other_ranks():

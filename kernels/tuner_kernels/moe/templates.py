@@ -1,6 +1,7 @@
 """The `grouped-gemm` and `moe` templates."""
 
 from tuner_kernels.common.dtypes import DTYPES
+from tuner_kernels.common.operands import cdiv
 from tuner_kernels.gemm import scales
 from tuner_kernels.gemm.launch import MAX_INT32_SIZE
 from tuner_kernels.moe import configs, cost, inputs, reference
@@ -33,6 +34,12 @@ def check_limits(experts: int, top_k: int, *sizes: int) -> None:
 def _derive(given: Shape) -> Shape:
     """Fill in the output dtype, and the scales that fp8 needs."""
     return {"out": "bf16", "scales": "row"} | given if given.get("dtype") == "fp8" else given
+
+
+def _derive_layer(given: Shape) -> Shape:
+    """Also fill in the fewest ranks that hold `top_k` experts, since a table's row lacks that setting."""
+    ranks = cdiv(given.get("top_k", 1), max(given.get("experts", 1), 1))
+    return {"ep": max(ranks, 1)} | _derive(given)
 
 
 def _check_shared(shape: Shape) -> None:
@@ -100,7 +107,7 @@ layer = BuiltinTemplate(
     length_keys=("tokens",),
     short_form=("tokens", "h", "i", "experts", "top_k"),
     example={"tokens": 24, "h": 128, "i": 64, "experts": 3, "top_k": 2},
-    derive=_derive,
+    derive=_derive_layer,
     check_shape=_check_layer,
     **configs.LAYER.template_fields(),
     inputs=inputs.layer_inputs,
