@@ -1,5 +1,7 @@
+import dataclasses
 import itertools
 import random
+import sys
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from tuner_kernels.common.dtypes import OPERANDS
 from tuner_kernels.common.operands import Operand, load_style
 from tuner_kernels.gemm.reference import ACTIVATIONS
 from tuner_kernels.gemm.templates import gemm
-from tuner_kernels.runtime import dispatch
+from tuner_kernels.runtime import dispatch, plans
 
 
 def exact(a, b, bias=None, act="none", residual=None, pre="none", scale_a=None, scale_b=None, out_dtype=None):
@@ -92,6 +94,33 @@ def test_random_shapes_epilogues_and_configs(device, seed, allow_tf32):
     rough = {"tf32": torch.bfloat16, "fp8": torch.float16}.get(given["dtype"]) if device.type != "cpu" else None
     rounded = [out.dtype, rough or out.dtype, a.dtype if "pre" in given else out.dtype]
     assert_matches(out, exact(a, b, **options), max(rounded, key=LIMITS.get))
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.service) for seed in range(2, 8))])
+def test_a_split_tail_gives_the_same_result_from_a_plan_too(device, seed, monkeypatch):
+    rng, module = random.Random(seed), sys.modules[gemm.launch.__module__]
+    given = {"m": rng.choice([5, 16]), "n": rng.choice([65, 72, 80]), "k": rng.choice([200, 256]), "bias": 1}
+    given |= {"act": "gelu", "residual": seed % 2, "scales": ["row", "tensor", "none"][seed % 3], "dtype": "fp16"}
+    a, b, options = sample(given | {"layout": rng.choice(["nt", "nn"])}, device)
+    config = {"BLOCK_M": 16, "BLOCK_N": 16, "BLOCK_K": 64, "SUBTILE": 1, "SPLIT_K": "tail"}
+    config |= {"LOADS": rng.choice(["pointers", "tma"]) if hardware_of(device).descriptors else "pointers"}
+    # With four cores, the fifth tile is a wave of its own.
+    monkeypatch.setattr(module, "hardware_of", lambda device: dataclasses.replace(hardware_of(device), cores=4))
+    monkeypatch.setattr(module, "_PARTIAL_SUM_TERMS", 16)
+    monkeypatch.setattr(plans, "enabled", True)
+    assert module.tail_of(config, 1, given["m"], given["n"], given["k"], 4) == (given["n"] - 64, 4)
+    with nan_filled_allocations():
+        first, _, planned = (fused_gemm(a, b, **options, config=config) for _ in range(3))
+    assert_matches(first, exact(a, b, **options))
+    assert torch.equal(first, planned)
+
+
+def test_a_search_starts_with_splits_where_the_last_wave_is_part_filled_but_no_default_has_one():
+    h100 = CARDS[1]
+    for text, value in (("777x3584x18944", 2), ("323x6144x5120", "tail")):
+        shape = shapes.parse(gemm, text)
+        assert any(pick["SPLIT_K"] == value for pick in gemm.picks(shape, h100))
+        assert gemm.default_for(shape, h100)["SPLIT_K"] == 1
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -254,7 +254,7 @@ def test_quantisation(scheme, dtype, scales):
     found = Traced(SMALL | {"quantization_config": scheme})
     wanted = {(192, dtype, scales, "bf16"), (99, "bf16", "none", "bf16")}
     assert found.counts("gemm", "n", "dtype", "scales", "out").keys() >= wanted
-    assert found.notes.startswith("`accelerate` leaves quantised layers alone") == (dtype != "bf16")
+    assert found.notes.startswith("`accelerate` leaves these quantised layers alone") == (dtype != "bf16")
     assert "no kernel" not in found.notes
 
 

@@ -3,6 +3,7 @@
 docs/ops.md explains the knobs.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from tuner_kernels.backends import BACKENDS, intel, nvidia
@@ -10,13 +11,14 @@ from tuner_kernels.common.configs import ConfigSet, KernelConfigs
 from tuner_kernels.common.dtypes import itemsize
 from tuner_kernels.common.operands import block_loadable, cdiv
 from tuner_kernels.gemm import cost, scales
-from tuner_kernels.gemm.launch import columns_per_output
+from tuner_kernels.gemm.launch import TAIL, columns_per_output
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime.knob_rules import (
     LOAD_STYLE,
     SWITCH,
     TILE_SIZE,
     KnobRules,
+    Values,
     one_of,
     oversized_tile,
     whole_numbers,
@@ -27,6 +29,10 @@ _SPLIT_K_VALUES = (2, 3, 4, 8, 16, 32)
 _MIN_K_PER_SPLIT = 64
 _MAX_SPLIT_K_WAVES = 4
 _LARGEST_TILE = 128 * 256
+# The tail is split only where the output takes this many waves of the largest tile, and K is this long.
+_TAIL_WAVES, _MIN_TAIL_K = (0.25, 8), 2048
+# A search starts with this many splits of each kind, if the cost model puts them this close to the best pick.
+_SPLIT_PICK_MARGIN, _SPLIT_PICKS = 1.1, 2
 
 
 def _config(
@@ -56,16 +62,17 @@ def _conflict(config: Config) -> str | None:
     return oversized_tile(config, ("BLOCK_M", "BLOCK_N"), ("BLOCK_M", "BLOCK_K"), ("BLOCK_K", "BLOCK_N"))
 
 
+_COUNT = whole_numbers(1)
 _KNOB_RULES = KnobRules(
     {
         "BLOCK_M": TILE_SIZE,
         "BLOCK_N": TILE_SIZE,
         "BLOCK_K": TILE_SIZE,
         "LOADS": LOAD_STYLE,
-        "GROUP_M": whole_numbers(1),
+        "GROUP_M": _COUNT,
         "PERSISTENT": SWITCH,
         "SUBTILE": one_of(1, 2, 4),
-        "SPLIT_K": whole_numbers(1),
+        "SPLIT_K": Values(lambda x: x == TAIL or _COUNT.accepts(x), f"{_COUNT.description}, or {TAIL!r}"),
         "APPROX": SWITCH,
     },
     _conflict,
@@ -97,6 +104,8 @@ def _allows_descriptors(config: Config, shape: Shape) -> bool:
 
 def _allows_split_k(config: Config, shape: Shape, hardware: Hardware) -> bool:
     """Return whether every split has work, the splits make few waves, and APPROX, which would do nothing, is off."""
+    if config["SPLIT_K"] == TAIL:
+        return _allows_tail(shape)
     width = shape["n"] * columns_per_output(shape["act"])
     tiles = shape["b"] * cdiv(shape["m"], config["BLOCK_M"]) * cdiv(width, config["BLOCK_N"])
     return (
@@ -111,11 +120,17 @@ def _allows_approx(shape: Shape) -> bool:
     return shape["out"] == "bf16" and shape["act"] in ("gelu_tanh", "silu", "swiglu")
 
 
+def _allows_tail(shape: Shape) -> bool:
+    return shape["act"] != "swiglu" and shape["scales"] != "block"
+
+
 def _split_k_knob(shape: Shape, hardware: Hardware) -> Space:
-    """Return SPLIT_K's values. Splitting pays only where the output is too small to fill the device."""
+    """Return SPLIT_K's values. Splitting pays only where the output is too small for many waves."""
     elements = shape["b"] * max(shape["m"], 128) * shape["n"] * columns_per_output(shape["act"])
     limit = min(shape["k"] // _MIN_K_PER_SPLIT, 2 * hardware.cores * _LARGEST_TILE // elements)
-    return {"SPLIT_K": [1, *(count for count in _SPLIT_K_VALUES if count <= limit)]}
+    few_waves = _TAIL_WAVES[0] < elements / (hardware.cores * _LARGEST_TILE) < _TAIL_WAVES[1]
+    tail = [TAIL] if few_waves and shape["k"] >= _MIN_TAIL_K and _allows_tail(shape) else []
+    return {"SPLIT_K": [1, *(count for count in _SPLIT_K_VALUES if count <= limit), *tail]}
 
 
 def _fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
@@ -341,7 +356,28 @@ _INTEL = ConfigSet(
     may_be_default=_intel_may_be_default,
 )
 
-GEMM = KernelConfigs(
+
+class _GemmConfigs(KernelConfigs):
+    def picks(self, shape: Shape, hardware: Hardware) -> list[Config]:
+        """Add the most promising splits of the picks, where the last wave matters. None of them is a default."""
+        picks, (_, *values) = super().picks(shape, hardware), self.shared_knobs(shape, hardware)["SPLIT_K"]
+        if TAIL not in values:
+            return picks
+
+        def clocks(config: Config) -> float:
+            return cost.clocks(config, shape, hardware)
+
+        def best(kind: Sequence[Value]) -> list[Config]:
+            split = [(pick, pick | {"SPLIT_K": value}) for pick in picks for value in kind]
+            # The same estimate means that there is no tail to split.
+            close = [each for pick, each in split if clocks(pick) != clocks(each) < limit]
+            return sorted((each for each in close if self.legal(each, shape, hardware)), key=clocks)[:_SPLIT_PICKS]
+
+        limit = _SPLIT_PICK_MARGIN * min(map(clocks, picks))
+        return picks + best([value for value in values if value != TAIL]) + best([TAIL])
+
+
+GEMM = _GemmConfigs(
     generic=_GENERIC,
     overrides={"cuda": _NVIDIA, "xpu": _INTEL, "cpu": _INTERPRETER},
     knob_rules=_KNOB_RULES,

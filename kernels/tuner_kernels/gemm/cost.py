@@ -3,7 +3,7 @@
 from tuner_kernels.common.dtypes import itemsize
 from tuner_kernels.common.operands import cdiv
 from tuner_kernels.common.perf_model import LAUNCH_CLOCKS, KernelWork, estimate_clocks
-from tuner_kernels.gemm.launch import columns_per_output, m_subtiles
+from tuner_kernels.gemm.launch import TAIL, columns_per_output, m_subtiles, tail_of
 from tuner_kernels.hardware import Footprint, Hardware
 from tuner_kernels.template import Config, Shape
 
@@ -21,7 +21,7 @@ def footprint(config: Config, shape: Shape, arch: str = "") -> Footprint:
     """Return the memory that one program's tiles take."""
     m, n, k = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"]
     # With split-K the main kernel stores 32-bit partial sums, and leaves the epilogue to the reduction.
-    split_k = config["SPLIT_K"] > 1
+    split_k = config["SPLIT_K"] not in (1, TAIL)
     accumulators = 2 if shape["act"] == "swiglu" and not split_k else 1
     rows = m // m_subtiles(config, shape["dtype"], arch, shape["scales"] == "block")
     subtile_bytes = rows * n // config["SUBTILE"] * (4 if split_k else itemsize(shape["out"]))
@@ -42,6 +42,10 @@ def memory_bytes(s: Shape) -> int:
 
 def clocks(config: Config, shape: Shape, hardware: Hardware) -> float:
     """Estimate a config's time on a shape, in clocks."""
+    if config["SPLIT_K"] == TAIL:
+        tail, splits = tail_of(config, shape["b"], shape["m"], shape["n"], shape["k"], hardware.cores)
+        parts = ((1, shape["n"] - tail), (splits, tail))
+        return sum(clocks(config | {"SPLIT_K": count}, shape | {"n": n}, hardware) for count, n in parts if n)
     return estimate_clocks(work(config, shape, hardware), config, hardware) + LAUNCH_CLOCKS * (config["SPLIT_K"] > 1)
 
 

@@ -1,5 +1,6 @@
 """Launches the GEMM kernels with a given config. Any tile sizes give the right result on any shape."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,13 @@ from tuner_kernels.template import Config
 # Past this size an index could overflow 32 bits. The kernel then uses 64-bit indices, which descriptors cannot take.
 MAX_INT32_SIZE = 2**30
 
+# The value of SPLIT_K that splits only the last wave.
+TAIL = "tail"
+
 _REDUCE_ROWS, _REDUCE_COLS = 4, 128
+_MAX_TAIL_SPLITS = 8
+# Storing one split's partial sums and reading them back takes about as long as this many terms of the product.
+_PARTIAL_SUM_TERMS = 512
 
 
 class Fusion(NamedTuple):
@@ -52,11 +59,49 @@ def m_subtiles(config: Config, dtype: str, arch: str, block_scales: bool) -> int
     return 2 if serialised and not block_scales else 1
 
 
+def tail_of(config: Config, batch: int, m: int, n: int, k: int, cores: int) -> tuple[int, int]:
+    """Return how many of the last columns SPLIT_K="tail" computes apart, and in how many splits along K.
+
+    They are the columns whose tiles would not fill a whole wave. It is (0, 1) if splitting them saves nothing.
+    """
+    rows, cols = batch * cdiv(m, config["BLOCK_M"]), cdiv(n, config["BLOCK_N"])
+    waves, left_over = divmod(rows * cols, cores)
+    whole_cols = waves * cores // rows
+    if not (left_over and whole_cols):
+        return 0, 1
+
+    def terms(splits: int) -> int:
+        return cdiv(rows * (cols - whole_cols) * splits, cores) * (cdiv(k, splits) + _PARTIAL_SUM_TERMS)
+
+    splits = min(range(2, _MAX_TAIL_SPLITS + 1), key=terms)
+    return (n - whole_cols * config["BLOCK_N"], splits) if terms(splits) < k else (0, 1)
+
+
 def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     """Return the fused product [m, n] of a [m, k] and b [k, n]. All three may have a batch axis in front."""
-    (*batch, m, k), width = a.shape, b.shape[-1]
-    n, knobs = width // columns_per_output(fusion.act), dict(config)
-    out = a.new_empty((*batch, m, n), dtype=fusion.out_dtype)
+    (*batch, m, k), n, knobs = a.shape, b.shape[-1] // columns_per_output(fusion.act), dict(config)
+    out, tail, splits = a.new_empty((*batch, m, n), dtype=fusion.out_dtype), 0, 1
+    if knobs["SPLIT_K"] == TAIL:
+        knobs["SPLIT_K"] = 1
+        # The columns of a gate, or of block scales, cannot be cut at any tile.
+        if fusion.act != "swiglu" and not fusion.block_scales:
+            tail, splits = tail_of(knobs, math.prod(batch), m, n, k, hardware_of(a.device).cores)
+    if not tail:
+        _launch_into(out, knobs, a, b, fusion)
+        return out
+
+    def columns(x: Any, part: int) -> Any:
+        return x if x is None or not x.dim() or x.shape[-1] == 1 else x.split([n - tail, tail], -1)[part]
+
+    for part, own in enumerate((dict(knobs), knobs | {"SPLIT_K": splits})):
+        cut = {name: columns(getattr(fusion, name), part) for name in ("bias", "residual", "scale_b")}
+        _launch_into(columns(out, part), own, a, columns(b, part), fusion._replace(**cut))
+    return out
+
+
+def _launch_into(out: Tensor, knobs: Config, a: Tensor, b: Tensor, fusion: Fusion) -> None:
+    """Launch the main kernel, and with split-K the reduction. It changes `knobs`."""
+    (*batch, m, k), width, n = a.shape, b.shape[-1], out.shape[-1]
     if fusion.block_scales:
         knobs["BLOCK_K"] = min(knobs["BLOCK_K"], scales.BLOCK)
     # Use SPLIT_K splits, or fewer if some would be empty.
@@ -64,7 +109,7 @@ def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     splits = cdiv(steps, cdiv(steps, knobs.pop("SPLIT_K")))
     if splits == 1:
         _launch_matmul(knobs, a, b, matrix_operand(out), fusion, splits=None)
-        return out
+        return
 
     is_int8, sm = a.dtype == torch.int8, nvidia.target_capability()
     workspace = a.new_empty((*(batch or [1]), splits, m, width), dtype=torch.int32 if is_int8 else torch.float32)
@@ -97,7 +142,6 @@ def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
         COLS=_REDUCE_COLS,
         **nvidia.pdl_options(sm),
     )
-    return out
 
 
 def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusion, splits: int | None) -> None:

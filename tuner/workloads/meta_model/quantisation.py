@@ -32,8 +32,8 @@ def quantiser(scheme: Any, dtype: str, notes: list[str]) -> Callable[[Call], lis
     if not found and scheme and scheme.get("quant_algo", "") is not None:
         name = scheme.get("quant_algo") or scheme.get("quant_method") or "kind of"
         notes.append(f"no kernel takes this {name} quantisation, so the shapes are in {dtype}")
-    elif found:
-        notes.append(f"`accelerate` leaves quantised layers alone: the {found[0]} shapes serve calls of `fused_gemm`")
+    elif found and found[1] != "block":
+        notes.append(f"`accelerate` leaves these quantised layers alone: the {found[0]} shapes serve calls of the ops")
     patterns = [str(each) for name in _EXCLUSIONS if isinstance(scheme.get(name), list) for each in scheme[name]]
     excluded = functools.cache(lambda module: any(_matches(pattern, module) for pattern in patterns))
 
