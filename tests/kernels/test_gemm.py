@@ -108,7 +108,7 @@ def test_a_split_tail_gives_the_same_result_from_a_plan_too(device, seed, monkey
     monkeypatch.setattr(module, "hardware_of", lambda device: dataclasses.replace(hardware_of(device), cores=4))
     monkeypatch.setattr(module, "_PARTIAL_SUM_TERMS", 16)
     monkeypatch.setattr(plans, "enabled", True)
-    assert module.tail_of(config, 1, given["m"], given["n"], given["k"], 4) == (given["n"] - 64, 4)
+    assert module.tail_of(16, 16, 1, given["m"], given["n"], given["k"], 4) == (given["n"] - 64, 4)
     with nan_filled_allocations():
         first, _, planned = (fused_gemm(a, b, **options, config=config) for _ in range(3))
     assert_matches(first, exact(a, b, **options))

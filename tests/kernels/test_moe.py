@@ -241,6 +241,7 @@ def test_a_bad_call_is_refused(changes, error, message):
         ("8x32x16x5000x2", "use 1 to 4096"),
         ("8x32x16x4x2,scales=block", "no other dtype takes them"),
         ("8x32x16x4x2,out=fp16", "only with dtype=fp8"),
+        ("1000000x32x16x512x2", "tune fewer tokens"),
         ("8x32x16x4x2,skew=1000", "use at most 16"),
     ],
 )

@@ -43,7 +43,7 @@ def memory_bytes(s: Shape) -> int:
 def clocks(config: Config, shape: Shape, hardware: Hardware) -> float:
     """Estimate a config's time on a shape, in clocks."""
     if config["SPLIT_K"] == TAIL:
-        tail, splits = tail_of(config, shape["b"], shape["m"], shape["n"], shape["k"], hardware.cores)
+        tail, splits = tail_of(config["BLOCK_M"], config["BLOCK_N"], *(shape[key] for key in "bmnk"), hardware.cores)
         parts = ((1, shape["n"] - tail), (splits, tail))
         return sum(clocks(config | {"SPLIT_K": count}, shape | {"n": n}, hardware) for count, n in parts if n)
     return estimate_clocks(work(config, shape, hardware), config, hardware) + LAUNCH_CLOCKS * (config["SPLIT_K"] > 1)

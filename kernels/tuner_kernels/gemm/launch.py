@@ -1,5 +1,6 @@
 """Launches the GEMM kernels with a given config. Any tile sizes give the right result on any shape."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -59,12 +60,13 @@ def m_subtiles(config: Config, dtype: str, arch: str, block_scales: bool) -> int
     return 2 if serialised and not block_scales else 1
 
 
-def tail_of(config: Config, batch: int, m: int, n: int, k: int, cores: int) -> tuple[int, int]:
+@functools.lru_cache(256)
+def tail_of(block_m: int, block_n: int, batch: int, m: int, n: int, k: int, cores: int) -> tuple[int, int]:
     """Return how many of the last columns SPLIT_K="tail" computes apart, and in how many splits along K.
 
     They are the columns whose tiles would not fill a whole wave. It is (0, 1) if splitting them saves nothing.
     """
-    rows, cols = batch * cdiv(m, config["BLOCK_M"]), cdiv(n, config["BLOCK_N"])
+    rows, cols = batch * cdiv(m, block_m), cdiv(n, block_n)
     waves, left_over = divmod(rows * cols, cores)
     whole_cols = waves * cores // rows
     if not (left_over and whole_cols):
@@ -74,7 +76,7 @@ def tail_of(config: Config, batch: int, m: int, n: int, k: int, cores: int) -> t
         return cdiv(rows * (cols - whole_cols) * splits, cores) * (cdiv(k, splits) + _PARTIAL_SUM_TERMS)
 
     splits = min(range(2, _MAX_TAIL_SPLITS + 1), key=terms)
-    return (n - whole_cols * config["BLOCK_N"], splits) if terms(splits) < k else (0, 1)
+    return (n - whole_cols * block_n, splits) if terms(splits) < k else (0, 1)
 
 
 def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
@@ -85,7 +87,8 @@ def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
         knobs["SPLIT_K"] = 1
         # The columns of a gate, or of block scales, cannot be cut at any tile.
         if fusion.act != "swiglu" and not fusion.block_scales:
-            tail, splits = tail_of(knobs, math.prod(batch), m, n, k, hardware_of(a.device).cores)
+            cores = hardware_of(a.device).cores
+            tail, splits = tail_of(knobs["BLOCK_M"], knobs["BLOCK_N"], math.prod(batch), m, n, k, cores)
     if not tail:
         _launch_into(out, knobs, a, b, fusion)
         return out

@@ -12,6 +12,8 @@ from tuner_kernels.version import BuiltinTemplate
 MAX_EXPERTS = 4096
 MAX_TOP_K = 64
 _MAX_SKEW = 16
+# The sample's routing is drawn from this many scores, on the host.
+_MAX_SCORES = 2**27
 
 _SHARED_KEYS = {
     "scales": Key(str, "none", choices=scales.KINDS),
@@ -63,6 +65,8 @@ def _check_layer(shape: Shape) -> None:
         raise ValueError(f"dtype is {shape['dtype']} and out is {shape['out']}: they may differ only with dtype=fp8")
     if not shape["top_k"] <= shape["experts"] * shape["ep"] <= MAX_EXPERTS:
         raise ValueError(f"all ranks together hold experts * ep experts, which must be from top_k to {MAX_EXPERTS}")
+    if shape["tokens"] * shape["experts"] * shape["ep"] > _MAX_SCORES:
+        raise ValueError(f"tokens * experts * ep is over {_MAX_SCORES:,}: tune fewer tokens")
 
 
 grouped = BuiltinTemplate(
