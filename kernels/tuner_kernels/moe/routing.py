@@ -4,7 +4,7 @@ A slot is one of a token's `top_k` choices. A row is a slot's place in the sorte
 [0, experts) belongs to another rank, and gets no row.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,30 +47,19 @@ def sort_by_expert(ids: Tensor, experts: int) -> SortedSlots:
 
 def copy_to_rows(x: Tensor, ids: Tensor, order: SortedSlots) -> Tensor:
     """Return x's rows in the sorted order, with a copy for each slot. All the tensors are contiguous."""
-    (tokens, top_k), width, sm = ids.shape, x.shape[1], nvidia.target_capability()
-    out = x.new_empty((tokens * top_k, width))
-    launcher(copy_to_rows_kernel, tokens * cdiv(width, _COLS), x.device)(
-        X=x,
-        Ids=ids,
-        Rows=order.rows,
-        Out=out,
-        experts=len(order.offsets),
-        width=width,
-        TOP_K=top_k,
-        SM=sm,
-        COLS=_COLS,
-        **nvidia.pdl_options(sm),
-    )
-    return out
+    return _for_each_token(copy_to_rows_kernel, x.new_empty((ids.numel(), x.shape[1])), ids, order, X=x)
 
 
 def weighted_sum(y: Tensor, weights: Tensor, ids: Tensor, order: SortedSlots) -> Tensor:
     """Return each token's weighted sum of its rows of y. All the tensors are contiguous."""
-    (tokens, top_k), width, sm = ids.shape, y.shape[1], nvidia.target_capability()
-    out = y.new_empty((tokens, width))
-    launcher(weighted_sum_kernel, tokens * cdiv(width, _COLS), y.device)(
-        Y=y,
-        Weights=weights,
+    return _for_each_token(weighted_sum_kernel, y.new_empty((len(ids), y.shape[1])), ids, order, Y=y, Weights=weights)
+
+
+def _for_each_token(kernel: Any, out: Tensor, ids: Tensor, order: SortedSlots, **inputs: Tensor) -> Tensor:
+    """Launch a kernel whose programs each handle some columns of one token, and return its output."""
+    (tokens, top_k), width, sm = ids.shape, out.shape[1], nvidia.target_capability()
+    launcher(kernel, tokens * cdiv(width, _COLS), out.device)(
+        **inputs,
         Ids=ids,
         Rows=order.rows,
         Out=out,
