@@ -102,7 +102,9 @@ def test_without_a_table_the_logits_are_torchs_own(device):
     (stock, ours), ids = pair("llama", device), torch.randint(2, 50, (2, 5), device=device)
     with OurCalls() as seen:
         actual = generate(accelerate(ours), ids)
-    torch.testing.assert_close(actual, generate(stock, ids), atol=1e-6, rtol=1e-6)
+    # Q, K and V share one GEMM, for which a GPU's library may sum in another order.
+    tolerance = 1e-6 if device.type == "cpu" else 1e-5
+    torch.testing.assert_close(actual, generate(stock, ids), atol=tolerance, rtol=tolerance)
     assert seen.calls == []
 
 
