@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tuner_kernels.common.math import INTERPRETED, gdc_launch_dependents, gdc_wait
+from tuner_kernels.common.math import gdc_launch_dependents, gdc_wait
 from tuner_kernels.common.tiles import load_tile, matrix_view, store_tile
 
 FP8_MAX = tl.constexpr(448.0)
@@ -41,14 +41,16 @@ def quantize_kernel(
     target = matrix_view(Out, out_strides, 0, 0, 0, rows, cols, R, C, "pointers")
     for step in range(steps):
         x = load_tile(source, row, (group + step) * C, R, C, "pointers", MASK_ROWS=True).to(tl.float32)
-        store_tile(target, row, (group + step) * C, _to_fp8(x * inverse[:, None]), "pointers")
+        store_tile(target, row, (group + step) * C, _to_fp8(x * inverse[:, None], SM), "pointers")
 
 
 @triton.jit
-def _to_fp8(x):
+def _to_fp8(x, SM: tl.constexpr):
     """Round fp32 values within fp8's range to the nearest, ties to even."""
-    if INTERPRETED:
-        # The interpreter's own conversion loses the carry when it rounds up, and flushes small values.
+    if SM:
+        rounded = x.to(tl.float8e4nv)
+    else:
+        # The conversions of the interpreter and of Triton XPU 3.3 round some values wrongly.
         size = tl.abs(x)
         exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 127 - 6)
         # Adding a number whose last bit is worth one fp8 step rounds to that step.
@@ -56,6 +58,4 @@ def _to_fp8(x):
         steps = (size + shift).to(tl.int32, bitcast=True) - shift.to(tl.int32, bitcast=True)
         bits = tl.where(size <= 464.0, (exponent - (127 - 6)) * 8 + steps, 127) + tl.where(x < 0, 128, 0)
         rounded = bits.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
-    else:
-        rounded = x.to(tl.float8e4nv)
     return rounded
