@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -13,6 +14,11 @@ from tuner_kernels.gemm.configs import GEMM
 
 # The worst error allowed, as a share of the output's largest value.
 LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def seeds(count):
+    """A property test's seeds. The interpreter is slow, so only the first quarter are among the quick tests."""
+    return [pytest.param(seed, marks=[pytest.mark.service] * (4 * seed >= count)) for seed in range(count)]
 
 
 def random_config(rng, template, given, device):

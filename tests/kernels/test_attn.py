@@ -11,6 +11,7 @@ from tests.kernels.support import (
     random_heads,
     random_score_options,
     scattered,
+    seeds,
     wide,
 )
 from tuner.benchmark.accuracy import nan_filled_allocations
@@ -28,7 +29,7 @@ def qkv(device, b=1, sq=20, sk=20, h=2, hkv=1, d=16, dv=None, dtype=torch.float1
     return [torch.randn(size, device=device).to(dtype) for size in sizes]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(30))
 def test_random_shapes_options_and_configs(device, seed):
     rng = random.Random(seed)
     shape = random_heads(rng) | {"b": rng.choice([1, 2])}

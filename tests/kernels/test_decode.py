@@ -10,6 +10,7 @@ from tests.kernels.support import (
     random_heads,
     random_score_options,
     scattered,
+    seeds,
     wide,
 )
 from tuner.benchmark.accuracy import nan_filled_allocations
@@ -24,7 +25,7 @@ def slots(cache, row, first, end):
     return (row, j) if cache.pages is None else (cache.pages[row, j // cache.page_size], j % cache.page_size)
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", seeds(36))
 def test_random_caches_options_and_configs(device, seed):
     rng = random.Random(seed)
     shape = random_heads(rng) | {"b": 2, "sq": rng.choice([1, 1, 3, 20]), "sk": 240}

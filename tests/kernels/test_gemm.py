@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.kernels.support import LIMITS, assert_matches, random_config, scattered, spread
+from tests.kernels.support import LIMITS, assert_matches, random_config, scattered, seeds, spread
 from tests.kernels.test_tables import launched
 from tests.kernels.test_templates import CARDS
 from tests.support import store_winner, tuner
@@ -78,7 +78,7 @@ def random_shape(rng):
     return given | ({"out": rng.choice(["bf16", "fp16", "fp32"])} if rng.random() < 0.4 else {})
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", seeds(48))
 def test_random_shapes_epilogues_and_configs(device, seed, allow_tf32):
     rng = random.Random(seed)
     given = random_shape(rng)
@@ -96,7 +96,7 @@ def test_random_shapes_epilogues_and_configs(device, seed, allow_tf32):
     assert_matches(out, exact(a, b, **options), max(rounded, key=LIMITS.get))
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.service) for seed in range(2, 8))])
+@pytest.mark.parametrize("seed", seeds(8))
 def test_a_split_tail_gives_the_same_result_from_a_plan_too(device, seed, monkeypatch):
     rng, module = random.Random(seed), sys.modules[gemm.launch.__module__]
     given = {"m": rng.choice([5, 16]), "n": rng.choice([65, 72, 80]), "k": rng.choice([200, 256]), "bias": 1}
@@ -123,7 +123,7 @@ def test_a_search_starts_with_splits_where_the_last_wave_is_part_filled_but_no_d
         assert gemm.default_for(shape, h100)["SPLIT_K"] == 1
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", seeds(10))
 def test_random_shapes_and_configs_with_block_scales(device, seed):
     rng = random.Random(seed)
     given = {"m": rng.choice([1, 33, 80]), "n": rng.choice([48, 130, 192, 256]), "k": rng.choice([144, 257, 384])}

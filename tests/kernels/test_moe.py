@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.kernels.support import LIMITS, assert_matches, random_config, scattered, spread, wide
+from tests.kernels.support import LIMITS, assert_matches, random_config, scattered, seeds, spread, wide
 from tests.kernels.test_templates import CARDS
 from tests.support import store_winner, tuner
 from tuner.benchmark.accuracy import AccuracyCheck, nan_filled_allocations
@@ -30,8 +30,7 @@ GATES = {
 KINDS = [{"dtype": "bf16"}, {"dtype": "fp16"}, {"dtype": "fp32"}]
 KINDS += [{"dtype": "fp8", "scales": scales, "out": "fp16"} for scales in ("tensor", "row", "block")]
 # A seed chooses the kind. The interpreter is slow, so most seeds run only on a GPU.
-SEEDS = [1, *(pytest.param(seed, marks=pytest.mark.service) for seed in (0, *range(2, 12)))]
-SEEDS += [pytest.param(seed, marks=pytest.mark.gpu) for seed in range(12, 30)]
+SEEDS = [*seeds(12), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(12, 30))]
 
 
 def scaled(x, scale, rows):

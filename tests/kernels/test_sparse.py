@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 import torch
 
-from tests.kernels.support import assert_matches, random_config, wide
+from tests.kernels.support import assert_matches, random_config, seeds, wide
 from tuner.benchmark.accuracy import nan_filled_allocations
 from tuner.errors import BadInput
 from tuner.workloads import shapes
@@ -55,7 +55,7 @@ class Case:
             )  # fmt: skip
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(24))
 def test_random_layouts_batches_and_configs(device, seed):
     case = Case(seed, device, tame=False)
     cache, layouts = KVCache(*(x.transpose(1, 2) for x in case.caches)), Layouts(*case.csr, case.block)
@@ -100,7 +100,7 @@ def onnx_runtime(case):
     return [torch.from_numpy(array).double() for array in binding.copy_outputs_to_cpu()]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_agrees_with_onnx_runtime(device, seed):
     case = Case(seed, device, tame=True)
     theirs = onnx_runtime(case)

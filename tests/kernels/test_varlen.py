@@ -11,6 +11,7 @@ from tests.kernels.support import (
     random_heads,
     random_score_options,
     scattered,
+    seeds,
     wide,
 )
 from tuner.backends.triton_hooks import intercepted
@@ -37,7 +38,7 @@ def random_lengths(rng):
     return q_lengths, rng.choice([q_lengths, [*rng.choices([0, 1, 33, 128, 200], k=2), 70]])
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(24))
 def test_random_lengths_options_and_configs(device, seed):
     rng = random.Random(seed)
     shape = random_heads(rng) | {"page": rng.choice([0, 0, 0, 1, 24, 64])}
@@ -71,7 +72,7 @@ def random_tags(rng, count, device):
     return torch.tensor(rng.choices(choices, k=count // run + 1), device=device).repeat_interleave(run)[:count]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(24))
 def test_random_tags_and_configs(device, seed):
     rng = random.Random(seed)
     shape = random_heads(rng) | {"mask": rng.choice(["tags-upper", "tags-lower"])}
