@@ -155,8 +155,7 @@ def test_a_plan_skips_no_check(device):
         warm(lambda: tk.fused_gemm(a, weight, config={"GROUP_M": 2}))
         with pytest.raises(ValueError, match="GROUP_M"):
             tk.fused_gemm(a, weight, config={"GROUP_M": 2.0})
-    with pytest.raises(NotImplementedError, match="gradient"):
-        tk.fused_gemm(a, weight, config={"GROUP_M": 2})
+    assert tk.fused_gemm(a, weight, config={"GROUP_M": 2}).requires_grad
     q, cache = a[None, :1, None], b[None, :, None]
     warm(lambda: tk.flash_attn_with_kvcache(q, cache, cache, cache_seqlens=9))
     for _ in range(3):

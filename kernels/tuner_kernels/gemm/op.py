@@ -9,6 +9,7 @@ from torch import Tensor
 from tuner_kernels.backends import allows_tf32
 from tuner_kernels.common.dtypes import ALL_NAMES, NAMES
 from tuner_kernels.gemm import scales
+from tuner_kernels.gemm.backward import differentiable_gemm
 from tuner_kernels.gemm.launch import Fusion, columns_per_output, is_transposed
 from tuner_kernels.gemm.reference import ACTIVATIONS, reference
 from tuner_kernels.gemm.scales import ScaleArgument, blocks
@@ -36,10 +37,11 @@ def fused_gemm(
     a is [..., m, k]. b is [k, n] with any strides, so a Linear passes `weight.T`; b may also have a's leading
     dimensions. For swiglu b is [k, 2n], gate first. A scale is one fp32 value, or one for each row of a or column of b.
     fp8 operands may instead have block scales: [..., m, k / 128] for a, and [k / 128, n / 128] for b.
+    With 16-bit or 32-bit operands, every tensor has a gradient.
     """
     if a is None or b is None:
         raise TypeError("a and b must be tensors, not None")
-    dispatch.check_device_and_grad(a=a, b=b, bias=bias, residual=residual, scale_a=scale_a, scale_b=scale_b)
+    needs_grad = dispatch.check_device(a=a, b=b, bias=bias, residual=residual, scale_a=scale_a, scale_b=scale_b)
     if dtype := autocast.dtype_for(a):
         a, b = autocast.cast(dtype, a, b)
         if residual is not None and residual.dtype in NAMES:
@@ -47,7 +49,14 @@ def fused_gemm(
             out_dtype = out_dtype or (dtype if residual.dtype == dtype else torch.float32)
             (residual,) = autocast.cast(out_dtype, residual)
     out_dtype = out_dtype or (a.dtype if a.dtype in NAMES else torch.bfloat16)
-    _check_arguments(a, b, Fusion(out_dtype, act, pre, False, bias, residual, scale_a, scale_b))
+    _check_arguments(a, b, fusion := Fusion(out_dtype, act, pre, False, bias, residual, scale_a, scale_b))
+    if needs_grad:
+        if a.dtype not in NAMES:
+            raise NotImplementedError(
+                f"{needs_grad} requires a gradient, and a GEMM in {a.dtype} has no backward pass: "
+                "use torch.no_grad(), or operands in bfloat16, float16 or float32"
+            )
+        return differentiable_gemm(a, b, fusion, dispatch.serialize_config(config))
     return torch.ops.tuner.gemm(
         a, b, out_dtype, act, pre, bias, residual, scale_a, scale_b, dispatch.serialize_config(config)
     )

@@ -116,15 +116,22 @@ def check_tensors(**tensors: torch.Tensor | None) -> None:
 
 def check_device_and_grad(**tensors: torch.Tensor | None) -> None:
     """Raise unless the tensors share a device and need no gradient. None is skipped."""
+    if name := check_device(**tensors):
+        raise NotImplementedError(f"{name} requires a gradient, and there is no backward pass: use torch.no_grad()")
+
+
+def check_device(**tensors: torch.Tensor | None) -> str | None:
+    """Raise unless the tensors share a device. Return the name of the first that needs a gradient. None is skipped."""
     given = [(name, x) for name, x in tensors.items() if x is not None]
-    first_name, first = given[0]
+    (first_name, first), needs_grad = given[0], None
     for name, x in given:
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
         if x.device != first.device:
             raise ValueError(f"{name} is on {x.device} and {first_name} is on {first.device}: they must match")
         if x.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(f"{name} requires a gradient, and there is no backward pass: use torch.no_grad()")
+            needs_grad = needs_grad or name
+    return needs_grad
 
 
 def _apply_override(template: Template, shape: Shape, config: Config, override: str, hardware: Hardware) -> Config:
