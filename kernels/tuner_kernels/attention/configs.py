@@ -47,7 +47,7 @@ def _knob_rules(**host_knobs: Values) -> KnobRules:
     return KnobRules(knobs | host_knobs, lambda config: oversized_tile(config, ("BLOCK_M", "BLOCK_N")))
 
 
-def _supports_load_style(config: Config, shape: Shape, hardware: Hardware) -> bool:
+def supports_load_style(config: Config, shape: Shape, hardware: Hardware) -> bool:
     """Return whether the shape allows the config's load style.
 
     Descriptors need rows that are a multiple of 16 bytes. A paged cache allows no TMA, and no tile across two pages.
@@ -67,7 +67,7 @@ def _dense_supports(config: Config, shape: Shape, hardware: Hardware) -> bool:
     for name, value in warp_specialized.KNOBS_WHEN_OFF.items():
         if config.get(name, value) != value:
             return False
-    return _supports_load_style(config, shape, hardware)
+    return supports_load_style(config, shape, hardware)
 
 
 def _varlen_supports(config: Config, shape: Shape, hardware: Hardware) -> bool:
@@ -77,7 +77,7 @@ def _varlen_supports(config: Config, shape: Shape, hardware: Hardware) -> bool:
 
 def _sparse_supports(config: Config, shape: Shape, hardware: Hardware) -> bool:
     tiles_divide_block = all(shape["block"] % config[name] == 0 for name in ("BLOCK_M", "BLOCK_N"))
-    return tiles_divide_block and _supports_load_style(config, shape, hardware)
+    return tiles_divide_block and supports_load_style(config, shape, hardware)
 
 
 def _decode_knobs(shape: Shape, hardware: Hardware) -> Space:
@@ -397,7 +397,7 @@ DECODE = KernelConfigs(
     generic=_GENERIC_DECODE,
     overrides={"cuda": _NVIDIA_DECODE, "xpu": _INTEL_DECODE, "cpu": _INTERPRETER},
     knob_rules=_knob_rules(PACK=SWITCH, SPLITS=_SPLITS),
-    supports=_supports_load_style,
+    supports=supports_load_style,
     cost=cost.decode,
     shared_knobs=_decode_knobs,
 )

@@ -20,7 +20,7 @@ from tuner_kernels.template import Config
 MAX_SPLITS = 256
 
 # The dense kernel runs as many heads at the same time as have keys and values that fit in this much L2 cache.
-_L2_BYTES = 16 * 2**20
+L2_BYTES = 16 * 2**20
 _COMBINE_BLOCK_DV = 64
 
 
@@ -32,14 +32,14 @@ def dense(config: Config, q: Tensor, k: Tensor, v: Tensor, options: ScoreOptions
     output, (block_d, block_dv) = Operand(out, BSHD), head_blocks(d, dv)
     qkv = Operand(q, BSHD), Operand(k, BSHD), Operand(v, BSHD)
     if warp_specialized.can_run(config, *qkv, output):
-        warp_specialized.launch(config, *qkv, output, lse, None, _score_arguments(options, sq, sk))
+        warp_specialized.launch(config, *qkv, output, lse, None, score_arguments(options, sq, sk))
         return out
     args = _config_and_qkv(warp_specialized.portable_config(config), *qkv, block_d, block_dv, output)
     loads, block_m = args["LOADS"], args["BLOCK_M"]
-    kv_heads_in_l2 = max(_L2_BYTES // (sk * (d + dv) * k.element_size()), 1)
+    kv_heads_in_l2 = max(L2_BYTES // (sk * (d + dv) * k.element_size()), 1)
     launcher(dense_attention_kernel, b * h * cdiv(sq, block_m), q.device, loads)(
         **args,
-        **_score_arguments(options, sq, sk),
+        **score_arguments(options, sq, sk),
         Out=output.argument(loads, block_m, block_dv),
         o_strides=output.strides,
         Lse=lse,
@@ -73,7 +73,7 @@ def varlen(
     output, kv_axes, (block_d, block_dv) = Operand(out, THD), BSHD if cache.page_size else THD, head_blocks(d, dv)
     qkv = Operand(q, THD), Operand(cache.k, kv_axes), Operand(cache.v, kv_axes)
     if tags is None and not cache.page_size and warp_specialized.can_run(config, *qkv, output):
-        warp_specialized.launch(config, *qkv, output, lse, packing, _score_arguments(options, tokens, len(cache.k)))
+        warp_specialized.launch(config, *qkv, output, lse, packing, score_arguments(options, tokens, len(cache.k)))
         return out
     config = warp_specialized.portable_config(config)
     args = _config_and_qkv(config | {"LOADS": _cache_load_style(config, cache)}, *qkv, block_d, block_dv, output)
@@ -98,7 +98,7 @@ def varlen(
         max_keys = cache.capacity if cache.page_size else len(cache.k)
         launcher(varlen_attention_kernel, programs, q.device, args["LOADS"])(
             **args,
-            **_score_arguments(options, tokens, max_keys),
+            **score_arguments(options, tokens, max_keys),
             Pages=cache.pages,
             pages_stride=cache.pages_stride,
             tokens=tokens,
@@ -143,7 +143,7 @@ def decode(
     programs = b * splits * h // packed_heads * cdiv(sq * packed_heads, knobs["BLOCK_M"])
     launcher(decode_attention_kernel, programs, q.device, loads)(
         **knobs,
-        **_score_arguments(options, sq, cache.capacity),
+        **score_arguments(options, sq, cache.capacity),
         Q=query.tensor,
         q_strides=query.strides,
         K=k.argument(loads, knobs["BLOCK_N"], block_d),
@@ -205,7 +205,7 @@ def sparse(
     tiles = cdiv(sq if prompt else sq + block_m - 1, block_m)
     launcher(sparse_attention_kernel, b * h * tiles * splits, q.device, args["LOADS"])(
         **args,
-        **_score_arguments(options, sq, cache.capacity),
+        **score_arguments(options, sq, cache.capacity),
         Out=partials.out if partials else out,
         Lse=partials.lse if partials else None,
         Lengths=lengths,
@@ -279,7 +279,7 @@ def _config_and_qkv(
     }
 
 
-def _score_arguments(options: ScoreOptions, sq: int, sk: int) -> dict[str, Any]:
+def score_arguments(options: ScoreOptions, sq: int, sk: int) -> dict[str, Any]:
     """Return the kernel arguments for scaling and masking. The window is clamped so that it cannot overflow."""
     return {
         "left": min(options.left, sk) if options.left >= 0 else None,

@@ -20,7 +20,7 @@ def dense(q: Tensor, k: Tensor, v: Tensor, options: ScoreOptions, rows: Tensor |
     """Return the output [b, sq, h, dv] and the log-sum-exp [b, h, sq]."""
     rows = _indices(q[0]) if rows is None else rows
     positions = rows + k.shape[1] - q.shape[1]
-    return _stack([_attend(q[b, rows], k[b], v[b], positions, _window_mask(options), options) for b in range(len(q))])
+    return _stack([_attend(q[b, rows], k[b], v[b], positions, window_mask(options), options) for b in range(len(q))])
 
 
 def varlen(
@@ -30,7 +30,9 @@ def varlen(
     rows = _indices(q) if rows is None else rows
     out = q.new_zeros(len(rows), q.shape[1], cache.v.shape[-1])
     lse = q.new_full((q.shape[1], len(rows)), -torch.inf)
-    extents = zip(_extents(packing.cu_q, packing.used_q), _extents(packing.cu_k, packing.used_k), strict=True)
+    extents = zip(
+        sequence_extents(packing.cu_q, packing.used_q), sequence_extents(packing.cu_k, packing.used_k), strict=True
+    )
     for b, ((q_start, sq), (k_start, sk)) in enumerate(extents):
         (selected,) = ((rows >= q_start) & (rows < q_start + sq)).nonzero(as_tuple=True)
         if len(selected) == 0:
@@ -39,9 +41,9 @@ def varlen(
         k, v = gather_cache(cache, b, 0, sk) if cache.page_size else (cache.k[keys], cache.v[keys])
         i = rows[selected] - q_start
         if tags is None:
-            positions, mask = i + sk - sq, _window_mask(options)
+            positions, mask = i + sk - sq, window_mask(options)
         else:
-            positions, mask = i, _tag_mask(tags.q[q_start:], tags.k[keys], tags.upper)
+            positions, mask = i, tag_mask(tags.q[q_start:], tags.k[keys], tags.upper)
         out[selected], lse[:, selected] = _attend(q[rows[selected]], k, v, positions, mask, options)
     return out, lse
 
@@ -54,7 +56,7 @@ def decode(
     for b in range(len(q)):
         end = lengths.offset + (0 if lengths.table is None else int(lengths.table[b]))
         k, v = gather_cache(cache, b, 0 if leftpad is None else int(leftpad[b]), end)
-        results.append(_attend(q[b], k, v, _indices(q[b]) + len(k) - q.shape[1], _window_mask(options), options))
+        results.append(_attend(q[b], k, v, _indices(q[b]) + len(k) - q.shape[1], window_mask(options), options))
     return _stack(results)
 
 
@@ -142,7 +144,7 @@ def _attend(
     return torch.cat(outs), torch.cat(lses, 1)
 
 
-def _window_mask(options: ScoreOptions) -> Mask:
+def window_mask(options: ScoreOptions) -> Mask:
     def mask(p: Tensor, j: Tensor) -> Tensor:
         visible = ((j - p <= options.right) | (options.right < 0)) & ((p - j <= options.left) | (options.left < 0))
         return visible & (j // options.chunk == p // options.chunk) if options.chunk else visible
@@ -150,11 +152,11 @@ def _window_mask(options: ScoreOptions) -> Mask:
     return mask
 
 
-def _tag_mask(q_tags: Tensor, k_tags: Tensor, upper: bool) -> Mask:
+def tag_mask(q_tags: Tensor, k_tags: Tensor, upper: bool) -> Mask:
     return lambda i, j: (j == i) | ((j > i if upper else j < i) & ((k_tags[j] == 0) | (k_tags[j] == q_tags[i])))
 
 
-def _extents(cu: Tensor | None, used: Tensor | None) -> list[tuple[int, int]]:
+def sequence_extents(cu: Tensor | None, used: Tensor | None) -> list[tuple[int, int]]:
     """Return each sequence's first row and length."""
     lengths = used.tolist() if used is not None else cu.diff().tolist() if cu is not None else []
     return list(zip([0] * len(lengths) if cu is None else cu.tolist(), lengths, strict=False))

@@ -19,7 +19,7 @@ _EMPTY, _PARTIAL, _FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit
-def _tag_range(tags, valid):
+def tag_range(tags, valid):
     """Return the least and the greatest of the valid tags."""
     return tl.min(tl.where(valid, tags, _INT64_MAX)), tl.max(tl.where(valid, tags, -_INT64_MAX - 1))
 
@@ -33,7 +33,7 @@ def tag_summary_kernel(Tags, Summary, Cu, seqs, BLOCK_N: tl.constexpr):
     if n < length:
         j = n + tl.arange(0, BLOCK_N)
         tags = tl.load(Tags + start + j, j < length, 0).to(tl.int64)
-        least, greatest = _tag_range(tags, tags != 0)
+        least, greatest = tag_range(tags, tags != 0)
         entry = Summary + 3 * tl.program_id(0).to(tl.int64)
         tl.store(entry, least)
         tl.store(entry + 1, greatest)
@@ -90,7 +90,7 @@ def _attend_tagged(
     QTags, KTags, Summary = tags
     i = row + tl.arange(0, q.shape[0])
     q_tags = tl.load(QTags + i, i < sq, 0)
-    q_range = _tag_range(q_tags.to(tl.int64), i < sq)
+    q_range = tag_range(q_tags.to(tl.int64), i < sq)
     # The range of key tiles that the diagonal crosses.
     diagonal = (row // BLOCK_N * BLOCK_N, tl.cdiv(tl.minimum(row + q.shape[0], sq), BLOCK_N) * BLOCK_N)
     whole_tiles_end = keys // BLOCK_N * BLOCK_N
