@@ -168,8 +168,8 @@ def test_forward_keeps_its_signature(device):
         assert inspect.signature(model.forward) == inspect.signature(stock.forward)
 
 
-def test_gradients_go_to_torch(device):
-    stock, ours = pair(Gated(), device)
+def test_with_no_row_gradients_go_to_torch(device):
+    stock, ours = pair(Gated(), device, force=False)
     x = torch.randn(3, 16, device=device)
     stock(x).sum().backward(), ours(x).sum().backward()
     torch.testing.assert_close(ours.gate.weight.grad, stock.gate.weight.grad)

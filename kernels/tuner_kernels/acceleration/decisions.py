@@ -3,6 +3,7 @@
 A layer's call first meets a dict that holds the answer. Under torch.compile the answer is a constant of the graph.
 """
 
+import itertools
 from collections.abc import Hashable
 from typing import Any, Literal
 
@@ -11,34 +12,26 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
+from tuner_kernels.acceleration.row_times import CHECKS_US, Launch, Mode, row_wins, training_wins
 from tuner_kernels.attention.shapes import MAX_HEAD_SIZE
 from tuner_kernels.attention.templates import attn, attn_decode
-from tuner_kernels.backends import BACKENDS, allows_tf32, hardware_of
+from tuner_kernels.backends import BACKENDS, allows_tf32
 from tuner_kernels.common.dtypes import NAMES
 from tuner_kernels.common.math import INTERPRETED
+from tuner_kernels.gemm.backward import backward_shapes
 from tuner_kernels.gemm.templates import gemm
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.runtime import key_lengths, lookup, plans, table
+from tuner_kernels.runtime import lookup, table
 from tuner_kernels.runtime.dispatch import specialize_int
-from tuner_kernels.runtime.table_file import Row
 from tuner_kernels.template import Shape
-from tuner_kernels.version import BuiltinTemplate
 
 # A lookup costs far more than a decoding step can spare, so this many successive key lengths share an answer.
 _KEYS_PER_ANSWER = 64
 _MAX_CACHED_ANSWERS = 16384
 
-# On an H100, nearly all near rows were within this factor of the time of a config that was tuned for the shape.
-_NEAR_ROW_LOSS = 1.035
-# The µs that an eager call must save on the device, to pay for its host time. One that replaces a single call of
-# torch's pays for our checks. One with no launch plan pays for the ordinary launch. So does a prompt whose length has
-# no row: it may never come again, and its lookup and plan take a few ms, which a few dozen layers share.
-_CHECKS_US, _NO_PLAN_US = 3, 100
 # Up to this many rows a narrow GEMM leaves much of a GPU idle, so stacking serves torch's kernel too.
 _MAX_ROWS_TO_STACK = 1024
 
-# How a call is made. An eager one is a prompt, or else a step, whose sizes will come again.
-Mode = Literal["prompt", "step", "compiled", "compiled with a mask"]
 # With "torch, stacked", layers that read the same input share one of torch's GEMMs.
 Gemm = Literal["ours", "torch, stacked", "torch"]
 
@@ -75,6 +68,27 @@ def choose_gemm(x: Tensor, n: int, layout: str, bias: bool, act: str, force: boo
     return answer
 
 
+def train_with_gemm(x: Tensor, n: int, layout: str, bias: bool, weight_grad: bool, force: bool) -> bool:
+    """Return whether our GEMM should multiply x by a weight, to make n columns, and then compute the gradients."""
+    if not x.dim():
+        return False
+    if force:
+        return _supported(x.device, x.dtype)
+    # The rows are for an input that is stored token by token.
+    if x.stride(-1) != 1:
+        return False
+    sizes, grads, dtype = (x.shape[:-1].numel(), n, x.shape[-1]), (x.requires_grad, weight_grad), _compute_dtype(x)
+    if is_dynamo_compiling():
+        if not _all_static(sizes):
+            return False
+        m, n, k = (specialize_int(size) for size in sizes)
+        return _training_gemms_win((m, n, k), layout, bias, grads, x.device, dtype, "compiled")
+    tf32 = dtype is torch.float32 and _supported(x.device, dtype) and allows_tf32(x.device)
+    if (answer := _answers.get(key := (sizes, layout, bias, grads, x.device, dtype, tf32))) is None:
+        answer = _remember(key, _training_gemms_win(sizes, layout, bias, grads, x.device, dtype, "prompt"))
+    return answer
+
+
 def use_ours(kernel: str, x: Tensor, sizes: dict[str, int], keys: Shape, force: bool) -> bool:
     """Return whether a template should replace several of torch's kernels. The dtype is x's, unless in `keys`."""
     if force or not _supported(x.device, x.dtype):
@@ -95,7 +109,7 @@ def use_ours(kernel: str, x: Tensor, sizes: dict[str, int], keys: Shape, force: 
 def _shape_wins(kernel: str, shape: tuple[tuple[str, Any], ...], device: torch.device, mode: Mode) -> bool:
     template: Any = TEMPLATES[kernel]
     keys = dict(shape)
-    return 0 not in map(keys.get, template.sizes) and _row_wins(template, keys, device, mode, 0)
+    return 0 not in map(keys.get, template.sizes) and row_wins(Launch(template, keys), device, mode, 0)
 
 
 def autocast_copies(weight: Tensor) -> bool:
@@ -152,9 +166,8 @@ def _attention_wins(
     # In compiled code with a mask, transformers copies each KV head for every query head, except on XPU. Decoding is
     # bound by memory, so that takes at least twice the time of the SDPA call that the row was timed beside.
     copies_heads = mode == "compiled with a mask" and decode and shape["h"] > shape["hkv"] and device.type != "xpu"
-    return _row_wins(
-        attn_decode if decode else attn, shape | others, device, mode, _CHECKS_US, 2 if copies_heads else 1
-    )
+    forward = Launch(attn_decode if decode else attn, shape | others, torch_slowdown=2 if copies_heads else 1)
+    return row_wins(forward, device, mode, CHECKS_US)
 
 
 def _decide_gemm(x: Tensor, n: int, layout: str, bias: bool, act: str, force: bool) -> Gemm:
@@ -171,42 +184,40 @@ def _best_gemm(
 ) -> Gemm:
     if not _supported(device, dtype) or 0 in sizes:
         return "torch"
+    shape = _gemm_shape(sizes, layout, bias, act, device, dtype)
+    if row_wins(Launch(gemm, shape), device, mode, CHECKS_US if act == "none" else 0):
+        return "ours"
+    return "torch, stacked" if shape["m"] <= _MAX_ROWS_TO_STACK else "torch"
+
+
+def _training_gemms_win(
+    sizes: tuple[int, int, int],
+    layout: str,
+    bias: bool,
+    grads: tuple[bool, bool],
+    device: torch.device,
+    dtype: torch.dtype,
+    mode: Mode,
+) -> bool:
+    if not _supported(device, dtype) or 0 in sizes:
+        return False
+    shape = _gemm_shape(sizes, layout, bias, "none", device, dtype)
+    for_input, for_weight = backward_shapes(shape)
+    # A weight's gradient is a sum over the tokens.
+    backward = Launch(gemm, for_input), Launch(gemm, for_weight, length_keys=("k",))
+    return training_wins([Launch(gemm, shape), *itertools.compress(backward, grads)], device, mode)
+
+
+def _gemm_shape(
+    sizes: tuple[int, int, int], layout: str, bias: bool, act: str, device: torch.device, dtype: torch.dtype
+) -> Shape:
     (m, n, k), operands = sizes, "tf32" if dtype == torch.float32 and allows_tf32(device) else NAMES[dtype]
     shape: Shape = {"m": m, "n": n, "k": k, "layout": layout, "bias": int(bias), "act": act}
-    host_us = _CHECKS_US if act == "none" else 0
-    if _row_wins(gemm, shape | {"dtype": operands, "out": NAMES[dtype]}, device, mode, host_us):
-        return "ours"
-    return "torch, stacked" if m <= _MAX_ROWS_TO_STACK else "torch"
-
-
-def _row_wins(
-    template: BuiltinTemplate, shape: Shape, device: torch.device, mode: Mode, host_us: float, torch_slowdown: float = 1
-) -> bool:
-    """Return whether the row that would serve a shape saves more time on the device than it costs on the host."""
-    defaults = {name: key.default for name, key in template.keys.items() if key.default is not None and not key.sample}
-    shape, hardware = defaults | shape, hardware_of(device)
-    with lookup.choices_lock:
-        index = lookup.index_for(template, hardware)
-    exact, eager = index.exact(shape), mode in ("prompt", "step")
-    widths = [name for name in template.sizes if name not in template.length_keys]
-
-    def wins(row: Row | None) -> bool:
-        # A ratio says little about another layer's widths, which fill the device's last wave differently.
-        if row is None or any(row.shape.get(name, shape[name]) != shape[name] for name in widths):
-            return False
-        measured = (eager and row.eager_ratio) or row.ratio or 0
-        if (ratio := measured * torch_slowdown / (1 if row is exact else _NEAR_ROW_LOSS)) <= 1:
-            return False
-        has_plan = plans.enabled and (row is exact or mode == "step")
-        return not eager or (row.us or 0) * (ratio - 1) >= (host_us if has_plan else _NO_PLAN_US)
-
-    # The full lookup takes a millisecond, so a shape whose nearest row loses does not get one.
-    nearest = exact or next(index.nearest(shape), None)
-    return wins(nearest) and wins(key_lengths.uncached_choice(template, shape, hardware).row)
+    return shape | {"dtype": operands, "out": NAMES[dtype]}
 
 
 # This is what torch.compiler.assume_constant_result does, but calling that would import the whole compiler.
-for _function in (_attention_wins, _best_gemm, _shape_wins):
+for _function in (_attention_wins, _best_gemm, _shape_wins, _training_gemms_win):
     vars(_function)["_dynamo_marked_constant"] = True
 
 
@@ -228,9 +239,9 @@ def _compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if casts else x.dtype
 
 
-def can_take(x: Tensor, *others: Tensor | None, any_dtype: bool = False) -> bool:
+def can_take(x: Tensor, *others: Tensor | None, any_dtype: bool = False, any_grad: bool = False) -> bool:
     """Return whether the ops can take these tensors together, with the result that torch's own op would give."""
-    grad, device, dtype = torch.is_grad_enabled(), x.device, x.dtype
+    grad, device, dtype = not any_grad and torch.is_grad_enabled(), x.device, x.dtype
     for each in (x, *others):
         if each is None:
             continue

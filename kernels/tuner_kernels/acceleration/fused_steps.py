@@ -1,6 +1,7 @@
 """The fused steps of a rewritten `forward`. Each runs our kernel if it can and should, and else the original code."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tuner_kernels.acceleration.decisions import choose_gemm, may_win, use_attention
-from tuner_kernels.acceleration.layers import can_skip, layout_of, linear_with, stacked_with, torch_linear
+from tuner_kernels.acceleration.layers import call_linear, can_skip, layout_of, linear_with, stacked_with, torch_linear
 from tuner_kernels.attention.decode import flash_attn_with_kvcache
 from tuner_kernels.attention.dense import flash_attn_func
 from tuner_kernels.attention.shapes import uses_decode_op
@@ -45,7 +46,7 @@ class Activated:
         layers, form, layout = self.layers, self.form, self.layout
         # Skipping `nn.Module.__call__` more than pays for the checks, also when torch's kernels run.
         direct = can_skip(self.skipped)
-        may_fuse = direct and (self.force or may_win("gemm"))
+        may_fuse = direct and (self.force or may_win("gemm")) and not (torch.is_grad_enabled() and x.requires_grad)
         if may_fuse and form != "gated":
             if (out := linear_with(layers[0], x, layout, self.act, self.force)) is not None:
                 return out
@@ -62,11 +63,13 @@ class Activated:
             activate = ACTIVATIONS[activation]
         else:
             activate = activation.forward if direct else activation
-        first = torch_linear(layers[0], x, layout) if direct else layers[0](x)
+        # A backward pass needs the activation's input, so in training our GEMM can only run without it.
+        linear = functools.partial(call_linear, force=self.force) if torch.is_grad_enabled() else torch_linear
+        first = linear(layers[0], x, layout) if direct else layers[0](x)
         if form == "plain":
             return activate(first)
         if form == "gated":
-            return activate(first) * (torch_linear(layers[1], x, layout) if direct else layers[1](x))
+            return activate(first) * (linear(layers[1], x, layout) if direct else layers[1](x))
         gate, up = first.chunk(2, dim=-1)
         return activate(gate) * up
 

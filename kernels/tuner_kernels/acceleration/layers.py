@@ -11,8 +11,19 @@ from torch.nn import functional
 from torch.nn.modules import module as all_modules
 
 from tuner_kernels.acceleration import stacking
-from tuner_kernels.acceleration.decisions import PLAIN_TENSORS, autocast_copies, can_take, choose_gemm, may_win
+from tuner_kernels.acceleration.decisions import (
+    PLAIN_TENSORS,
+    autocast_copies,
+    can_take,
+    choose_gemm,
+    may_win,
+    train_with_gemm,
+)
+from tuner_kernels.gemm.backward import differentiable_gemm
+from tuner_kernels.gemm.launch import Fusion
 from tuner_kernels.gemm.op import fused_gemm
+from tuner_kernels.runtime import autocast
+from tuner_kernels.runtime.dispatch import needs_gradient
 
 
 class Override:
@@ -68,7 +79,7 @@ class SharedInput(Override):
 
     def compute(self, first: nn.Module, x: Tensor) -> Tensor | None:
         """Return the first layer's output and keep the others', or return None if they must run one by one."""
-        if type(x) is not Tensor or x.is_nested:
+        if type(x) is not Tensor or x.is_nested or (x.requires_grad and torch.is_grad_enabled()):
             return None
         if (gemm := choose_gemm(x, self.n, "nt", self.bias, "none", self.force)) == "torch":
             return None
@@ -137,14 +148,14 @@ def call_linear(layer: Any, x: Tensor, layout: str, force: bool) -> Tensor:
     if "weight" not in parameters or "bias" not in parameters:
         return type(layer).forward(layer, x)
     weight, bias, inner = parameters["weight"], parameters["bias"], 1 if layout == "nt" else 0
-    if (
-        (force or may_win("gemm"))
-        and type(x) is Tensor
-        and not x.is_nested
-        and choose_gemm(x, weight.shape[1 - inner], layout, bias is not None, "none", force) == "ours"
-        and _fits(x, weight, bias, inner, force)
-    ):
-        return fused_gemm(x, weight.T if inner else weight, bias=bias)
+    if (force or may_win("gemm")) and type(x) is Tensor and not x.is_nested:
+        n, biased = weight.shape[1 - inner], bias is not None
+        if needs_gradient(x, weight, bias):
+            ours = train_with_gemm(x, n, layout, biased, weight.requires_grad, force)
+            if ours and x.shape[-1] == weight.shape[inner] and can_take(x, weight, bias, any_grad=True):
+                return _linear_with_gradients(x, weight, bias, inner)
+        elif choose_gemm(x, n, layout, biased, "none", force) == "ours" and _fits(x, weight, bias, inner, force):
+            return fused_gemm(x, weight.T if inner else weight, bias=bias)
     return functional.linear(x, weight if inner else weight.T, bias)
 
 
@@ -215,18 +226,26 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 def _parameters_of(layers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]] | None:
-    """Return the layers' weights and biases, or None if one has been wrapped, parametrized or quantised since."""
+    """Return the layers' weights and biases, or None if one has been wrapped, parametrized, quantised or sharded."""
     weights: list[Any] = []
     biases: list[Tensor] = []
     for layer in layers:
         if type(layer) is not nn.Linear or "bias" not in (parameters := layer._parameters):
             return None
-        if type(parameters.get("weight")) not in PLAIN_TENSORS:
+        # FSDP gathers a weight into a buffer of its own before each call, so a stacked copy would go stale.
+        if type(parameters.get("weight")) not in PLAIN_TENSORS or "_is_fsdp_managed_module" in layer.__dict__:
             return None
         weights.append(parameters["weight"])
         if (bias := parameters["bias"]) is not None:
             biases.append(bias)
     return (weights, biases) if len(biases) in (0, len(weights)) else None
+
+
+def _linear_with_gradients(x: Tensor, weight: Tensor, bias: Tensor | None, inner: int) -> Tensor:
+    if (dtype := autocast.dtype_for(x)) is not None:
+        # Autocast applies to einsum on a GPU, so this is the copy that it keeps for all the calls of a layer.
+        x, weight = autocast.cast(dtype, x, torch.einsum("ij->ij", weight))
+    return differentiable_gemm(x, weight.T if inner else weight, Fusion(x.dtype, bias=bias))
 
 
 def _gone() -> None:

@@ -134,6 +134,11 @@ def check_device(**tensors: torch.Tensor | None) -> str | None:
     return needs_grad
 
 
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    """Return whether autograd would record a call with these tensors. None is skipped."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def _apply_override(template: Template, shape: Shape, config: Config, override: str, hardware: Hardware) -> Config:
     """Return the config with an override's knobs. Each pair of them is checked only once."""
     # The entry holds the objects whose ids are in its key, so that those ids cannot be reused.

@@ -1,0 +1,106 @@
+"""Compares our kernels with torch's, from the times that their table rows record and what a call costs on the host."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+
+from tuner_kernels.backends import hardware_of
+from tuner_kernels.runtime import key_lengths, lookup, plans
+from tuner_kernels.runtime.table_file import Row
+from tuner_kernels.template import Shape
+from tuner_kernels.version import BuiltinTemplate
+
+# On an H100, nearly all near rows were within this factor of the time of a config that was tuned for the shape.
+_NEAR_ROW_LOSS = 1.035
+# The µs that an eager call must save on the device, to pay for its host time. One that replaces a single call of
+# torch's pays for our checks. One with no launch plan pays for the ordinary launch. So does a prompt whose length has
+# no row: it may never come again, and its lookup and plan take a few ms, which a few dozen layers share.
+CHECKS_US, _NO_PLAN_US = 3, 100
+# A forward and a backward pass also pay for an autograd function in Python, where torch's are in C++.
+_AUTOGRAD_US = 50
+
+# How a call is made. An eager one is a prompt, or else a step, whose sizes will come again.
+Mode = Literal["prompt", "step", "compiled", "compiled with a mask"]
+
+
+class Launch(NamedTuple):
+    """A kernel and a shape that a call would run."""
+
+    template: BuiltinTemplate
+    shape: Shape
+    # The sizes in which a near row may differ, if not the template's own.
+    length_keys: Sequence[str] = ()
+    # How many times slower the model's own code is than the baseline that the row was timed beside, at least.
+    torch_slowdown: float = 1
+
+
+class _Estimate(NamedTuple):
+    row: Row
+    exact: bool
+    ratio: float  # torch's time over ours
+
+
+def row_wins(launch: Launch, device: torch.device, mode: Mode, host_us: float) -> bool:
+    """Return whether the row that would serve a launch saves more time on the device than it costs on the host."""
+
+    def wins(found: _Estimate | None) -> bool:
+        if found is None or found.ratio <= 1:
+            return False
+        has_plan = plans.enabled and (found.exact or mode == "step")
+        saved_us = (found.row.us or 0) * (found.ratio - 1)
+        return not _is_eager(mode) or saved_us >= (host_us if has_plan else _NO_PLAN_US)
+
+    return all(map(wins, _estimates(launch, device, mode)))
+
+
+def training_wins(launches: Sequence[Launch], device: torch.device, mode: Mode) -> bool:
+    """Return whether a forward launch and its backward ones, which follow it, save time in sum. Each needs a row."""
+
+    def wins(estimates: Sequence[_Estimate | None]) -> bool:
+        saved = []
+        for launch, found in zip(launches, estimates, strict=True):
+            if found is None or not found.row.us:
+                return False
+            host_us = 0 if not _is_eager(mode) else CHECKS_US if plans.enabled and found.exact else _NO_PLAN_US
+            # The rows of one step may be for different token counts.
+            flops, shape = launch.template.flops, _with_defaults(launch.template, launch.shape)
+            work = flops(shape) / flops(shape | _with_defaults(launch.template, found.row.shape)) if flops else 1
+            saved.append(found.row.us * work * (found.ratio - 1) - host_us)
+        # Activation checkpointing runs the forward pass again, so a loss there counts twice.
+        return sum(saved) + min(saved[0], 0) > (_AUTOGRAD_US if _is_eager(mode) else 0)
+
+    return all(map(wins, zip(*(_estimates(launch, device, mode) for launch in launches), strict=True)))
+
+
+def _estimates(launch: Launch, device: torch.device, mode: Mode) -> Iterator[_Estimate | None]:
+    """Yield what the nearest row says, and then what the row that the lookup picks says, or None for no evidence.
+
+    The lookup takes a millisecond, so a caller stops if the nearest row loses.
+    """
+    template, hardware = launch.template, hardware_of(device)
+    shape = _with_defaults(template, launch.shape)
+    with lookup.choices_lock:
+        index = lookup.index_for(template, hardware)
+    exact = index.exact(shape)
+    widths = [name for name in template.sizes if name not in (launch.length_keys or template.length_keys)]
+
+    def estimate(row: Row | None) -> _Estimate | None:
+        # A ratio says little about another layer's widths, which fill the device's last wave differently.
+        if row is None or any(row.shape.get(name, shape[name]) != shape[name] for name in widths):
+            return None
+        if not (measured := (_is_eager(mode) and row.eager_ratio) or row.ratio):
+            return None
+        return _Estimate(row, row is exact, measured * launch.torch_slowdown / (1 if row is exact else _NEAR_ROW_LOSS))
+
+    yield estimate(exact or next(index.nearest(shape), None))
+    yield estimate(key_lengths.uncached_choice(template, shape, hardware).row)
+
+
+def _with_defaults(template: BuiltinTemplate, shape: Shape) -> Shape:
+    keys = template.keys.items()
+    return {name: key.default for name, key in keys if key.default is not None and not key.sample} | shape
+
+
+def _is_eager(mode: Mode) -> bool:
+    return mode in ("prompt", "step")
