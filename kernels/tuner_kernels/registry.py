@@ -7,6 +7,7 @@ from tuner_kernels.template import Template
 # One line for each kernel's folder, whose templates.py lists its templates in TEMPLATES.
 FOLDERS = (
     "attention",
+    "attention_backward",
     "gemm",
     "moe",
 )

@@ -20,6 +20,7 @@ ATTENTION = {"BLOCK_M": 64, "BLOCK_N": 32, "num_warps": 4, "num_stages": 2, "PEE
 GEMM = {"BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": 2, "GROUP_M": 8}
 GEMM |= {"PERSISTENT": 0, "SUBTILE": 1, "SPLIT_K": 1}
 GROUPED = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": 2, "GROUP_M": 8}
+BACKWARD = ATTENTION | {"DQ_BLOCK_M": 32, "DQ_BLOCK_N": 64, "ATOMIC": 0, "SPLITS": 1}
 CASES = {
     "attn": [
         ("b=2,h=4,hkv=2,s=300,d=64,causal=1", ATTENTION),
@@ -35,6 +36,11 @@ CASES = {
         ("b=2,h=4,hkv=1,sk=512,d=64,page=64", ATTENTION | {"PACK": 0, "SPLITS": 1, "PEEL": 0}),
     ],
     "attn-sparse": [("h=2,hkv=1,sq=3,sk=256,d=64,local=1,stride=2,rotary=1", ATTENTION | {"SPLITS": 2})],
+    "attn-bwd": [
+        ("b=2,h=4,hkv=2,s=300,d=64,causal=1", BACKWARD | {"ATOMIC": 1, "SPLITS": 2}),
+        ("h=2,sq=100,sk=300,d=40,dv=128,window=70,softcap=30", BACKWARD | {"PEEL": 0}),
+    ],
+    "attn-varlen-bwd": [("lengths=70/0/33,h=2,d=64,mask=tags-upper", BACKWARD | {"PEEL": 0})],
     "gemm": [
         ("256x256x264,bias=1,act=gelu_tanh,residual=1", GEMM | {"PERSISTENT": 1, "SUBTILE": 2}),
         ("256x256x512,act=swiglu,bias=1", GEMM | {"SUBTILE": 4}),

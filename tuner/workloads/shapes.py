@@ -66,7 +66,7 @@ def complete(template: Template, given: Mapping[str, Any]) -> Shape:
             raise BadInput(f"{shorthand} is given along with every key that it stands for: drop it")
 
     values = {name: value_of(name, kinds[name], value) for name, value in values.items()}
-    if template.name == "attn-varlen" and "lengths" in values:
+    if template.name in ("attn-varlen", "attn-varlen-bwd") and "lengths" in values:
         values["lengths"] = lengths_file.resolve(values["lengths"])
     try:
         shape = _fill_defaults(template, template.derive(values) if template.derive else values)

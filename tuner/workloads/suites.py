@@ -83,6 +83,7 @@ def random_suites(seed: int) -> dict[str, tuple[str, list[str]]]:
 def suites() -> dict[str, tuple[str, list[str]]]:
     """Returns each fixed suite's template name and shapes, by suite name."""
     dense = itertools.product(("b=2,s=512", "b=16,s=1024", "b=2,s=8192"), (64, 128), (0, 1))
+    attn = [f"{sizes},h=16,d={d},causal={causal}" for sizes, d, causal in dense]
     decode = itertools.product(("b=1,sk=32768", "b=8,sk=8192", "b=64,sk=4096"), (0, 16, 256))
     sparse = ("s=2048", "s=8192", "sq=1,sk=8192")
     gemms = (
@@ -93,7 +94,8 @@ def suites() -> dict[str, tuple[str, list[str]]]:
     # The layers of Qwen3-30B-A3B, of Mixtral-8x7B on one of 2 ranks, and of DeepSeek-V3 on one of 8.
     layers = ("2048x768x128x8", "4096x7168x8x2", "7168x256x256x8,dtype=fp8,scales=block")
     return {
-        "attn": ("attn", [f"{sizes},h=16,d={d},causal={causal}" for sizes, d, causal in dense]),
+        "attn": ("attn", attn),
+        "attn-bwd": ("attn-bwd", attn),
         "varlen": ("attn-varlen", _varlen()),
         "decode": ("attn-decode", [f"{sizes},h=32,hkv=8,d=128,page={page}" for sizes, page in decode]),
         "sparse": ("attn-sparse", [f"{sizes},b=4,h=32,hkv=8,d=128,blocks=128" for sizes in sparse]),

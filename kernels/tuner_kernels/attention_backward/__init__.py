@@ -1,0 +1,1 @@
+"""The backward pass of dense, packed and segment attention."""
