@@ -25,16 +25,18 @@ class Call(NamedTuple):
         return cls(kernel, tuple(shape.items()))
 
 
-def attention(b: int, h: int, hkv: int, sq: int, sk: int, d: int, dv: int, causal: bool, dtype: str) -> Call:
-    """Returns the call for an attention: `attn-decode` for a few queries over a cache, or else `attn`."""
+def attention(
+    b: int, h: int, hkv: int, sq: int, sk: int, d: int, dv: int, causal: bool, dtype: str, backward: bool = False
+) -> Call:
+    """Returns the call for an attention: `attn-bwd`, `attn-decode` for a few queries over a cache, or else `attn`."""
     sizes = dict(zip(("b", "h", "hkv", "sq", "sk", "d", "dv"), map(int, (b, h, hkv, sq, sk, d, dv)), strict=True))
     if max(sizes["d"], sizes["dv"]) > MAX_HEAD_SIZE:
         raise NoKernel(f"heads of over {MAX_HEAD_SIZE}")
     if dtype not in ("bf16", "fp16", "fp32"):
         raise NoKernel(f"attention in {dtype}")
-    if uses_decode_op(sizes["sq"], sizes["sk"]):
+    if not backward and uses_decode_op(sizes["sq"], sizes["sk"]):
         return Call.of("attn-decode", sizes | {"dtype": dtype})
-    return Call.of("attn", sizes | {"causal": int(causal), "dtype": dtype})
+    return Call.of("attn-bwd" if backward else "attn", sizes | {"causal": int(causal), "dtype": dtype})
 
 
 def counted_rows(calls: Iterable[tuple[int, Call, int]]) -> Iterator[Row]:

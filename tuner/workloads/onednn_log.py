@@ -66,9 +66,10 @@ def _call(file: InputFile, line: int, primitive: str, fields: str) -> Call | Non
     _, direction, described, attributes, auxiliary, problem = (field.strip() for field in fields.split(","))
     tensors = {found[1]: found for found in _TENSOR.finditer(described) if found[2] != "undef"}
     try:
-        if direction.startswith("backward"):
-            raise NoKernel("a backward pass")
+        backward = direction.startswith("backward")
         if primitive == "inner_product":
+            if backward:
+                raise NoKernel("an inner product's backward pass")
             if not (sizes := re.fullmatch(r"mb(\d+)ic(\d+)oc(\d+)", problem)):
                 raise NoKernel("an inner product over several axes")
             m, k, n = map(int, sizes.groups())
@@ -78,7 +79,7 @@ def _call(file: InputFile, line: int, primitive: str, fields: str) -> Call | Non
             if len({tensors[name][2] for name in ("query", "key", "val")}) > 1:
                 raise NoKernel("a quantised cache")
             (b, h, sq, d), (_, hkv, sk, dv) = first, others[0]
-            return attention(b, h, hkv, sq, sk, d, dv, "causal" in auxiliary, _dtype(tensors["query"][2]))
+            return attention(b, h, hkv, sq, sk, d, dv, "causal" in auxiliary, _dtype(tensors["query"][2]), backward)
         # A weight that all batches share makes one large product.
         shared = math.prod(second[:-2]) == 1
         batch = math.prod(map(max, first[:-2], second[:-2]))

@@ -31,7 +31,15 @@ _ATTENTIONS = {
     "_scaled_dot_product_cudnn_attention": 6,
     "_scaled_dot_product_fused_attention_overrideable": 5,
 }
-_NAMES = {f"aten::{op}": op for op in (*_PRODUCTS, *_ATTENTIONS)}
+# The positions of `is_causal` and of the mask, if it has one. The output's gradient comes first, and then q, k and v.
+_BACKWARD_ATTENTIONS = {
+    "_scaled_dot_product_flash_attention_backward": (11, None),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (7, 8),
+    "_scaled_dot_product_efficient_attention_backward": (11, 4),
+    "_scaled_dot_product_cudnn_attention_backward": (14, 8),
+    "_scaled_dot_product_fused_attention_overrideable_backward": (13, 4),
+}
+_NAMES = {f"aten::{op}": op for op in (*_PRODUCTS, *_ATTENTIONS, *_BACKWARD_ATTENTIONS)}
 
 
 class _Span(NamedTuple):
@@ -109,7 +117,7 @@ def _outermost(spans: list[_Span]) -> list[_Span]:
 def _call(file: InputFile, line: int, op: str, inputs: dict[str, Any]) -> Call | None:
     first = _PRODUCTS.get(op, 0)
     dims, types = inputs["Input Dims"], inputs["Input type"]
-    values = [*inputs.get("Concrete Inputs", ()), *[""] * 8]
+    values = [*inputs.get("Concrete Inputs", ()), *[""] * 16]
     try:
         if (dtype := _DTYPES.get(types[first])) is None:
             raise NoKernel(types[first])
@@ -117,12 +125,17 @@ def _call(file: InputFile, line: int, op: str, inputs: dict[str, Any]) -> Call |
             if not (strides := inputs.get("Input Strides")) and op != "linear":
                 file.note(line, "the trace has no strides, so the layout is read as nt")
             return _product(op, dtype, dims, strides, values)
-        if (causal := values[_ATTENTIONS[op]]) not in ("True", "False"):
+        if backward := op in _BACKWARD_ATTENTIONS:
+            flag, mask = _BACKWARD_ATTENTIONS[op]
+            tensors, masked = dims[1:4], mask is not None and any(dims[mask : mask + 1])
+        else:
+            flag, tensors, masked = _ATTENTIONS[op], dims[:3], any(dims[3:])
+        if (causal := values[flag]) not in ("True", "False"):
             file.note(line, "the trace does not say whether this attention is causal, so it is read as not")
-        elif causal == "False" and any(dims[3:]):
+        elif causal == "False" and masked:
             file.note(line, "this attention has a mask that the trace does not describe, so it is read as not causal")
-        (*batch, h, sq, d), (hkv, sk, dv) = dims[0], dims[2][-3:]
-        return attention(math.prod(map(int, batch)), h, hkv, sq, sk, d, dv, causal == "True", dtype)
+        (*batch, h, sq, d), (hkv, sk, dv) = tensors[0], tensors[2][-3:]
+        return attention(math.prod(map(int, batch)), h, hkv, sq, sk, d, dv, causal == "True", dtype, backward)
     except NoKernel as error:
         file.note(line, f"left out, as there is no kernel for {error}")
         return None

@@ -33,6 +33,9 @@ _SHAPE_TEXT = re.compile(rf"\s*(\d+\s*{shapes.TIMES}\s*\d|(?!sep=)\w+\s*=)")
 _TRANSPOSE_COLUMNS = ("transa", "transb", "transposea", "transposeb")
 _PASS_COLUMNS = ("mode", "pass", "direction")
 _FORWARD, _BACKWARD = ("fwd", "forward"), ("bwd", "backward")
+# The kernels whose backward pass has a template.
+_BACKWARD_KERNELS = {"attn": "attn-bwd", "attn-varlen": "attn-varlen-bwd"}
+_FORWARD_KERNELS = {backward: forward for forward, backward in _BACKWARD_KERNELS.items()}
 _SUMMARY_LABELS = ("total", "totals", "subtotal", "grand total", "sum", "average", "mean", "geomean")
 _OFF = ("0", "0.0", "false", "no", "none")
 
@@ -77,7 +80,8 @@ def read(
             name = ""
         if not (name or chosen):
             raise file.error(row.line, "this row names no kernel: give --kernel")
-        if (template := templates.get(name) if name else chosen) is None:
+        name = _kernel_for_pass(name or (chosen.name.lower() if chosen else ""), row)
+        if (template := templates.get(name)) is None:
             if name not in wanted_names:
                 other_kernels.append((row.line, name))
             continue
@@ -140,6 +144,20 @@ def _kernel_name(row: Row, chosen: Template | None) -> str:
     return cells.unquote(next(names, "")).lower()
 
 
+def _kernel_for_pass(name: str, row: Row) -> str:
+    """Returns a kernel's name, or that of its forward or backward counterpart if a column such as MODE says so."""
+    if name not in _BACKWARD_KERNELS and name not in _FORWARD_KERNELS:
+        return name
+    words = {_word(value) for column, value in row.fields if cells.normalize_name(column) in _PASS_COLUMNS}
+    if words.intersection(_BACKWARD):
+        return _BACKWARD_KERNELS.get(name, name)
+    return _FORWARD_KERNELS.get(name, name) if words.intersection(_FORWARD) else name
+
+
+def _word(value: Any) -> str:
+    return cells.unquote(str(value)).lower()
+
+
 def _shape_and_count(
     file: InputFile, template: Template, row: Row, cache: dict[str, Shape]
 ) -> tuple[Shape, int] | None:
@@ -156,12 +174,12 @@ def _shape_and_count(
         if cells.key_for(template, name):
             given.append((name, value))
             continue
-        column, word = cells.normalize_name(name), str(value).strip().lower()
+        column, word = cells.normalize_name(name), _word(value)
         if column in cells.COUNT_COLUMNS:
             counts.add(shapes.value_of(name, Key(int), cells.normalize_value(name, Key(int), value, row.delimiter)))
         elif column in _PASS_COLUMNS and word in _FORWARD + _BACKWARD:
-            if word in _BACKWARD:
-                file.note(row.line, "left out, as only forward passes are tuned")
+            if word in _BACKWARD and template.name not in _FORWARD_KERNELS:
+                file.note(row.line, f"left out, as {template.name} has no template for its backward pass")
                 return None
         elif column in _TRANSPOSE_COLUMNS and "layout" in template.shape:
             raise BadInput(f"{name} means one thing to BLAS and another to torch: replace it with a layout column")
