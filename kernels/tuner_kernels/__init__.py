@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
 from tuner_kernels.acceleration.model import accelerate, undo_accelerate
 from tuner_kernels.attention.decode import flash_attn_with_kvcache
 from tuner_kernels.attention.dense import flash_attn_func
+from tuner_kernels.attention.options import get_scheduler_metadata
 from tuner_kernels.attention.sparse import sparse_attention
 from tuner_kernels.attention.varlen import flash_attn_varlen_func, segment_attention
 from tuner_kernels.backends import interpreter
@@ -36,6 +37,7 @@ __all__ = [
     "flash_attn_with_kvcache",
     "fused_gemm",
     "fused_moe",
+    "get_scheduler_metadata",
     "grouped_gemm",
     "pin_all",
     "pinned",

@@ -137,7 +137,7 @@ def test_an_append_traces_whole(inputs, device):
             "needs 100 rows",
         ),
         (lambda k: {"num_splits": 257}, ValueError, "num_splits"),
-        (lambda k: {"cu_seqlens_q": k}, NotImplementedError, "cu_seqlens_q"),
+        (lambda k: {"cu_seqlens_q": k}, ValueError, "q must have 3 dimensions"),
         (lambda k: {"page_table": k, "block_table": k}, ValueError, "only one"),
     ],
 )

@@ -61,10 +61,8 @@ def test_random_lengths_options_and_configs(device, seed):
         )  # fmt: skip
 
     exact, exact_lse = reference.varlen(*wide(q, cache), Packing(cu_q, used_q, cu_k, used_k), None, score_options)
-    counts = q_lengths if used_q is None else used_q.tolist()
-    rows = [start + i for start, count in zip(cu_q.tolist(), counts, strict=False) for i in range(count)]
-    assert_matches(out[rows], exact[rows])
-    assert_lse_matches(lse[:, rows], exact_lse[:, rows])
+    assert_matches(out, exact)
+    assert_lse_matches(lse, exact_lse)
 
 
 def random_tags(rng, count, device):
@@ -129,12 +127,29 @@ def test_empty_sequences(device, swap):
     assert (out[cu_q[1] : cu_q[2]] == 0).all()
 
 
+@pytest.mark.parametrize("offsets", [[0, 4, 9], [3, 4, 9], [0, 0, 0]])
+@pytest.mark.parametrize("tagged", [False, True])
+def test_rows_outside_every_sequence_are_zero(device, offsets, tagged):
+    q, k, v, *_ = packed(SMALL, device, [80], [80])
+    cu, tags, used = indices(offsets, device), indices([0] * 80, device), slice(offsets[0], offsets[-1])
+    with nan_filled_allocations():
+        if tagged:
+            out, lse = segment_attention(q, k, v, tags, tags, cu, cu, 5, mask=2, return_lse=True)
+        else:
+            out, lse = flash_attn_varlen_func(q, k, v, cu, cu, 5, 5, causal=True, return_attn_probs=True)
+    exact = reference.varlen(*wide(q, KVCache(k, v)), Packing(cu, None, cu, None), None, ScoreOptions(0.25, right=0))
+    assert_matches(out, exact[0])
+    assert_lse_matches(lse.T if tagged else lse, exact[1])
+    assert out.count_nonzero() == out[used].count_nonzero()
+
+
 def test_skewed_lengths_launch_few_empty_tiles(device):
     sizes, grids = [6400] + [1] * 50, []
     q, k, v, cu, _ = packed(SMALL, device, sizes, sizes)
     with intercepted(lambda kernel, kwargs, run: grids.append(run.keywords["grid"])):
         flash_attn_varlen_func(q, k, v, cu, cu, 6400, 6400, config={"BLOCK_M": 64})
-    assert grids == [(2 * (100 + 51),)]
+    # The second launch looks for rows that no sequence uses.
+    assert grids == [(2 * (100 + 51),), (101,)]
 
 
 @pytest.mark.parametrize(

@@ -1,48 +1,28 @@
-"""Checks the attention ops' arguments, and converts them to what the launchers take."""
+"""Checks the attention ops' tensors, and converts them to what the launchers take."""
 
-from collections.abc import Sequence
 from typing import Any, overload
 
 import torch
 from torch import Tensor
 
-from tuner_kernels.attention.inputs import Rotary, ScoreOptions
+from tuner_kernels.attention.inputs import Rotary
 from tuner_kernels.attention.shapes import check_heads
-from tuner_kernels.runtime.dispatch import check_tensors
-
-# FlashAttention's options that the ops do not support, each with its default, which is accepted.
-_UNSUPPORTED = {
-    "alibi_slopes": None,
-    "cu_seqlens_k_new": None,
-    "cu_seqlens_q": None,
-    "dropout_p": 0.0,
-    "k_descale": None,
-    "max_seqlen_q": None,
-    "q_descale": None,
-    "qv": None,
-    "scheduler_metadata": None,
-    "sm_margin": 0,
-    "v_descale": None,
-}
-# These are accepted and ignored. Results are always deterministic, and the config decides the schedule.
-_IGNORED = ("deterministic", "num_splits", "pack_gqa")
-
-
-def check_other_options(options: dict[str, Any]) -> None:
-    """Raise for a keyword argument that is unknown, or that asks for a FlashAttention feature that the ops lack."""
-    for name, value in options.items():
-        if name in _IGNORED:
-            continue
-        if name not in _UNSUPPORTED:
-            raise TypeError(f"unexpected keyword argument {name!r}")
-        if isinstance(value, Tensor) or value != _UNSUPPORTED[name]:
-            raise NotImplementedError(f"{name} is not supported: leave it at {_UNSUPPORTED[name]}")
+from tuner_kernels.common.dtypes import FP8_FORMATS
+from tuner_kernels.runtime.dispatch import check_device_and_grad, check_tensors
 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, q_rank: int, kv_rank: int) -> None:
-    """Raise unless q, k and v have these ranks, and matching dtypes, devices, heads and head sizes."""
+    """Raise unless q, k and v have these ranks, and matching dtypes, devices, heads and head sizes.
+
+    k and v may be fp8 beside 16-bit queries.
+    """
     check_not_none(q=q, k=k, v=v)
-    check_tensors(q=q, k=k, v=v)
+    if is_fp8(k) and is_fp8(v) and k.dtype == v.dtype:
+        check_device_and_grad(q=q, k=k, v=v)
+        if q.dtype not in (torch.bfloat16, torch.float16):
+            raise TypeError(f"q is {q.dtype}: with fp8 keys and values, use bfloat16, float16 or fp8")
+    else:
+        check_tensors(q=q, k=k, v=v)
     for name, x, rank in (("q", q, q_rank), ("k", k, kv_rank), ("v", v, kv_rank)):
         if x.dim() != rank:
             raise ValueError(f"{name} must have {rank} dimensions, the last two heads and head size, not {x.dim()}")
@@ -81,17 +61,34 @@ def check_indices(q: Tensor, sizes: tuple[int | None, ...], **tensors: Tensor | 
             raise ValueError(f"{name} is {list(x.shape)}: it must be [{wanted}]")
 
 
-def check_new_tokens(q: Tensor, k: Tensor | None, v: Tensor | None, k_cache: Tensor, v_cache: Tensor) -> None:
-    """Raise unless the new keys and values are both None, or can be appended to these caches in place."""
+def check_offsets(q: Tensor, cu_seqlens_q: Tensor) -> int:
+    """Check the offsets of packed queries, and return the number of sequences."""
+    check_not_none(cu_seqlens_q=cu_seqlens_q)
+    check_indices(q, (None,), cu_seqlens_q=cu_seqlens_q)
+    if cu_seqlens_q.shape[0] == 0:
+        raise ValueError("cu_seqlens_q is empty: it needs one entry more than there are sequences")
+    return cu_seqlens_q.shape[0] - 1
+
+
+def check_new_tokens(
+    q: Tensor, k: Tensor | None, v: Tensor | None, k_cache: Tensor, v_cache: Tensor, b: int | None
+) -> None:
+    """Raise unless the new keys and values are both None, or can be appended to these caches in place.
+
+    They have batch size b, or are packed if b is None.
+    """
     if k is None or v is None:
         if k is not v:
             raise ValueError("only one of the new keys and values is given: pass both or neither")
         return
-    check_qkv(q, k, v, q_rank=4, kv_rank=4)
-    check_batch(q.shape[0], k=k)
+    check_qkv(q, k, v, q_rank=q.dim(), kv_rank=3 if b is None else 4)
+    if b is not None:
+        check_batch(b, k=k)
+    if k.dtype != k_cache.dtype and (is_fp8(k) or k_cache.dtype != torch.float8_e4m3fn):
+        raise TypeError(f"the new keys are {k.dtype} and their cache is {k_cache.dtype}: they must match")
     for new, cache in ((k, k_cache), (v, v_cache)):
-        if new.shape[2:] != cache.shape[2:]:
-            raise ValueError(f"new tokens have heads {list(new.shape[2:])} and their cache {list(cache.shape[2:])}")
+        if new.shape[-2:] != cache.shape[2:]:
+            raise ValueError(f"new tokens have heads {list(new.shape[-2:])} and their cache {list(cache.shape[2:])}")
         if cache.stride(-1) != 1 and cache.shape[-1] > 1:
             raise ValueError("a cache is written in place, so its last dimension must have stride 1")
 
@@ -111,30 +108,6 @@ def check_rotary(q: Tensor, cos: Tensor | None, sin: Tensor | None, positions: i
         )
 
 
-def either_page_table(page_table: Tensor | None, block_table: Tensor | None) -> Tensor | None:
-    """Return the page table, under whichever of its two names it was passed."""
-    if page_table is not None and block_table is not None:
-        raise ValueError("page_table and block_table are two names for one thing: pass only one")
-    return block_table if page_table is None else page_table
-
-
-def score_options(
-    d: int,
-    softmax_scale: float | None,
-    causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
-    chunk: int = 0,
-) -> ScoreOptions:
-    """Convert FlashAttention's scaling and masking options to a ScoreOptions."""
-    if softcap < 0 or chunk < 0:
-        raise ValueError(f"softcap is {softcap} and attention_chunk is {chunk}: each must be positive, or 0 for none")
-    left, right = window_size
-    return ScoreOptions(
-        d**-0.5 if softmax_scale is None else softmax_scale, left, 0 if causal else right, softcap, chunk
-    )
-
-
 def rotary(cos: Tensor | None, sin: Tensor | None, interleaved: bool) -> Rotary | None:
     """Return the rotary tables as a contiguous Rotary, or None if there are none."""
     return None if cos is None or sin is None else Rotary(cos.contiguous(), sin.contiguous(), interleaved)
@@ -149,6 +122,21 @@ def int32(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.to(torch.int32).contiguous()
 
 
-def new_lse(q: Tensor, wanted: bool, *sizes: int) -> Tensor:
-    """Allocate the log-sum-exp. If it is not wanted it is empty, since a torch op always returns the same tensors."""
-    return q.new_empty(sizes if wanted else (0,), dtype=torch.float32)
+def page_table(x: Tensor | None) -> Tensor | None:
+    """Return a page table as int32, with contiguous rows. A slice of a wider table is not copied."""
+    return x if x is None or (x.dtype == torch.int32 and x.stride(1) == 1) else int32(x)
+
+
+def is_fp8(x: Any) -> bool:
+    """Return whether x is an fp8 tensor."""
+    return isinstance(x, Tensor) and x.dtype in FP8_FORMATS
+
+
+def widen_fp8(q: Tensor, out: Tensor | None, *others: Tensor) -> tuple[Tensor, ...]:
+    """Return q and the others, with those that are fp8 converted to the result's dtype, which is exact.
+
+    That is q's dtype. If q is fp8 itself it is bf16, as in FlashAttention-3, unless `out` is fp16.
+    """
+    if is_fp8(q):
+        q = q.to(torch.float16 if getattr(out, "dtype", None) == torch.float16 else torch.bfloat16)
+    return q, *(x.to(q.dtype) if is_fp8(x) and isinstance(q, Tensor) else x for x in others)

@@ -73,13 +73,33 @@ def varlen(q: Tensor, cache: KVCache, packing: Packing, tags: Tags | None, optio
 
 
 def decode(q: Tensor, cache: KVCache, lengths: Positions, leftpad: Tensor | None, options: ScoreOptions) -> Baselines:
-    """Return SDPA on a contiguous copy of the cache, and a memory copy that moves as many bytes."""
+    """Return SDPA on a contiguous copy of the cache, and a memory copy that moves as many bytes.
+
+    For an fp8 cache, SDPA reads a 16-bit copy, and so does our own op, with the config that the tables give it.
+    """
+    from tuner_kernels.attention.decode import flash_attn_with_kvcache
+
     assert lengths.table is not None
+    stored_bytes = cache.k.element_size()
+    others: Baselines = {}
+    if options.k_descale is not None and options.v_descale is not None:
+        k, v = cache.k.to(q.dtype).mul_(options.k_descale[0, 0]), cache.v.to(q.dtype).mul_(options.v_descale[0, 0])
+        cache = cache._replace(k=k, v=v)
+        others["tuner, bf16 cache"] = functools.partial(
+            flash_attn_with_kvcache,
+            q,
+            k,
+            v,
+            cache_seqlens=lengths.table,
+            page_table=cache.pages,
+            window_size=(options.left, options.right),
+            softcap=options.softcap,
+        )
     rows = [reference.gather_cache(cache, b, 0, length) for b, length in enumerate(lengths.table.tolist())]
     k, v = (torch.stack(each) for each in zip(*rows, strict=True))
-    source = k.new_empty((k.numel() + v.numel()) // 2).normal_()
+    source = k.new_empty((k.numel() + v.numel()) * stored_bytes // k.element_size() // 2).normal_()
     target = torch.empty_like(source)
-    return dense(q, k, v, options) | {"copy": lambda: target.copy_(source)}
+    return dense(q, k, v, options) | others | {"copy": lambda: target.copy_(source)}
 
 
 def sparse(

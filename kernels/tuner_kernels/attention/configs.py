@@ -9,7 +9,7 @@ import itertools
 
 from tuner_kernels.attention import cost, warp_specialized
 from tuner_kernels.attention.launch import MAX_SPLITS
-from tuner_kernels.attention.shapes import head_blocks
+from tuner_kernels.attention.shapes import head_blocks, query_dtype
 from tuner_kernels.backends import BACKENDS, intel, nvidia
 from tuner_kernels.common.configs import ConfigSet, KernelConfigs
 from tuner_kernels.common.dtypes import itemsize
@@ -102,7 +102,7 @@ def _split_counts(programs: int, keys: int, hardware: Hardware, programs_per_cor
 
 
 def _fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
-    return BACKENDS[hardware.backend].fits(config, cost.footprint(config, shape), shape["dtype"], hardware)
+    return BACKENDS[hardware.backend].fits(config, cost.footprint(config, shape), query_dtype(shape), hardware)
 
 
 # For any GPU without sets of its own, such as AMD's.
@@ -199,10 +199,10 @@ def _add_address_stages(picks: list[Config], shape: Shape) -> list[Config]:
 
 def _nvidia_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
     # Key tiles are the inner dimension of the second dot, for which Triton has a minimum.
-    if config["BLOCK_N"] * itemsize(shape["dtype"]) < 32:
+    if config["BLOCK_N"] * itemsize(query_dtype(shape)) < 32:
         return False
     tiles = cost.footprint(config, shape)
-    return nvidia.fits(cost.with_effective_stages(config, shape), tiles, shape["dtype"], hardware)
+    return nvidia.fits(cost.with_effective_stages(config, shape), tiles, query_dtype(shape), hardware)
 
 
 _NVIDIA_PREFILL = ConfigSet(

@@ -4,7 +4,7 @@ The templates differ only in how many query tiles there are, and how many keys e
 """
 
 from tuner_kernels.attention import warp_specialized
-from tuner_kernels.attention.shapes import head_blocks
+from tuner_kernels.attention.shapes import head_blocks, query_dtype
 from tuner_kernels.backends import BACKENDS
 from tuner_kernels.common.dtypes import itemsize
 from tuner_kernels.common.operands import cdiv
@@ -19,8 +19,10 @@ _STORE_OPS = 8  # for each output element
 def footprint(config: Config, shape: Shape) -> Footprint:
     """Return the memory that one program's tiles take."""
     m, n, (d, dv) = config["BLOCK_M"], config["BLOCK_N"], head_blocks(shape["d"], shape.get("dv") or shape["d"])
-    size = itemsize(shape["dtype"])
-    return Footprint(stage_bytes=n * (d + dv) * size, resident_bytes=m * d * size, accumulators=m * (n + dv))
+    size, stored_size = itemsize(query_dtype(shape)), itemsize(shape["dtype"])
+    # Keys or values that were converted from fp8 may go through shared memory again.
+    converted = n * max(d, dv) if stored_size < size else 0
+    return Footprint(n * (d + dv) * stored_size, resident_bytes=(m * d + converted) * size, accumulators=m * (n + dv))
 
 
 def has_indirect_loads(shape: Shape) -> bool:
@@ -99,7 +101,7 @@ def _clocks(
         programs=query_tiles * splits,
         iterations=max(keys_per_tile / splits / n, 1),
         tiles=tiles,
-        dtype=shape["dtype"],
+        dtype=query_dtype(shape),
         mma_flops=2 * m * n * (shape["d"] + dv),
         vector_ops=m * (_SOFTMAX_OPS * n + dv),
         epilogue_ops=_STORE_OPS * m * dv,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner_kernels.attention import arguments, shapes
+from tuner_kernels.attention import arguments, options, outputs, shapes
 from tuner_kernels.attention.inputs import ScoreOptions
 from tuner_kernels.attention.templates import attn
 from tuner_kernels.runtime import autocast, dispatch, plans
@@ -17,13 +17,26 @@ def flash_attn_func(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    *,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
-    attention_chunk: int = 0,
-    softcap: float = 0.0,
+    qv: None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] | None = (-1, -1),
+    attention_chunk: int | None = 0,
+    softcap: float | None = 0.0,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    out: Tensor | None = None,
     config: dispatch.ConfigOverride = None,
     **others: Any,
 ) -> Any:
@@ -31,13 +44,20 @@ def flash_attn_func(
 
     Returns [b, sq, h, dv], and with `return_attn_probs` also the log-sum-exp [b, h, sq]. Masks align bottom-right.
     """
-    arguments.check_other_options(others)
+    options.check_others(others, qv)
+    descales = options.descales_of((q, k, v), (q_descale, k_descale, v_descale))
+    sinks = options.either(sinks=sinks, s_aux=s_aux)
+    q, k, v = arguments.widen_fp8(q, out, k, v)
     q, k, v = autocast.cast(autocast.dtype_for(q), q, k, v)
     arguments.check_qkv(q, k, v, q_rank=4, kv_rank=4)
     arguments.check_batch(q.shape[0], k=k)
-    options = arguments.score_options(q.shape[-1], softmax_scale, causal, window_size, softcap, attention_chunk)
-    out, lse = torch.ops.tuner.attn(q, k, v, *options, return_attn_probs, dispatch.serialize_config(config))
-    return (out, lse) if return_attn_probs else out
+    scores = options.score_options(q.shape[-1], softmax_scale, causal, window_size, softcap, attention_chunk)
+    scores = options.with_tensors(scores, q, q.shape[0], k.shape[2], sinks, alibi_slopes, descales)
+    written, with_lse = outputs.writable_out(out, q, v.shape[-1], None), bool(return_attn_probs or return_softmax_lse)
+    op = torch.ops.tuner.attn if written is None else torch.ops.tuner.attn_out
+    result, lse = op(q, k, v, *scores, written, with_lse, dispatch.serialize_config(config))
+    result = outputs.final_out(result, out, written, None)
+    return (result, lse) if with_lse else result
 
 
 def _run(
@@ -49,21 +69,29 @@ def _run(
     right: int,
     softcap: float,
     chunk: int,
+    sinks: Tensor | None,
+    slopes: Tensor | None,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    out: Tensor | None,
     with_lse: bool,
     config: str | None,
 ) -> tuple[Tensor, Tensor]:
     """Implement torch.ops.tuner.attn: work out the call's shape, and launch. Return the output and log-sum-exp."""
     (b, sq, h, _), sk = q.shape, k.shape[1]
-    options, lse = ScoreOptions(scale, left, right, softcap, chunk), arguments.new_lse(q, with_lse, b, h, sq)
+    scores = ScoreOptions(scale, left, right, softcap, chunk, sinks, slopes, q_descale, k_descale, v_descale)
+    lse = outputs.new_lse(q, with_lse, b, h, sq)
     if q.numel() == 0 or sk == 0:
-        return q.new_zeros(b, sq, h, v.shape[-1]), lse.fill_(-torch.inf)
-    shape = {"b": b, "sq": sq, "sk": sk, "causal": int(right == 0)} | shapes.common_keys(q, v, options)
-    return dispatch.run(attn, shape, config, q, k, v, options, lse if with_lse else None), lse
+        return outputs.without_keys(q, v.shape[-1], out, lse, scores)
+    shape = {"b": b, "sq": sq, "sk": sk, "causal": int(right == 0)} | shapes.common_keys(q, v, scores)
+    result = dispatch.run(attn, shape, config, q, k, v, scores, lse if with_lse else None, out)
+    return outputs.returned(result, out), lse
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    (b, sq, h, _), (*_, with_lse, _config) = q.shape, others
-    return q.new_empty(b, sq, h, v.shape[-1]), arguments.new_lse(q, with_lse, b, h, sq)
+    (b, sq, h, _), (*_, out, with_lse, _config) = q.shape, others
+    return outputs.returned(q.new_empty(b, sq, h, v.shape[-1]), out), outputs.new_lse(q, with_lse, b, h, sq)
 
 
-dispatch.register_op("attn", _run, _fake, growing={"k": 1, "v": 1})
+outputs.register_with_out("attn", _run, _fake, growing={"k": 1, "v": 1})

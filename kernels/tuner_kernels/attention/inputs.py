@@ -13,6 +13,17 @@ class ScoreOptions(NamedTuple):
     right: int = -1  # negative for no limit, and 0 for a causal mask
     softcap: float = 0.0  # 0 for none
     chunk: int = 0  # 0 for none
+    sinks: Tensor | None = None  # [h]: one more logit in each softmax, whose value is zero
+    slopes: Tensor | None = None  # ALiBi's, which broadcast to [b, h]: -slope * |p - j| is added to key j's score
+    # What fp8 values were divided by. Each broadcasts to [b, hkv].
+    q_descale: Tensor | None = None
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+
+    @property
+    def has_tensors(self) -> bool:
+        """Return whether there are sinks, slopes or descales."""
+        return any(x is not None for x in (self.sinks, self.slopes, self.q_descale, self.k_descale, self.v_descale))
 
 
 class KVCache(NamedTuple):
@@ -61,6 +72,16 @@ class Packing(NamedTuple):
     used_q: Tensor | None
     cu_k: Tensor | None
     used_k: Tensor | None
+
+
+class PackedQueries(NamedTuple):
+    """Where each sequence's queries are, when the decode kernel's queries are packed as [tokens, h, d]."""
+
+    cu: Tensor
+    used: Tensor | None
+    tile_tokens: int  # how many of a sequence's queries are computed at once
+    skip_longer: bool = False  # leave longer sequences to the prefill kernel, instead of taking several passes
+    max_splits: int = 0  # a limit on the config's SPLITS, or 0 for none
 
 
 class Tags(NamedTuple):

@@ -20,7 +20,8 @@ def dense(q: Tensor, k: Tensor, v: Tensor, options: ScoreOptions, rows: Tensor |
     """Return the output [b, sq, h, dv] and the log-sum-exp [b, h, sq]."""
     rows = _indices(q[0]) if rows is None else rows
     positions = rows + k.shape[1] - q.shape[1]
-    return _stack([_attend(q[b, rows], k[b], v[b], positions, window_mask(options), options) for b in range(len(q))])
+    mask = window_mask(options)
+    return _stack([_attend(q[b, rows], k[b], v[b], positions, mask, options, b) for b in range(len(q))])
 
 
 def varlen(
@@ -44,7 +45,7 @@ def varlen(
             positions, mask = i + sk - sq, window_mask(options)
         else:
             positions, mask = i, tag_mask(tags.q[q_start:], tags.k[keys], tags.upper)
-        out[selected], lse[:, selected] = _attend(q[rows[selected]], k, v, positions, mask, options)
+        out[selected], lse[:, selected] = _attend(q[rows[selected]], k, v, positions, mask, options, b)
     return out, lse
 
 
@@ -56,7 +57,7 @@ def decode(
     for b in range(len(q)):
         end = lengths.offset + (0 if lengths.table is None else int(lengths.table[b]))
         k, v = gather_cache(cache, b, 0 if leftpad is None else int(leftpad[b]), end)
-        results.append(_attend(q[b], k, v, _indices(q[b]) + len(k) - q.shape[1], window_mask(options), options))
+        results.append(_attend(q[b], k, v, _indices(q[b]) + len(k) - q.shape[1], window_mask(options), options, b))
     return _stack(results)
 
 
@@ -126,10 +127,12 @@ def block_masks(layouts: Layouts) -> Tensor:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, mask: Mask, options: ScoreOptions
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, mask: Mask, options: ScoreOptions, b: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """Compute attention for one sequence, q [sq, h, d] over k and v [sk, hkv, d], a few rows at a time."""
+    """Compute attention for sequence b, q [sq, h, d] over k and v [sk, hkv, d], a few rows at a time."""
     (_, h, d), (sk, hkv, dv) = q.shape, v.shape
+    q = _descaled(q, options.q_descale, b, hkv)
+    k, v = _descaled(k.to(q.dtype), options.k_descale, b, hkv), _descaled(v.to(q.dtype), options.v_descale, b, hkv)
     step = max(_MAX_SCORES_AT_ONCE // max(sk * h, 1), 1)
     outs, lses = [], []
     for part, p in zip(q.split(step), positions.split(step), strict=True):
@@ -137,11 +140,27 @@ def _attend(
         s = (part.transpose(0, 1).reshape(hkv, h // hkv * sq, d) @ k.permute(1, 2, 0)).view(h, sq, sk) * options.scale
         if options.softcap:
             s = options.softcap * torch.tanh(s / options.softcap)
+        if options.slopes is not None:
+            s = s - _per_head(options.slopes, b, h).to(s.dtype)[:, None, None] * (p[:, None] - _indices(k)).abs()
         s = s.masked_fill_(~visible, -torch.inf)
-        weights = s.softmax(-1).masked_fill_(~visible.any(-1, keepdim=True), 0)
-        outs.append((weights.view(hkv, h // hkv * sq, sk) @ v.transpose(0, 1)).view(h, sq, dv).transpose(0, 1))
+        if options.sinks is not None:
+            s = torch.cat([s, options.sinks.to(s.dtype)[:, None, None].expand(h, sq, 1)], -1)
+        weights = s.softmax(-1)[..., :sk].masked_fill(~visible.any(-1, keepdim=True), 0)
+        outs.append((weights.reshape(hkv, h // hkv * sq, sk) @ v.transpose(0, 1)).view(h, sq, dv).transpose(0, 1))
         lses.append(s.logsumexp(-1))
     return torch.cat(outs), torch.cat(lses, 1)
+
+
+def _per_head(x: Tensor, b: int, heads: int) -> Tensor:
+    """Return row b of a tensor that broadcasts to [batch, heads]."""
+    return (x[b if len(x) > 1 else 0] if x.dim() == 2 else x).expand(heads)
+
+
+def _descaled(x: Tensor, descale: Tensor | None, b: int, hkv: int) -> Tensor:
+    """Multiply x [s, heads, d] by sequence b's descale for each KV head."""
+    if descale is None:
+        return x
+    return (x * _per_head(descale, b, hkv).repeat_interleave(x.shape[1] // hkv)[:, None]).to(x.dtype)
 
 
 def window_mask(options: ScoreOptions) -> Mask:

@@ -9,13 +9,15 @@ import statistics
 import torch
 from torch import Tensor
 
-from tuner_kernels.attention.inputs import ScoreOptions
-from tuner_kernels.common.dtypes import DTYPES, NAMES
+from tuner_kernels.attention.inputs import KVCache, ScoreOptions, Tags
+from tuner_kernels.common.dtypes import ALL_NAMES, DTYPES
 from tuner_kernels.common.operands import cdiv
 from tuner_kernels.template import Key, Shape
 
 MAX_HEAD_SIZE = 256
-_MAX_DECODE_QUERIES = 16
+MAX_DECODE_QUERIES = 16
+# The rows of the query tile that decoding mostly runs with.
+_DECODE_TILE_ROWS = 16
 # The limits of a shape to tune, whose lengths and layouts are made on the host. The ops do not have them.
 MAX_SEQUENCES = 100_000
 _MAX_TOKENS = 2**31 - 1  # offsets are int32
@@ -29,11 +31,13 @@ HEAD_SIZE_KEYS = {"d": Key(int, exact=True), "dv": Key(int, same_as="d", exact=T
 SCORE_KEYS = {"window": Key(int, 0, minimum=0), "softcap": Key(float, 0.0, minimum=0)}
 PAGE_KEY = {"page": Key(int, 0, minimum=0)}
 DTYPE_KEY = {"dtype": Key(str, "bf16", choices=tuple(DTYPES))}
+# "fp8" stands for an fp8 KV cache, with 16-bit queries and outputs.
+CACHE_DTYPE_KEY = {"dtype": Key(str, "bf16", choices=(*DTYPES, "fp8"))}
 
 
 def uses_decode_op(sq: int, sk: int) -> bool:
     """Return whether a model's call with these lengths runs `flash_attn_with_kvcache`."""
-    return sq <= _MAX_DECODE_QUERIES and sq < sk
+    return sq <= MAX_DECODE_QUERIES and sq < sk
 
 
 def check_heads(shape: Shape) -> None:
@@ -72,7 +76,34 @@ def common_keys(q: Tensor, v: Tensor, options: ScoreOptions) -> Shape:
     """Return a call's values for the shape keys that the dense, varlen and decode templates share."""
     (h, d), (hkv, dv) = q.shape[-2:], v.shape[-2:]
     scores = {"window": max(options.left + 1, 0), "softcap": options.softcap}
-    return {"h": h, "hkv": hkv, "d": d, "dv": dv, **scores, "dtype": NAMES[q.dtype]}
+    return {"h": h, "hkv": hkv, "d": d, "dv": dv, **scores, "dtype": ALL_NAMES[v.dtype]}
+
+
+def varlen_shape(q: Tensor, cache: KVCache, seqs: int, longest: int, tags: Tags | None, options: ScoreOptions) -> Shape:
+    """Return a call's shape for `attn-varlen`."""
+    mask = ("tags-upper" if tags.upper else "tags-lower") if tags else "causal" if options.right == 0 else "none"
+    # Callers often pass a loose bound. Clamp it, so that the shape in the miss log is one that can be searched.
+    longest = min(max(longest, cdiv(len(q), seqs)), len(q))
+    sizes = {"tokens": len(q), "seqs": seqs, "max": longest, "mask": mask, "page": cache.page_size}
+    return sizes | common_keys(q, cache.v, options)
+
+
+def decode_shape(q: Tensor, cache: KVCache, b: int, sq: int, options: ScoreOptions, max_keys: int = 0) -> Shape:
+    """Return a call's shape for `attn-decode`. Its `sk` is the cache's capacity, or `max_keys` if that is given."""
+    page = cache.page_size or 1
+    sk = min(cdiv(max_keys, page) * page, cache.capacity) if max_keys > 0 else cache.capacity
+    return {"b": b, "sq": sq, "sk": sk, "page": cache.page_size} | common_keys(q, cache.v, options)
+
+
+def decode_tile_tokens(q: Tensor, cache: KVCache) -> int:
+    """Return how many queries of a sequence the decode kernel computes in the time of one."""
+    # On Intel GPUs, several tokens of grouped heads cannot be read with a block load.
+    return 1 if q.device.type == "xpu" else max(_DECODE_TILE_ROWS * cache.k.shape[-2] // q.shape[-2], 1)
+
+
+def query_dtype(shape: Shape) -> str:
+    """Return the dtype of a shape's queries, outputs and matrix products."""
+    return "bf16" if shape["dtype"] == "fp8" else shape["dtype"]
 
 
 def score_options_of(shape: Shape, causal: bool) -> ScoreOptions:

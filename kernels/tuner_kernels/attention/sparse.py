@@ -53,7 +53,7 @@ def sparse_attention(
     assert q is not None
     caches = key_cache.transpose(1, 2), value_cache.transpose(1, 2)
     arguments.check_qkv(q, *caches, q_rank=4, kv_rank=4)
-    arguments.check_new_tokens(q, k, v, *caches)
+    arguments.check_new_tokens(q, k, v, *caches, q.shape[0])
     arguments.check_batch(q.shape[0], key_cache=key_cache)
     if k is None or k.shape[1] != q.shape[1]:
         raise ValueError("query, key and value must have the same number of tokens")

@@ -10,17 +10,41 @@ from torch import Tensor
 
 from tuner_kernels.attention import baselines, configs, launch, reference, shapes
 from tuner_kernels.attention.cache import append
-from tuner_kernels.attention.inputs import KVCache, Layouts, Packing, Positions, Rotary, ScoreOptions, Tags
-from tuner_kernels.common.dtypes import DTYPES, itemsize
+from tuner_kernels.attention.inputs import (
+    KVCache,
+    Layouts,
+    PackedQueries,
+    Packing,
+    Positions,
+    Rotary,
+    ScoreOptions,
+    Tags,
+)
+from tuner_kernels.common.dtypes import DTYPES, OPERANDS, itemsize
 from tuner_kernels.common.operands import cdiv
 from tuner_kernels.template import Config, Key, Shape, sampled_rows
 from tuner_kernels.version import BuiltinTemplate
 
 
 def normal(shape: Shape, device: torch.device, *sizes: str | int) -> Tensor:
-    """Return a standard normal tensor in the shape's dtype. Each size is a number, or the name of a shape key."""
+    """Return a standard normal tensor in the queries' dtype. Each size is a number, or the name of a shape key."""
     numbers = [shape[size] if isinstance(size, str) else size for size in sizes]
-    return torch.randn(numbers, dtype=DTYPES[shape["dtype"]], device=device)
+    return torch.randn(numbers, dtype=DTYPES[shapes.query_dtype(shape)], device=device)
+
+
+def _keys_and_values(shape: Shape, device: torch.device, *sizes: str | int) -> tuple[Tensor, Tensor]:
+    """Return random keys and values with these leading sizes, in the cache's dtype."""
+    k, v = (normal(shape, device, *sizes, "hkv", size).to(OPERANDS[shape["dtype"]]) for size in ("d", "dv"))
+    return k, v
+
+
+def _with_descales(options: ScoreOptions, shape: Shape, device: torch.device, seqs: int) -> ScoreOptions:
+    """Return the options, with random descales if the cache is fp8."""
+    if shape["dtype"] != "fp8":
+        return options
+    # Servers expand one scale for each layer, and its strides of zero are part of the compiled kernel.
+    k, v = (torch.empty((), device=device).uniform_(0.5, 1.5).expand(seqs, shape["hkv"]) for _ in range(2))
+    return options._replace(k_descale=k, v_descale=v)
 
 
 def indices(values: object, device: torch.device) -> Tensor:
@@ -41,8 +65,7 @@ def paged_cache(shape: Shape, device: torch.device, lengths: list[int]) -> KVCac
         return torch.nn.utils.rnn.pad_sequence(list(torch.randperm(sum(counts)).split(counts)), batch_first=True)
 
     table = from_host(scattered, (len(counts), max(counts)), torch.int32, device)
-    k, v = (normal(shape, device, sum(counts), "page", "hkv", size) for size in ("d", "dv"))
-    return KVCache(k, v, table)
+    return KVCache(*_keys_and_values(shape, device, sum(counts), "page"), table)
 
 
 def _resized(shape: Shape, name: str, length: int) -> Shape:
@@ -102,6 +125,8 @@ def _check_varlen(shape: Shape) -> None:
     shapes.check_heads(shape)
     if shape["mask"].startswith("tags") and (shape["window"] or shape["softcap"] or shape["page"]):
         raise ValueError(f"mask={shape['mask']} takes no window, softcap or page: drop them")
+    if shape["dtype"] == "fp8" and not shape.get("page"):
+        raise ValueError("dtype=fp8 is for a paged cache: give a page size. Other fp8 inputs run as bf16")
 
 
 def _varlen_inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
@@ -120,7 +145,7 @@ def _varlen_inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
             device,
         )
         tags = Tags(values, values, upper=shape["mask"] == "tags-upper")
-    options = shapes.score_options_of(shape, shape["mask"] == "causal")
+    options = _with_descales(shapes.score_options_of(shape, shape["mask"] == "causal"), shape, device, len(lengths))
     return normal(shape, device, "tokens", "h", "d"), cache, Packing(cu, None, cu, None), tags, options
 
 
@@ -134,6 +159,22 @@ def _varlen_resized(shape: Shape, name: str, length: int) -> Shape:
     """Change one length, and keep `max` possible, as the op does."""
     shape = shape | {name: length}
     return shape | {"max": min(max(shape["max"], cdiv(shape["tokens"], shape["seqs"])), shape["tokens"])}
+
+
+def _varlen_variants(
+    config: Config, q: Tensor, cache: KVCache, packing: Packing, tags: Tags | None, options: ScoreOptions
+) -> None:
+    """Attend as the op does. A paged batch has key lengths in place of offsets, and may have decodes to skip."""
+    if cache.page_size:
+        packing = packing._replace(cu_k=None, used_k=packing.cu_q.diff())
+        launch.varlen(config, q, cache, packing, tags, options, decoded=1)
+    launch.zero_unused_rows(launch.varlen(config, q, cache, packing, tags, options), None, packing.cu_q, None)
+
+
+def _bytes(s: Shape, queries: int, keys: int) -> int:
+    """Count the bytes of this many tokens' queries and outputs, and of this many tokens' keys and values."""
+    per_channel = queries * s["h"] * itemsize(shapes.query_dtype(s)) + keys * s["hkv"] * itemsize(s["dtype"])
+    return per_channel * (s["d"] + s["dv"])
 
 
 def _varlen_sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
@@ -154,7 +195,7 @@ attn_varlen = BuiltinTemplate(
         "mask": Key(str, "none", choices=("none", "causal", "tags-upper", "tags-lower")),
         **shapes.SCORE_KEYS,
         **shapes.PAGE_KEY,
-        **shapes.DTYPE_KEY,
+        **shapes.CACHE_DTYPE_KEY,
         "cv": Key(float, 0.0, minimum=0, sample=True),
         "groups": Key(int, 0, minimum=0, sample=True),
         "lengths": Key(str, sample=True),
@@ -167,10 +208,11 @@ attn_varlen = BuiltinTemplate(
     **configs.VARLEN.template_fields(),
     inputs=_varlen_inputs,
     launch=launch.varlen,
+    launch_variants=_varlen_variants,
     reference=lambda *inputs: reference.varlen(*inputs)[0],
     sample=_varlen_sample,
     flops=lambda s: sum(shapes.sequence_flops(s, n, n, s["mask"] != "none") for n in shapes.lengths_of(s)),
-    bytes=lambda s: s["tokens"] * (s["h"] + s["hkv"]) * (s["d"] + s["dv"]) * itemsize(s["dtype"]),
+    bytes=lambda s: _bytes(s, s["tokens"], s["tokens"]),
     peers=baselines.varlen,
 )
 
@@ -195,27 +237,48 @@ def _decode_inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
     if shape["page"]:
         cache = paged_cache(shape, device, [shape["sk"]] * shape["b"])
     else:
-        cache = KVCache(normal(shape, device, "b", "sk", "hkv", "d"), normal(shape, device, "b", "sk", "hkv", "dv"))
+        cache = KVCache(*_keys_and_values(shape, device, "b", "sk"))
     lengths = Positions(indices([_cached_tokens(shape)] * shape["b"], device))
     q = normal(shape, device, "b", "sq", "h", "d")
-    return q, cache, lengths, None, shapes.score_options_of(shape, causal=True)
+    return (
+        q,
+        cache,
+        lengths,
+        None,
+        _with_descales(shapes.score_options_of(shape, causal=True), shape, device, shape["b"]),
+    )
 
 
 def _decode_variants(
     config: Config, q: Tensor, cache: KVCache, lengths: Positions, leftpad: None, options: ScoreOptions
 ) -> None:
-    """Append and attend with lengths on the device and on the host, and for a batch also with left padding."""
-    k, v = (x.new_empty(*q.shape[:2], *x.shape[2:]) for x in (cache.k, cache.v))
+    """Append and attend with lengths on the device and on the host. Also with left padding, or with packed queries."""
+    k, v = (q.new_empty(*q.shape[:2], *x.shape[2:]) for x in (cache.k, cache.v))
     for each in (lengths, Positions(None)):
-        append(cache, k, v, each, ends=None, rotary=None, rotary_start=each)
+        append(
+            cache,
+            k,
+            v,
+            each,
+            ends=None,
+            rotary=None,
+            rotary_start=each,
+            descales=(options.k_descale, options.v_descale),
+        )
         launch.decode(config, q, cache, each, leftpad, options)
         if len(q) > 1 and not cache.page_size:
             launch.decode(config, q, cache, each, lengths.table, options)
+    if cache.page_size:
+        cu, queries = indices(range(len(q) + 1), q.device), q.flatten(0, 1)
+        beside_prefills = PackedQueries(cu, None, shapes.decode_tile_tokens(q, cache), skip_longer=True)
+        for packed in (PackedQueries(cu, None, q.shape[1]), beside_prefills):
+            out = launch.decode(config, queries, cache, lengths, None, options, packed=packed)
+        launch.zero_unused_rows(out, None, cu, None)
 
 
 def _decode_bytes(s: Shape) -> int:
     keys = min(_cached_tokens(s), s["window"] + s["sq"] - 1) if s["window"] else _cached_tokens(s)
-    return s["b"] * (s["sq"] * s["h"] + keys * s["hkv"]) * (s["d"] + s["dv"]) * itemsize(s["dtype"])
+    return s["b"] * _bytes(s, s["sq"], keys)
 
 
 attn_decode = BuiltinTemplate(
@@ -230,7 +293,7 @@ attn_decode = BuiltinTemplate(
         **shapes.HEAD_SIZE_KEYS,
         **shapes.PAGE_KEY,
         **shapes.SCORE_KEYS,
-        **shapes.DTYPE_KEY,
+        **shapes.CACHE_DTYPE_KEY,
         "fill": Key(float, 1.0, sample=True),
     },
     short_form=("b", "h", "sk", "d"),

@@ -6,35 +6,48 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner_kernels.attention import arguments, shapes
+from tuner_kernels.attention import arguments, launch, mixed_batch, options, outputs, shapes
+from tuner_kernels.attention.dense import flash_attn_func
 from tuner_kernels.attention.inputs import KVCache, Packing, ScoreOptions, Tags
 from tuner_kernels.attention.templates import attn_varlen
-from tuner_kernels.common.operands import cdiv
 from tuner_kernels.runtime import autocast, dispatch, plans
 
 _MASK_IS_UPPER = {"tags-upper": True, "upper": True, 1: True, "tags-lower": False, "lower": False, 2: False}
 
 
-@plans.planned(growing={"max_seqlen_k": None})
+@plans.planned(growing={"max_seqlen_k": None, "page_table": 1, "block_table": 1})
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor | None,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    *,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | Tensor | None = None,
+    max_seqlen_k: int | Tensor | None = None,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
-    page_table: Tensor | None = None,
-    block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
-    attention_chunk: int = 0,
-    softcap: float = 0.0,
+    qv: None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] | None = (-1, -1),
+    attention_chunk: int | None = 0,
+    softcap: float | None = 0.0,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    return_softmax_lse: bool = False,
+    page_table: Tensor | None = None,
+    block_table: Tensor | None = None,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    out: Tensor | None = None,
     config: dispatch.ConfigOverride = None,
     **others: Any,
 ) -> Any:
@@ -42,38 +55,59 @@ def flash_attn_varlen_func(
 
     q is [tokens, h, d]. k and v are [tokens, hkv, d], or with a page table [pages, page size, hkv, d]. Returns
     [tokens, h, dv], and with `return_attn_probs` also the log-sum-exp [h, tokens]. `max_seqlen_q` and `max_seqlen_k`
-    are used only to choose the config.
+    are used only to choose the kernels and their configs.
     """
-    arguments.check_other_options(others)
-    pages = arguments.either_page_table(page_table, block_table)
+    options.check_others(others, qv)
+    pages = options.either(page_table=page_table, block_table=block_table)
+    sinks = options.either(sinks=sinks, s_aux=s_aux)
+    with_lse = bool(return_attn_probs or return_softmax_lse)
+    descales = options.descales_of((q, k, v), (q_descale, k_descale, v_descale))
+    if all(x is None for x in (cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, pages)) and getattr(q, "ndim", 0) == 4:
+        # SGLang's diffusion models pass a dense batch this way.
+        return flash_attn_func(
+            q,
+            k,
+            v,
+            softmax_scale,
+            causal,
+            qv,
+            q_descale,
+            k_descale,
+            v_descale,
+            window_size,
+            attention_chunk,
+            softcap,
+            deterministic=deterministic,
+            return_attn_probs=with_lse,
+            sinks=sinks,
+            alibi_slopes=alibi_slopes,
+            out=out,
+            config=config,
+        )
+    q, k, v = arguments.widen_fp8(q, out, k, v) if pages is None else (*arguments.widen_fp8(q, out), k, v)
     if dtype := autocast.dtype_for(q):
         q, k, v = autocast.cast(dtype, q, k, v) if pages is None else autocast.cast_like_cache(dtype, k, q, k, v)
     arguments.check_qkv(q, k, v, q_rank=3, kv_rank=3 if pages is None else 4)
     if cu_seqlens_k is None and (pages is None or seqused_k is None):
         raise ValueError("cu_seqlens_k is None: that needs both a page table and seqused_k")
-    seqs = _check_offsets(q, cu_seqlens_q, cu_seqlens_k)
+    seqs = arguments.check_offsets(q, cu_seqlens_q)
+    arguments.check_indices(q, (seqs + 1,), cu_seqlens_k=cu_seqlens_k)
     arguments.check_indices(q, (seqs,), seqused_q=seqused_q, seqused_k=seqused_k)
     arguments.check_indices(q, (seqs, None), page_table=pages)
-    options = arguments.score_options(q.shape[-1], softmax_scale, causal, window_size, softcap, attention_chunk)
-    out, lse = torch.ops.tuner.attn_varlen(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        seqused_q,
-        cu_seqlens_k,
-        seqused_k,
-        pages,
-        None,  # q_tags
-        None,  # k_tags
-        False,  # upper
-        max(max_seqlen_q, max_seqlen_k),
-        *options,
-        return_attn_probs,
-        dispatch.serialize_config(config),
-    )
-    (out,) = autocast.cast(dtype, out)
-    return (out, lse) if return_attn_probs else out
+    scores = options.score_options(q.shape[-1], softmax_scale, causal, window_size, softcap, attention_chunk)
+    scores = options.with_tensors(scores, q, seqs, k.shape[-2], sinks, alibi_slopes, descales)
+    written, override = outputs.writable_out(out, q, v.shape[-1], dtype), dispatch.serialize_config(config)
+    max_q, max_k = options.length_hint(max_seqlen_q), options.length_hint(max_seqlen_k)
+    if pages is not None and override is None:
+        lengths = seqused_k if cu_seqlens_k is None or seqused_k is not None else cu_seqlens_k.diff()
+        cache, queries = (k, v, lengths, 0, None, None, pages), (cu_seqlens_q, seqused_q, max_q, max_k, num_splits or 0)
+        result, lse = mixed_batch.op_for(written)(q, *cache, *queries, *scores, written, with_lse, None)
+    else:
+        op = torch.ops.tuner.attn_varlen if written is None else torch.ops.tuner.attn_varlen_out
+        packing, no_tags = (cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k), (None, None, False)
+        result, lse = op(q, k, v, *packing, pages, *no_tags, max(max_q, max_k), *scores, written, with_lse, override)
+    result = outputs.final_out(result, out, written, dtype)
+    return (result, lse) if with_lse else result
 
 
 @plans.planned()
@@ -85,7 +119,7 @@ def segment_attention(
     k_tags: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
+    max_seqlen_q: int | Tensor,
     *,
     mask: str | int,
     softmax_scale: float | None = None,
@@ -100,10 +134,11 @@ def segment_attention(
     """
     if mask not in _MASK_IS_UPPER:
         raise ValueError(f'mask is {mask!r}: use "tags-upper" (or 1) or "tags-lower" (or 2)')
+    q, k, v = arguments.widen_fp8(q, None, k, v)
     q, k, v = autocast.cast(autocast.dtype_for(q), q, k, v)
     arguments.check_qkv(q, k, v, q_rank=3, kv_rank=3)
     arguments.check_not_none(q_tags=q_tags, k_tags=k_tags, cu_seqlens_k=cu_seqlens_k)
-    _check_offsets(q, cu_seqlens_q, cu_seqlens_k)
+    arguments.check_indices(q, (arguments.check_offsets(q, cu_seqlens_q) + 1,), cu_seqlens_k=cu_seqlens_k)
     arguments.check_indices(q, (q.shape[0],), q_tags=q_tags)
     arguments.check_indices(q, (k.shape[0],), k_tags=k_tags)
     out, lse = torch.ops.tuner.attn_varlen(
@@ -118,22 +153,13 @@ def segment_attention(
         q_tags,
         k_tags,
         _MASK_IS_UPPER[mask],
-        max_seqlen_q,
-        *arguments.score_options(q.shape[-1], softmax_scale),
+        options.length_hint(max_seqlen_q),
+        *options.score_options(q.shape[-1], softmax_scale),
+        None,  # out
         return_lse,
         dispatch.serialize_config(config),
     )
     return (out, lse) if return_lse else out
-
-
-def _check_offsets(q: Tensor, cu_q: Tensor, cu_k: Tensor | None) -> int:
-    """Check the cu_seqlens tensors, and return the number of sequences."""
-    arguments.check_not_none(cu_seqlens_q=cu_q)
-    arguments.check_indices(q, (None,), cu_seqlens_q=cu_q)
-    arguments.check_indices(q, (cu_q.shape[0],), cu_seqlens_k=cu_k)
-    if cu_q.shape[0] == 0:
-        raise ValueError("cu_seqlens_q is empty: it needs one entry more than there are sequences")
-    return cu_q.shape[0] - 1
 
 
 def _run(
@@ -154,32 +180,39 @@ def _run(
     right: int,
     softcap: float,
     chunk: int,
+    sinks: Tensor | None,
+    slopes: Tensor | None,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    out: Tensor | None,
     with_lse: bool,
     config: str | None,
 ) -> tuple[Tensor, Tensor]:
     """Implement torch.ops.tuner.attn_varlen for both ops: work out the call's shape, and launch."""
-    options, lse = ScoreOptions(scale, left, right, softcap, chunk), _new_lse(q, q_tags, with_lse)
+    scores = ScoreOptions(scale, left, right, softcap, chunk, sinks, slopes, q_descale, k_descale, v_descale)
+    lse = _new_lse(q, q_tags, with_lse)
     if q.numel() == 0 or k.numel() == 0 or len(cu_q) == 1:
-        return q.new_zeros(*q.shape[:-1], v.shape[-1]), lse.fill_(-torch.inf)
+        return outputs.without_keys(q, v.shape[-1], out, lse, scores)
     packing = Packing(arguments.int32(cu_q), *map(arguments.int32, (used_q, cu_k, used_k)))
-    cache, tags, mask = KVCache(k, v, arguments.int32(pages)), None, "causal" if right == 0 else "none"
+    cache, tags = KVCache(k, v, arguments.page_table(pages)), None
     if q_tags is not None and k_tags is not None:
-        tags, mask = Tags(q_tags.contiguous(), k_tags.contiguous(), upper), "tags-upper" if upper else "tags-lower"
-    # Callers often pass a loose bound. Clamp it, so that the shape in the miss log is one that can be searched.
-    longest = min(max(longest, cdiv(len(q), len(cu_q) - 1)), len(q))
-    shape = {"tokens": len(q), "seqs": len(cu_q) - 1, "max": longest, "mask": mask, "page": cache.page_size}
-    inputs = q, cache, packing, tags, options, lse if with_lse else None
-    return dispatch.run(attn_varlen, shape | shapes.common_keys(q, v, options), config, *inputs), lse
+        tags = Tags(q_tags.contiguous(), k_tags.contiguous(), upper)
+    shape, wanted = shapes.varlen_shape(q, cache, len(cu_q) - 1, longest, tags, scores), lse if with_lse else None
+    result = dispatch.run(attn_varlen, shape, config, q, cache, packing, tags, scores, wanted, out)
+    with dispatch.device_guard(q):
+        launch.zero_unused_rows(result, wanted, packing.cu_q, packing.used_q, token_axis=1 if tags is None else 0)
+    return outputs.returned(result, out), lse
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    q_tags, with_lse = others[5], others[-2]
-    return q.new_empty(*q.shape[:-1], v.shape[-1]), _new_lse(q, q_tags, with_lse)
+    q_tags, (*_, out, with_lse, _config) = others[5], others
+    return outputs.returned(q.new_empty(*q.shape[:-1], v.shape[-1]), out), _new_lse(q, q_tags, with_lse)
 
 
 def _new_lse(q: Tensor, tags: Tensor | None, wanted: bool) -> Tensor:
     tokens, h, _ = q.shape
-    return arguments.new_lse(q, wanted, *((h, tokens) if tags is None else (tokens, h)))
+    return outputs.new_lse(q, wanted, *((h, tokens) if tags is None else (tokens, h)))
 
 
-dispatch.register_op("attn_varlen", _run, _fake, growing={"longest": None})
+outputs.register_with_out("attn_varlen", _run, _fake, growing={"longest": None, "pages": 1})

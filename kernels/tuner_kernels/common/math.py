@@ -8,6 +8,7 @@ import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
+FP8_MAX = tl.constexpr(448.0)  # of e4m3
 
 
 @triton.jit
@@ -47,6 +48,23 @@ def dot(a, b, acc, PRECISION: tl.constexpr):
     else:
         acc = tl.dot(a, b, acc)
     return acc
+
+
+@triton.jit
+def to_fp8(x, SM: tl.constexpr):
+    """Round fp32 values within e4m3's range to the nearest e4m3, ties to even."""
+    if SM:
+        rounded = x.to(tl.float8e4nv)
+    else:
+        # The conversions of the interpreter and of Triton XPU 3.3 round some values wrongly.
+        size = tl.abs(x)
+        exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 127 - 6)
+        # Adding a number whose last bit is worth one fp8 step rounds to that step.
+        shift = ((exponent + 20) << 23).to(tl.float32, bitcast=True)
+        steps = (size + shift).to(tl.int32, bitcast=True) - shift.to(tl.int32, bitcast=True)
+        bits = tl.where(size <= 464.0, (exponent - (127 - 6)) * 8 + steps, 127) + tl.where(x < 0, 128, 0)
+        rounded = bits.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+    return rounded
 
 
 @triton.jit

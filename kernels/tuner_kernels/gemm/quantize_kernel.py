@@ -3,10 +3,9 @@
 import triton
 import triton.language as tl
 
-from tuner_kernels.common.math import gdc_launch_dependents, gdc_wait
+from tuner_kernels.common.math import FP8_MAX, gdc_launch_dependents, gdc_wait, to_fp8
 from tuner_kernels.common.tiles import load_tile, matrix_view, store_tile
 
-FP8_MAX = tl.constexpr(448.0)
 # It keeps the scale of an all-zero row finite.
 MIN_MAGNITUDE = tl.constexpr(1e-30)
 
@@ -41,21 +40,4 @@ def quantize_kernel(
     target = matrix_view(Out, out_strides, 0, 0, 0, rows, cols, R, C, "pointers")
     for step in range(steps):
         x = load_tile(source, row, (group + step) * C, R, C, "pointers", MASK_ROWS=True).to(tl.float32)
-        store_tile(target, row, (group + step) * C, _to_fp8(x * inverse[:, None], SM), "pointers")
-
-
-@triton.jit
-def _to_fp8(x, SM: tl.constexpr):
-    """Round fp32 values within fp8's range to the nearest, ties to even."""
-    if SM:
-        rounded = x.to(tl.float8e4nv)
-    else:
-        # The conversions of the interpreter and of Triton XPU 3.3 round some values wrongly.
-        size = tl.abs(x)
-        exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 127 - 6)
-        # Adding a number whose last bit is worth one fp8 step rounds to that step.
-        shift = ((exponent + 20) << 23).to(tl.float32, bitcast=True)
-        steps = (size + shift).to(tl.int32, bitcast=True) - shift.to(tl.int32, bitcast=True)
-        bits = tl.where(size <= 464.0, (exponent - (127 - 6)) * 8 + steps, 127) + tl.where(x < 0, 128, 0)
-        rounded = bits.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
-    return rounded
+        store_tile(target, row, (group + step) * C, to_fp8(x * inverse[:, None], SM), "pointers")

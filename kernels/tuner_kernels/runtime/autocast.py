@@ -23,5 +23,8 @@ def cast(dtype: torch.dtype | None, *values: Any) -> tuple[Any, ...]:
 
 
 def cast_like_cache(dtype: torch.dtype | None, cache: Any, *values: Any) -> tuple[Any, ...]:
-    """Under autocast, cast the values to a KV cache's dtype. The cache is written in place, so it keeps its own."""
-    return cast(cache.dtype if dtype and dtype_for(cache) else None, *values)
+    """Under autocast, cast the values to a KV cache's dtype. The cache is written in place, so it keeps its own.
+
+    Beside an fp8 cache, they get autocast's dtype.
+    """
+    return cast(cache.dtype if dtype and dtype_for(cache) else dtype, *values)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
+from tuner_kernels.common.operands import cdiv
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime import lookup
 from tuner_kernels.runtime.row_index import RowIndex
@@ -60,12 +61,13 @@ def _shape_to_look_up(template: Template, shape: Shape, hardware: Hardware) -> S
         known.clear()
         known.update(row.shape.get("sk", 0) for row in index.rows())
         _read_from[key] = index
-    return shape if shape["sk"] in known else shape | {"sk": rounded(shape["sk"])}
+    page = shape.get("page") or 1
+    return shape if shape["sk"] in known else shape | {"sk": cdiv(rounded(shape["sk"]), page) * page}
 
 
 def _grows(shape: Shape) -> bool:
-    """Return whether a shape has cached keys besides those of its queries. A paged cache grows a page at a time."""
-    return "sk" in shape and "sq" in shape and shape["sq"] < shape["sk"] and not shape.get("page")
+    """Return whether a shape has cached keys besides those of its queries."""
+    return "sk" in shape and "sq" in shape and shape["sq"] < shape["sk"]
 
 
 def _group(length: int, known: set[int]) -> int:

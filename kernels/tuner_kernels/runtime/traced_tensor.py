@@ -18,7 +18,18 @@ if TYPE_CHECKING:
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 # The methods that give a view or a copy, and whose result's layout is the same on the meta device.
-_LAYOUT_METHODS = {"contiguous", "flatten", "movedim", "reshape", "split", "to", "transpose", "unflatten", "view"}
+_LAYOUT_METHODS = {
+    "contiguous",
+    "diff",
+    "flatten",
+    "movedim",
+    "reshape",
+    "split",
+    "to",
+    "transpose",
+    "unflatten",
+    "view",
+}
 _NO_DATA = torch.empty(0, device="meta")
 
 
@@ -46,6 +57,7 @@ class TracedTensor(Tensor):
     offset: int  # in elements, from the buffer's first
 
     requires_grad = is_meta = False
+    ndim: Any = property(lambda self: len(self.sizes))
     shape: Any = property(lambda self: self.sizes)
     dtype: Any = property(lambda self: self.buffer.dtype)
     device: Any = property(lambda self: self.buffer.device)
@@ -80,6 +92,10 @@ class TracedTensor(Tensor):
     def element_size(self) -> int:
         """Return the bytes in an element."""
         return self.dtype.itemsize
+
+    def is_contiguous(self) -> bool:  # type: ignore[override]
+        """Return whether the layout is contiguous."""
+        return torch.empty_strided(self.sizes, self.strides, device="meta").is_contiguous()
 
     def is_floating_point(self) -> bool:
         """Return whether the dtype is a floating-point one."""

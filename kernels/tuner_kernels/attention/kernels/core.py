@@ -6,6 +6,7 @@ Names that the functions share:
 - `kv` is (view of K, view of V). With a SPARSE_BLOCK size it also points at a list of block numbers, and the keys are
   those blocks laid end to end.
 - `bounds` is (inner_lo, inner_hi, keys). Every row sees all keys from inner_lo to inner_hi, and `keys` is their count.
+- `scoring` is (scale,), or with ALiBi (scale, each row's slope in base 2, each row's position).
 - `MASK_FN(s, n, mask)` sets the hidden scores of the key tile at n to -inf. MASK_TILES says which tiles it runs on:
   "none", "all", "edges" (those outside the inner range), or "tail" (all, and values past the last key are zeroed).
 """
@@ -66,6 +67,48 @@ def softmax_finalize(state):
 
 
 @triton.jit
+def load_per_head(X, strides, b, h):
+    """Load X[b, h] as fp32."""
+    return tl.load(X + b * strides[0] + h * strides[1]).to(tl.float32)
+
+
+@triton.jit
+def scoring_of(scale, Slopes, slope_strides, QDescale, KDescale, descale_strides, b, h, kv_head, positions):
+    """Return `scoring` for a query tile of sequence b. `h` is its head, or each row's. Any pointer may be None."""
+    if QDescale is not None:
+        scale *= load_per_head(QDescale, descale_strides[0], b, kv_head)
+    if KDescale is not None:
+        scale *= load_per_head(KDescale, descale_strides[1], b, kv_head)
+    if Slopes is None:
+        scoring = (scale,)
+    else:
+        scoring = (scale, load_per_head(Slopes, slope_strides, b, h + positions * 0) * LOG2_E, positions)
+    return scoring
+
+
+@triton.jit
+def add_sinks(out, lse, sinks):
+    """Return the output and log-sum-exp with one more logit in each row's softmax, whose value is zero."""
+    largest = tl.maximum(tl.maximum(lse, sinks.to(tl.float32)), LOWEST_SCORE)
+    share = tl.exp(lse - largest)
+    denominator = share + tl.exp(sinks.to(tl.float32) - largest)
+    empty = denominator == 0.0
+    denominator = tl.where(empty, 1.0, denominator)
+    return out * (share / denominator)[:, None], tl.where(empty, float("-inf"), largest + tl.log(denominator))
+
+
+@triton.jit
+def _widen(x, dtype: tl.constexpr):
+    """Convert an fp8 tile to a 16-bit dtype, which is exact. Return any other tile as it is."""
+    if x.dtype == tl.float8e5 and dtype == tl.float16:
+        # e5m2 is the upper byte of fp16. The interpreter's own conversion loses its subnormal values.
+        x = (x.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(dtype, bitcast=True)
+    elif x.dtype.is_fp8():
+        x = x.to(dtype)
+    return x
+
+
+@triton.jit
 def attend_block(
     state,
     q,
@@ -73,7 +116,7 @@ def attend_block(
     n,
     bounds,
     mask,
-    scale,
+    scoring,
     softcap,
     BLOCK_N: tl.constexpr,
     SPARSE_BLOCK: tl.constexpr,
@@ -87,7 +130,10 @@ def attend_block(
     if SPARSE_BLOCK:
         row = tl.load(kv[2] + n // SPARSE_BLOCK) * SPARSE_BLOCK + n % SPARSE_BLOCK
     k = load_tile(kv[0], row, 0, BLOCK_N, q.shape[1], LOADS, MASK_ROWS=MASK_TILES != "none")
-    s, qk_scale = _qk_scores(q, k, scale, softcap)
+    s, qk_scale = _qk_scores(q, _widen(k, q.dtype), scoring[0], softcap)
+    if len(scoring) == 3:
+        distance = tl.abs((scoring[2] - n)[:, None] - tl.arange(0, BLOCK_N)[None, :]).to(tl.float32)
+        s, qk_scale = s * qk_scale - scoring[1][:, None] * distance, 1.0
     if MASK_TILES == "edges":
         if (n < inner_lo) | (n >= inner_hi):
             s = MASK_FN(s, n, mask)
@@ -98,6 +144,8 @@ def attend_block(
         s, qk_scale = s * qk_scale, 1.0
     p, rescaled = _softmax_update(state, s, qk_scale)
     v = load_tile(kv[1], row, 0, BLOCK_N, state[0].shape[1], LOADS, MASK_ROWS=MASK_TILES != "none")
+    # Probabilities fit fp16, to which fp8 converts in the fewest instructions.
+    v = _widen(v, tl.float16)
     if MASK_TILES == "tail":
         # Memory past the sequence may hold NaN, and 0 * NaN is NaN.
         v = tl.where(tl.arange(0, BLOCK_N)[:, None] < keys - n, v, tl.zeros_like(v))
@@ -113,7 +161,7 @@ def attn_fwd_inner(
     hi,
     bounds,
     mask,
-    scale,
+    scoring,
     softcap,
     BLOCK_N: tl.constexpr,
     SPARSE_BLOCK: tl.constexpr,
@@ -126,7 +174,7 @@ def attn_fwd_inner(
     for n in range(lo, hi, BLOCK_N):
         n = tl.multiple_of(n, BLOCK_N)
         acc, m_i, l_i = attend_block(
-            (acc, m_i, l_i), q, kv, n, bounds, mask, scale, softcap, BLOCK_N, SPARSE_BLOCK, LOADS, MASK_FN, MASK_TILES
+            (acc, m_i, l_i), q, kv, n, bounds, mask, scoring, softcap, BLOCK_N, SPARSE_BLOCK, LOADS, MASK_FN, MASK_TILES
         )
     return acc, m_i, l_i
 
@@ -165,7 +213,7 @@ def attend_window(
     left,  # may be None
     right,
     chunk,  # may be None
-    scale,
+    scoring,
     softcap,  # may be None
     BLOCK_N: tl.constexpr,
     SPARSE_BLOCK: tl.constexpr,
@@ -202,7 +250,7 @@ def attend_window(
         if HAS_LEFT_EDGE:
             edge = tl.minimum(inner_lo, stop)
             state = attn_fwd_inner(
-                state, q, kv, lo, edge, bounds, mask, scale, softcap, BLOCK_N, SPARSE_BLOCK, LOADS, apply_mask, "all"
+                state, q, kv, lo, edge, bounds, mask, scoring, softcap, BLOCK_N, SPARSE_BLOCK, LOADS, apply_mask, "all"
             )
         state = attn_fwd_inner(
             state,
@@ -212,7 +260,7 @@ def attend_window(
             inner_hi,
             bounds,
             mask,
-            scale,
+            scoring,
             softcap,
             BLOCK_N,
             SPARSE_BLOCK,
@@ -221,16 +269,29 @@ def attend_window(
             "none",
         )
         state = attn_fwd_inner(
-            state, q, kv, inner_hi, stop, bounds, mask, scale, softcap, BLOCK_N, SPARSE_BLOCK, LOADS, apply_mask, "all"
+            state,
+            q,
+            kv,
+            inner_hi,
+            stop,
+            bounds,
+            mask,
+            scoring,
+            softcap,
+            BLOCK_N,
+            SPARSE_BLOCK,
+            LOADS,
+            apply_mask,
+            "all",
         )
     else:
         state = attn_fwd_inner(
-            state, q, kv, lo, stop, bounds, mask, scale, softcap, BLOCK_N, SPARSE_BLOCK, LOADS, apply_mask, "edges"
+            state, q, kv, lo, stop, bounds, mask, scoring, softcap, BLOCK_N, SPARSE_BLOCK, LOADS, apply_mask, "edges"
         )
     acc, m_i, l_i = state
     if READS_PAST_END:
         if (lo <= stop) & (stop < hi):
             acc, m_i, l_i = attend_block(
-                state, q, kv, stop, bounds, mask, scale, softcap, BLOCK_N, SPARSE_BLOCK, LOADS, apply_mask, "tail"
+                state, q, kv, stop, bounds, mask, scoring, softcap, BLOCK_N, SPARSE_BLOCK, LOADS, apply_mask, "tail"
             )
     return softmax_finalize((acc, m_i, l_i))

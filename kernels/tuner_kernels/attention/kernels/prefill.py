@@ -7,7 +7,7 @@ cu[b] // BLOCK + b, which leaves at most one number unused in each sequence, how
 import triton
 import triton.language as tl
 
-from tuner_kernels.attention.kernels.core import attend_window
+from tuner_kernels.attention.kernels.core import add_sinks, attend_window, load_per_head, scoring_of
 from tuner_kernels.common.math import grouped_order
 from tuner_kernels.common.tiles import cache_view, load_tile, matrix_view, store_tile
 
@@ -34,6 +34,13 @@ def dense_attention_kernel(
     chunk,
     scale,
     softcap,
+    Sinks,  # [heads], or None
+    Slopes,  # ALiBi's, [batch, heads], or None
+    slope_strides,
+    QDescale,  # [batch, KV heads], or None
+    KDescale,
+    VDescale,
+    descale_strides,  # a pair for each of the three
     D: tl.constexpr,
     DV: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -56,6 +63,9 @@ def dense_attention_kernel(
     v = matrix_view(V, v_strides, b, h // group, 0, sk, DV, BLOCK_N, BLOCK_DV, LOADS)
     i = row + tl.arange(0, BLOCK_M)
     positions = (i + sk - sq, row + sk - sq, tl.minimum(row + BLOCK_M, sq) - 1 + sk - sq)
+    scoring = scoring_of(
+        scale, Slopes, slope_strides, QDescale, KDescale, descale_strides, b, h, h // group, positions[0]
+    )
     out, lse = attend_window(
         q,
         (k, v),
@@ -65,7 +75,7 @@ def dense_attention_kernel(
         left=left,
         right=right,
         chunk=chunk,
-        scale=scale,
+        scoring=scoring,
         softcap=softcap,
         BLOCK_N=BLOCK_N,
         SPARSE_BLOCK=0,
@@ -74,6 +84,10 @@ def dense_attention_kernel(
         PEEL=PEEL,
         READS_PAST_END=False,
     )
+    if Sinks is not None:
+        out, lse = add_sinks(out, lse, tl.load(Sinks + h))
+    if VDescale is not None:
+        out *= load_per_head(VDescale, descale_strides[2], b, h // group)
 
     store_tile(matrix_view(Out, o_strides, b, h, 0, sq, DV, BLOCK_M, BLOCK_DV, LOADS), row, 0, out, LOADS)
     if Lse is not None:
@@ -124,7 +138,7 @@ def sequence_extent(Cu, Used, b):
     return start, length
 
 
-@triton.jit(do_not_specialize=["pages_stride", "tokens", "seqs", "heads", "group", "left", "right", "chunk"])
+@triton.jit(do_not_specialize=["pages_stride", "decoded", "tokens", "seqs", "heads", "group", "left", "right", "chunk"])
 def varlen_attention_kernel(
     Q,
     q_strides,
@@ -141,6 +155,7 @@ def varlen_attention_kernel(
     UsedK,
     Pages,  # the page table, or None
     pages_stride,
+    decoded,  # sequences of up to this many queries are left to the decode kernel; may be None
     tokens,
     seqs,
     heads,
@@ -150,6 +165,13 @@ def varlen_attention_kernel(
     chunk,
     scale,
     softcap,
+    Sinks,
+    Slopes,
+    slope_strides,
+    QDescale,
+    KDescale,
+    VDescale,
+    descale_strides,
     D: tl.constexpr,
     DV: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -166,6 +188,8 @@ def varlen_attention_kernel(
     KV_LOADS: tl.constexpr = ("paged_descriptors" if LOADS == "descriptors" else "paged") if PAGE else LOADS
     b, h, row = locate_packed_tile(CuQ, seqs, heads, BLOCK_M, LAST_FIRST=True)
     q_start, sq = sequence_extent(CuQ, UsedQ, b)
+    if decoded is not None:
+        sq = tl.where(sq > decoded, sq, 0)
     if row < sq:
         k_start, sk = sequence_extent(CuK, UsedK, b)
         q_view = matrix_view(Q, q_strides, 0, h, q_start, sq, D, BLOCK_M, BLOCK_D, LOADS)
@@ -177,6 +201,9 @@ def varlen_attention_kernel(
         v = cache_view(V, v_strides, pages, 0, h // group, k_start, sk, DV, BLOCK_N, BLOCK_DV, KV_LOADS, PAGE)
         i = row + tl.arange(0, BLOCK_M)
         positions = (i + sk - sq, row + sk - sq, tl.minimum(row + BLOCK_M, sq) - 1 + sk - sq)
+        scoring = scoring_of(
+            scale, Slopes, slope_strides, QDescale, KDescale, descale_strides, b, h, h // group, positions[0]
+        )
         out, lse = attend_window(
             q,
             (k, v),
@@ -186,7 +213,7 @@ def varlen_attention_kernel(
             left=left,
             right=right,
             chunk=chunk,
-            scale=scale,
+            scoring=scoring,
             softcap=softcap,
             BLOCK_N=BLOCK_N,
             SPARSE_BLOCK=0,
@@ -195,7 +222,47 @@ def varlen_attention_kernel(
             PEEL=PEEL,
             READS_PAST_END=KV_LOADS == "tma",
         )
+        if Sinks is not None:
+            out, lse = add_sinks(out, lse, tl.load(Sinks + h))
+        if VDescale is not None:
+            out *= load_per_head(VDescale, descale_strides[2], b, h // group)
 
         store_tile(matrix_view(Out, o_strides, 0, h, q_start, sq, DV, BLOCK_M, BLOCK_DV, STORES), row, 0, out, STORES)
         if Lse is not None:
             tl.store(Lse + h.to(tl.int64) * tokens + q_start + i, lse, i < sq)
+
+
+@triton.jit(do_not_specialize=["lse_token_stride", "lse_head_stride", "tokens", "seqs", "heads"])
+def zero_unused_rows_kernel(
+    Out,  # [tokens, heads, DV], contiguous
+    Lse,  # may be None
+    lse_token_stride,
+    lse_head_stride,
+    Cu,
+    Used,
+    tokens,
+    seqs,
+    heads,
+    DV: tl.constexpr,
+    BLOCK_DV: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+):
+    """Give each row that no sequence uses an output of zeros and a log-sum-exp of -inf."""
+    row = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
+    if Used is None:
+        end = tl.load(Cu + seqs)
+    else:
+        # Search for the last sequence that starts at or before each row.
+        lo, hi = row * 0, row * 0 + seqs
+        while tl.max(hi - lo) > 1:
+            middle = (lo + hi) // 2
+            reached = tl.load(Cu + middle) <= row
+            lo, hi = tl.where(reached, middle, lo), tl.where(reached, hi, middle)
+        end = tl.load(Cu + lo) + tl.load(Used + lo)
+    unused = ((row < tl.load(Cu)) | (row >= end)) & (row < tokens)
+    if tl.max(unused.to(tl.int32)) > 0:
+        t, c = row.to(tl.int64), tl.arange(0, BLOCK_DV)[None, :]
+        for h in range(heads):
+            tl.store(Out + ((t * heads + h) * DV)[:, None] + c, 0.0, unused[:, None] & (c < DV))
+            if Lse is not None:
+                tl.store(Lse + t * lse_token_stride + tl.cast(h, tl.int64) * lse_head_stride, float("-inf"), unused)

@@ -110,11 +110,11 @@ def _attend_tagged(
         state, mask = (acc, m_i, l_i), (end, first, i, q_tags, KTags, keys, kind)
         if (kind == _FULL) & (n < tail):
             acc, m_i, l_i = attn_fwd_inner(
-                state, q, kv, n, stop, bounds, (end, first), scale, softcap, BLOCK_N, 0, LOADS, apply_mask, "edges"
+                state, q, kv, n, stop, bounds, (end, first), (scale,), softcap, BLOCK_N, 0, LOADS, apply_mask, "edges"
             )
         elif kind != _EMPTY:
             acc, m_i, l_i = attn_fwd_inner(
-                state, q, kv, n, stop, bounds, mask, scale, softcap, BLOCK_N, 0, LOADS, _apply_tag_mask, MASK_TILES
+                state, q, kv, n, stop, bounds, mask, (scale,), softcap, BLOCK_N, 0, LOADS, _apply_tag_mask, MASK_TILES
             )
         n = stop
     return softmax_finalize((acc, m_i, l_i))

@@ -114,7 +114,7 @@ def sparse_attention_kernel(
             left=left,
             right=right,
             chunk=chunk,
-            scale=scale,
+            scoring=(scale,),
             softcap=softcap,
             BLOCK_N=BLOCK_N,
             SPARSE_BLOCK=SPARSE_BLOCK,
