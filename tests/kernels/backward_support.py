@@ -1,8 +1,11 @@
 """Attention in float64 for torch to differentiate. It shares no code with the kernels or their templates' reference."""
 
+from unittest import mock
+
 import torch
 
 from tests.kernels.support import LIMITS
+from tuner_kernels.runtime import plans
 
 
 def attend(q, k, v, options, tags=None, sinks=None, slopes=None):
@@ -53,3 +56,9 @@ def assert_gradients_match(actual, exact, dtype):
         assert x.shape == wanted.shape, name
         if x.numel():
             assert (x.double() - wanted).abs().max() <= 2 * LIMITS[dtype] * max(wanted.abs().max(), 1), name
+
+
+def forced_config(config):
+    """Run every op with this config. `config=` reaches only the forward kernel, and a plan has its config built in."""
+    plans.cache.clear()
+    return mock.patch("tuner_kernels.runtime.dispatch.config_for", lambda *_: config)

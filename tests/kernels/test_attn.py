@@ -111,7 +111,6 @@ def test_visible_pairs_are_counted_exactly():
         (lambda q, k, v: {"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
         (lambda q, k, v: {"qv": q}, NotImplementedError, "qv"),
         (lambda q, k, v: {"casual": True}, TypeError, "casual"),
-        (lambda q, k, v: {"q": q.requires_grad_()}, NotImplementedError, "gradient"),
         (lambda q, k, v: {"k": k.float()}, TypeError, "must match"),
         (lambda q, k, v: {"q": q.double()}, TypeError, "float64"),
         (lambda q, k, v: {"q": q[0]}, ValueError, "4 dimensions"),

@@ -194,10 +194,8 @@ def test_what_cannot_be_computed_is_refused(inputs, message):
         build("llama", "cpu")(batch("cpu")[0], **inputs)
 
 
-def test_training_is_refused():
+def test_dropout_is_refused():
     ids, model = batch("cpu")[0], build("llama", "cpu", attention_dropout=0.1)
-    with torch.enable_grad(), pytest.raises(NotImplementedError, match="no backward pass"):
-        model(ids)
     with pytest.raises(NotImplementedError, match="dropout"):
         model.train()(ids)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from tuner_kernels.attention import arguments, options, outputs, shapes
 from tuner_kernels.attention.inputs import ScoreOptions
 from tuner_kernels.attention.templates import attn
+from tuner_kernels.attention_backward import autograd
 from tuner_kernels.runtime import autocast, dispatch, plans
 
 
@@ -43,19 +44,26 @@ def flash_attn_func(
     """Compute attention of q [b, sq, h, d] over k [b, sk, hkv, d] and v [b, sk, hkv, dv], as FlashAttention-3 does.
 
     Returns [b, sq, h, dv], and with `return_attn_probs` also the log-sum-exp [b, h, sq]. Masks align bottom-right.
+    q, k, v and `sinks` have gradients, which with `deterministic` are the same bits on every run.
     """
     options.check_others(others, qv)
     descales = options.descales_of((q, k, v), (q_descale, k_descale, v_descale))
     sinks = options.either(sinks=sinks, s_aux=s_aux)
+    needs_grad = autograd.is_needed(q, k, v, sinks, alibi_slopes, out=out)
     q, k, v = arguments.widen_fp8(q, out, k, v)
     q, k, v = autocast.cast(autocast.dtype_for(q), q, k, v)
+    inputs = q, k, v, sinks
+    q, k, v, sinks = autograd.detached(needs_grad, *inputs)
     arguments.check_qkv(q, k, v, q_rank=4, kv_rank=4)
     arguments.check_batch(q.shape[0], k=k)
     scores = options.score_options(q.shape[-1], softmax_scale, causal, window_size, softcap, attention_chunk)
     scores = options.with_tensors(scores, q, q.shape[0], k.shape[2], sinks, alibi_slopes, descales)
     written, with_lse = outputs.writable_out(out, q, v.shape[-1], None), bool(return_attn_probs or return_softmax_lse)
+    override = dispatch.serialize_config(config)
+    if needs_grad:
+        return autograd.attention(*inputs, autograd.Sequences(), scores, deterministic, with_lse, override)
     op = torch.ops.tuner.attn if written is None else torch.ops.tuner.attn_out
-    result, lse = op(q, k, v, *scores, written, with_lse, dispatch.serialize_config(config))
+    result, lse = op(q, k, v, *scores, written, with_lse, override)
     result = outputs.final_out(result, out, written, None)
     return (result, lse) if with_lse else result
 

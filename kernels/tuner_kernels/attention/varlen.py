@@ -10,6 +10,7 @@ from tuner_kernels.attention import arguments, launch, mixed_batch, options, out
 from tuner_kernels.attention.dense import flash_attn_func
 from tuner_kernels.attention.inputs import KVCache, Packing, ScoreOptions, Tags
 from tuner_kernels.attention.templates import attn_varlen
+from tuner_kernels.attention_backward import autograd
 from tuner_kernels.runtime import autocast, dispatch, plans
 
 _MASK_IS_UPPER = {"tags-upper": True, "upper": True, 1: True, "tags-lower": False, "lower": False, 2: False}
@@ -55,7 +56,7 @@ def flash_attn_varlen_func(
 
     q is [tokens, h, d]. k and v are [tokens, hkv, d], or with a page table [pages, page size, hkv, d]. Returns
     [tokens, h, dv], and with `return_attn_probs` also the log-sum-exp [h, tokens]. `max_seqlen_q` and `max_seqlen_k`
-    are used only to choose the kernels and their configs.
+    are used only to choose the kernels and their configs. Without a page table, it has a backward pass.
     """
     options.check_others(others, qv)
     pages = options.either(page_table=page_table, block_table=block_table)
@@ -84,9 +85,12 @@ def flash_attn_varlen_func(
             out=out,
             config=config,
         )
+    needs_grad = autograd.is_needed(q, k, v, sinks, alibi_slopes, out=out, page_table=pages)
     q, k, v = arguments.widen_fp8(q, out, k, v) if pages is None else (*arguments.widen_fp8(q, out), k, v)
     if dtype := autocast.dtype_for(q):
         q, k, v = autocast.cast(dtype, q, k, v) if pages is None else autocast.cast_like_cache(dtype, k, q, k, v)
+    inputs = q, k, v, sinks
+    q, k, v, sinks = autograd.detached(needs_grad, *inputs)
     arguments.check_qkv(q, k, v, q_rank=3, kv_rank=3 if pages is None else 4)
     if cu_seqlens_k is None and (pages is None or seqused_k is None):
         raise ValueError("cu_seqlens_k is None: that needs both a page table and seqused_k")
@@ -98,6 +102,9 @@ def flash_attn_varlen_func(
     scores = options.with_tensors(scores, q, seqs, k.shape[-2], sinks, alibi_slopes, descales)
     written, override = outputs.writable_out(out, q, v.shape[-1], dtype), dispatch.serialize_config(config)
     max_q, max_k = options.length_hint(max_seqlen_q), options.length_hint(max_seqlen_k)
+    if needs_grad:
+        sequences = autograd.Sequences(cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k, longest=max(max_q, max_k))
+        return autograd.attention(*inputs, sequences, scores, deterministic, with_lse, override)
     if pages is not None and override is None:
         lengths = seqused_k if cu_seqlens_k is None or seqused_k is not None else cu_seqlens_k.diff()
         cache, queries = (k, v, lengths, 0, None, None, pages), (cu_seqlens_q, seqused_q, max_q, max_k, num_splits or 0)
@@ -124,23 +131,32 @@ def segment_attention(
     mask: str | int,
     softmax_scale: float | None = None,
     return_lse: bool = False,
+    deterministic: bool = False,
     config: dispatch.ConfigOverride = None,
 ) -> Any:
     """Compute attention within packed segments, where each token's tag limits which keys it sees.
 
     Query i sees key i, and the keys on one side of it whose tag is its own or 0. `mask` is "tags-upper" for later keys
     or "tags-lower" for earlier ones, aligned top-left. Returns [tokens, h, dv], and with `return_lse` also the
-    log-sum-exp [tokens, h].
+    log-sum-exp [tokens, h]. q, k and v have gradients, which with `deterministic` are the same bits on every run.
     """
     if mask not in _MASK_IS_UPPER:
         raise ValueError(f'mask is {mask!r}: use "tags-upper" (or 1) or "tags-lower" (or 2)')
+    needs_grad = autograd.is_needed(q, k, v)
     q, k, v = arguments.widen_fp8(q, None, k, v)
     q, k, v = autocast.cast(autocast.dtype_for(q), q, k, v)
+    inputs = q, k, v
+    q, k, v = autograd.detached(needs_grad, *inputs)
     arguments.check_qkv(q, k, v, q_rank=3, kv_rank=3)
     arguments.check_not_none(q_tags=q_tags, k_tags=k_tags, cu_seqlens_k=cu_seqlens_k)
     arguments.check_indices(q, (arguments.check_offsets(q, cu_seqlens_q) + 1,), cu_seqlens_k=cu_seqlens_k)
     arguments.check_indices(q, (q.shape[0],), q_tags=q_tags)
     arguments.check_indices(q, (k.shape[0],), k_tags=k_tags)
+    upper, longest = _MASK_IS_UPPER[mask], options.length_hint(max_seqlen_q)
+    scores, override = options.score_options(q.shape[-1], softmax_scale), dispatch.serialize_config(config)
+    if needs_grad:
+        sequences = autograd.Sequences(cu_seqlens_q, None, cu_seqlens_k, None, q_tags, k_tags, upper, longest)
+        return autograd.attention(*inputs, None, sequences, scores, deterministic, return_lse, override)
     out, lse = torch.ops.tuner.attn_varlen(
         q,
         k,
@@ -152,12 +168,12 @@ def segment_attention(
         None,  # pages
         q_tags,
         k_tags,
-        _MASK_IS_UPPER[mask],
-        options.length_hint(max_seqlen_q),
-        *options.score_options(q.shape[-1], softmax_scale),
+        upper,
+        longest,
+        *scores,
         None,  # out
         return_lse,
-        dispatch.serialize_config(config),
+        override,
     )
     return (out, lse) if return_lse else out
 

@@ -6,7 +6,7 @@ docs/training.md explains the knobs.
 from tuner_kernels.attention.configs import supports_load_style
 from tuner_kernels.attention.shapes import head_blocks
 from tuner_kernels.attention_backward import cost
-from tuner_kernels.backends import BACKENDS, nvidia
+from tuner_kernels.backends import BACKENDS
 from tuner_kernels.common.configs import ConfigSet, KernelConfigs
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime.knob_rules import LOAD_STYLE, SWITCH, TILE_SIZE, KnobRules, oversized_tile, whole_numbers
@@ -71,6 +71,16 @@ def _fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
     return all(fits(loop.config(config), loop.tiles, shape["dtype"], hardware) for loop in cost.loops(config, shape))
 
 
+def _head_width(shape: Shape) -> int:
+    """Return the wider of the two head tiles, as 64, 128 or 256."""
+    return max(*head_blocks(shape["d"], shape["dv"]), 64)
+
+
+def _may_be_default(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    """Return whether the config is deterministic. Atomics run only where a search has found them faster."""
+    return not config["ATOMIC"]
+
+
 def _space(rows: list[int], columns: list[int], **others: list) -> Space:
     """Return a space in which a program keeps one of `rows`, and loops over tiles of one of `columns`."""
     tiles = {"BLOCK_M": columns, "BLOCK_N": rows, "DQ_BLOCK_M": rows, "DQ_BLOCK_N": columns}
@@ -87,7 +97,7 @@ _GENERIC = ConfigSet(
         LOADS=["pointers", "descriptors"],
     ),
     picks=lambda shape, hardware: [
-        _config(m=32, n=128 if max(shape["d"], shape["dv"]) <= 128 else 64, stages=1, warps=4),
+        _config(m=32, n=128 if _head_width(shape) <= 128 else 64, stages=1, warps=4),
         _config(m=16, n=16, stages=1, warps=4),
     ],
     fits=_fits,
@@ -107,17 +117,30 @@ _INTERPRETER = ConfigSet(
 
 # NVIDIA.
 
-# By the width of a head's tile.
+# By the width of a head's tile. They were chosen from Hopper's SASS, for main loops that spill little or nothing.
 _NVIDIA_PICKS = {
     64: [
+        _config(m=64, n=64, stages=3, warps=4, loads="tma", peel=0, maxnreg=168),
+        _config(m=64, n=64, stages=2, warps=4, loads="tma", atomic=1, maxnreg=168),
         _config(m=64, n=64, stages=3, warps=4, loads="tma", maxnreg=168),
-        _config(m=64, n=64, stages=2, warps=4, loads="tma", atomic=1),
+        _config(m=128, n=64, stages=2, warps=4, loads="tma"),
+        _config(m=64, n=64, stages=3, warps=4, loads="tma", dq=(128, 64)),
+        _config(m=64, n=128, stages=3, warps=8, loads="tma", atomic=1),
     ],
     128: [
         _config(m=64, n=64, stages=2, warps=4, loads="tma"),
-        _config(m=64, n=128, stages=2, warps=8, loads="tma", atomic=1),
+        _config(m=64, n=128, stages=3, warps=8, loads="tma", atomic=1),
+        _config(m=64, n=128, stages=3, warps=8, loads="tma"),
+        _config(m=64, n=64, stages=2, warps=4, loads="tma", peel=0),
+        _config(m=32, n=64, stages=4, warps=4, loads="tma"),
+        _config(m=32, n=64, stages=3, warps=4, loads="tma", atomic=1),
+        _config(m=64, n=128, stages=2, warps=8, loads="tma", peel=0, atomic=1),
     ],
-    256: [_config(m=32, n=64, stages=2, warps=8, loads="tma")],
+    256: [
+        _config(m=64, n=64, stages=2, warps=8, loads="tma", peel=0),
+        _config(m=32, n=64, stages=3, warps=8, loads="tma", peel=0),
+        _config(m=32, n=32, stages=2, warps=4, loads="tma", peel=0),
+    ],
 }
 _NVIDIA_FALLBACKS = [
     _config(m=32, n=64, stages=2, warps=4),
@@ -128,12 +151,7 @@ _NVIDIA_FALLBACKS = [
 
 
 def _nvidia_picks(shape: Shape, hardware: Hardware) -> list[Config]:
-    return _NVIDIA_PICKS[max(*head_blocks(shape["d"], shape["dv"]), 64)] + _NVIDIA_FALLBACKS
-
-
-def _nvidia_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
-    loops = cost.loops(config, shape)
-    return all(nvidia.fits(loop.config(config), loop.tiles, shape["dtype"], hardware) for loop in loops)
+    return _NVIDIA_PICKS[_head_width(shape)] + _NVIDIA_FALLBACKS
 
 
 _NVIDIA = ConfigSet(
@@ -147,15 +165,29 @@ _NVIDIA = ConfigSet(
         maxnreg=[168, None],
     ),
     picks=_nvidia_picks,
-    fits=_nvidia_fits,
+    fits=_fits,
+    may_be_default=_may_be_default,
 )
 
 # Intel.
 
+# By the width of a head's tile. Each warp has 8 keys, since it holds both of their gradients.
+_INTEL_PICKS = {
+    64: [_config(m=16, n=128, stages=2, warps=16, dq=(256, 16)), _config(m=32, n=128, stages=1, warps=16)],
+    128: [_config(m=16, n=128, stages=1, warps=16), _config(m=16, n=256, stages=1, warps=32)],
+    256: [_config(m=16, n=64, stages=1, warps=16), _config(m=16, n=128, stages=1, warps=16)],
+}
+
 
 def _intel_picks(shape: Shape, hardware: Hardware) -> list[Config]:
-    known = [_config(m=32, n=128, stages=2, warps=16), _config(m=16, n=64, stages=2, warps=16)]
-    return [*(pick | {"LOADS": "descriptors"} for pick in known), *known]
+    """Return the configs that spill least, then those in the range of Intel's own benchmark, then fallbacks."""
+    known = _INTEL_PICKS[_head_width(shape)]
+    known = known + [_config(m=32, n=128, stages=stages, warps=warps) for warps in (16, 8) for stages in (2, 3)]
+    picks = [pick | {"LOADS": "descriptors"} for pick in known]
+    if shape["dtype"] == "fp32":
+        # fp32 dots run as unrolled FMAs, which spill unless each warp has about one row.
+        picks[:0] = [_config(m=16, n=16, stages=1, warps=16, loads=each) for each in ("descriptors", "pointers")]
+    return [*picks, _config(m=16, n=64, stages=1, warps=8 if _head_width(shape) <= 128 else 16)]
 
 
 _INTEL = ConfigSet(
@@ -166,6 +198,7 @@ _INTEL = ConfigSet(
         num_warps=[2, 4, 8, 16, 32],
         grf_mode=["128", "256"],  # replaced by the device's own modes
         LOADS=["pointers", "descriptors"],
+        ATOMIC=[0],
     ),
     picks=_intel_picks,
     fits=_fits,

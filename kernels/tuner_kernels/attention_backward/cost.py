@@ -34,6 +34,9 @@ def loops(config: Config, shape: Shape) -> tuple[Loop, Loop]:
     row_bytes, m, n = (d + dv) * size, config["BLOCK_M"], config["BLOCK_N"]
     # With atomics, dS and the tile of dQ pass through shared memory. That tile takes the registers of the scores.
     atomic_bytes, dq_tile = (m * n * size + 4 * m * d, m * d) if config["ATOMIC"] else (0, 0)
+    if config["ATOMIC"] and (config["LOADS"] != "tma" or "tokens" in shape):
+        # Keys that are loaded through pointers are stored a second time, transposed.
+        atomic_bytes += n * d * size
     dkdv = Footprint(m * row_bytes, n * row_bytes + atomic_bytes, n * (d + dv) + max(2 * m * n, m * n + dq_tile))
     dq_m, dq_n = config["DQ_BLOCK_M"], config["DQ_BLOCK_N"]
     dq = Footprint(dq_n * row_bytes, dq_m * row_bytes, dq_m * (d + 2 * dq_n))

@@ -7,22 +7,22 @@ from torch import Tensor
 
 from tuner_kernels.attention.inputs import Packing, ScoreOptions, Tags
 from tuner_kernels.attention.kernels.segment import tag_summary_kernel
-from tuner_kernels.attention.launch import L2_BYTES, score_arguments
+from tuner_kernels.attention.launch import L2_BYTES, zero_unused_rows
+from tuner_kernels.attention.launch_arguments import broadcast_strides, score_arguments
 from tuner_kernels.attention.shapes import head_blocks
 from tuner_kernels.attention_backward.inputs import Outputs
-from tuner_kernels.attention_backward.kernels.finishing import sum_splits_kernel, zero_unused_kernel
 from tuner_kernels.attention_backward.kernels.gradients import (
     STATS_ALIGNMENT,
     attention_dkdv_kernel,
     attention_dq_kernel,
 )
+from tuner_kernels.attention_backward.kernels.sum_splits import sum_splits_kernel
 from tuner_kernels.common.operands import BSHD, THD, Operand, cdiv, launcher, load_style
 from tuner_kernels.runtime.launch_options import LAUNCH_OPTIONS
 from tuner_kernels.template import Config
 
 # The elements in one program's tile, in the kernels that only move memory.
 _COPY_TILE = 4096
-_ZERO_BLOCK = 64
 # Each stage of a TMA load must start at a multiple of 128 bytes in shared memory, which is this many fp32 values.
 _MIN_TMA_STATS = 32
 _BHSD = (0, 1, 2, 3)
@@ -37,29 +37,24 @@ def backward(
     packing: Packing | None,
     tags: Tags | None,
     options: ScoreOptions,
-    slopes: Tensor | None = None,
     deterministic: bool = False,
     delta: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v, which are [b, s, heads, _], or with `packing` [tokens, heads, _].
 
-    `slopes` are ALiBi's, contiguous. `deterministic` overrides the config's ATOMIC. If `delta` is given, contiguous and
-    of the log-sum-exp's shape, it receives each query's sum(dout * out) - dlse.
+    `deterministic` overrides the config's ATOMIC. If `delta` is given, contiguous and of the log-sum-exp's shape, it
+    receives each query's sum(dout * out) - dlse. Sinks need nothing here, since the log-sum-exp includes them.
     """
-    (sq, h, _), (sk, hkv, dv), group = q.shape[-3:], v.shape[-3:], q.shape[-2] // v.shape[-2]
-    atomic, splits = bool(config["ATOMIC"]) and not deterministic, min(config["SPLITS"], group)
-    dq, dk, dval = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    atomic, splits = bool(config["ATOMIC"]) and not deterministic, min(config["SPLITS"], q.shape[-2] // k.shape[-2])
+    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
     # What several programs add to is kept in fp32 until they have all ended.
     dq_sum = q.new_empty(q.shape, dtype=torch.float32) if atomic else dq
-    dk_parts, dv_parts = (_new_parts(x, splits) for x in (dk, dval))
+    dk_parts, dv_parts = (_new_parts(x, splits) for x in (dk, dv))
 
     tensors = {"Q": q, "K": k, "V": v, "Out": outputs.out, "DOut": outputs.dout}
     tensors |= {"DQ": dq_sum, "DK": dk_parts, "DVal": dv_parts}
     call = _Call(config, tensors, packing, tags)
-    arguments = _mask_arguments(packing, tags, options, sq, sk) | {
-        "Slopes": slopes,
-        "slopes_stride": h if slopes is not None and slopes.dim() == 2 else 0,
-    }
+    arguments = _mask_arguments(packing, tags, options, q.shape[-3], k.shape[-3])
     call.launch_dq(arguments, outputs, delta, atomic)
     call.launch_dkdv(arguments, splits, atomic)
 
@@ -67,11 +62,13 @@ def backward(
         _sum_splits(dq_sum, dq, 1, options.scale)
     if splits > 1:
         _sum_splits(dk_parts, dk, splits, 1.0)
-        _sum_splits(dv_parts, dval, splits, 1.0)
+        _sum_splits(dv_parts, dv, splits, 1.0)
     if packing:
-        _zero_unused(dq, delta, h, (1, sq), packing.cu_q, packing.used_q)
-        _zero_unused(dk, dval, hkv * dv, (hkv * dv, 1), packing.cu_k, packing.used_k)
-    return dq, dk, dval
+        assert packing.cu_k is not None
+        zero_unused_rows(dq, None, packing.cu_q, packing.used_q)
+        zero_unused_rows(dk, None, packing.cu_k, packing.used_k)
+        zero_unused_rows(dv, None, packing.cu_k, packing.used_k)
+    return dq, dk, dv
 
 
 class _Call:
@@ -200,7 +197,8 @@ def _mask_arguments(
     packing: Packing | None, tags: Tags | None, options: ScoreOptions, sq: int, sk: int
 ) -> dict[str, Any]:
     """Return the kernel arguments that say which keys a query sees, and how its scores are scaled."""
-    arguments = score_arguments(options, sq, sk)
+    slope_strides = None if options.slopes is None else broadcast_strides(options.slopes)
+    arguments = score_arguments(options, sq, sk) | {"Slopes": options.slopes, "slope_strides": slope_strides}
     arguments |= zip(("CuQ", "UsedQ", "CuK", "UsedK"), packing or (None,) * 4, strict=True)
     if tags is None:
         return arguments | {"QTags": None, "KTags": None, "UPPER": False}
@@ -218,24 +216,4 @@ def _sum_splits(parts: Tensor, out: Tensor, splits: int, scale: float) -> None:
     rows, block_d = out.numel() // d, head_blocks(d, d)[0]
     launcher(sum_splits_kernel, cdiv(rows, _COPY_TILE // block_d), out.device)(
         Parts=parts, Out=out, rows=rows, splits=splits, scale=scale, D=d, BLOCK_D=block_d, ROWS=_COPY_TILE // block_d
-    )
-
-
-def _zero_unused(
-    a: Tensor, b: Tensor | None, b_width: int, b_strides: tuple[int, int], cu: Tensor | None, used: Tensor | None
-) -> None:
-    """Zero the tokens of `a` [tokens, heads, _] and of `b` that no sequence uses."""
-    assert cu is not None
-    launcher(zero_unused_kernel, cdiv(len(a), _ZERO_BLOCK), a.device)(
-        A=a,
-        a_width=a.shape[1] * a.shape[2],
-        B=b,
-        b_width=b_width,
-        b_row_stride=b_strides[0],
-        b_column_stride=b_strides[1],
-        Cu=cu,
-        Used=used,
-        seqs=len(cu) - 1,
-        tokens=len(a),
-        BLOCK=_ZERO_BLOCK,
     )

@@ -27,7 +27,8 @@ def gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v. Given `rows`, sorted indices of queries and of keys, return only those.
 
-    As in any flash attention, sums are in fp32 or wider, and P and dS are rounded to the inputs' dtype.
+    As in any flash attention, sums are in fp32 or wider, and P and dS are rounded to the inputs' dtype. It has no
+    ALiBi and no `dlse`, which no shape key asks for.
     """
     dtype = torch.promote_types(q.dtype, torch.float32)
     dq, dk, dv = (torch.zeros_like(x, dtype=dtype) for x in (q, k, v))

@@ -85,6 +85,16 @@ def _statistic(source, start, count, BLOCK: tl.constexpr, ROWS_ARE_KEYS: tl.cons
 
 
 @triton.jit
+def _untransposed(tile, view, start, count, LOADS: tl.constexpr):
+    """Return a tile that one product has read transposed, for a product that reads it as it is."""
+    if LOADS == "descriptors":
+        # Intel's compiler makes a transposing block load only of a load that has no other use. The minimum changes no
+        # value, and keeps it from merging this load with the first.
+        tile = load_tile(view, tl.minimum(start, count), 0, tile.shape[0], tile.shape[1], LOADS, MASK_ROWS=True)
+    return tile
+
+
+@triton.jit
 def _add_tile(acc, work, start, inner, BLOCK: tl.constexpr, LOADS: tl.constexpr, MASK_TILES: tl.constexpr):
     """Add the share of the column tile at `start` to the gradients."""
     rows, columns, stats, mask, scale, alibi, tags, atomic = work
@@ -121,10 +131,10 @@ def _add_tile(acc, work, start, inner, BLOCK: tl.constexpr, LOADS: tl.constexpr,
     ds = ds.to(q_or_k.dtype)
 
     if ROWS_ARE_KEYS:
-        dv = dot(p.to(do_or_v.dtype), do_or_v, acc[1], "ieee")
-        acc = (dot(ds, q_or_k, acc[0], "ieee"), dv)
+        dv = dot(p.to(do_or_v.dtype), _untransposed(do_or_v, columns[1], start, count, LOADS), acc[1], "ieee")
+        acc = (dot(ds, _untransposed(q_or_k, columns[0], start, count, LOADS), acc[0], "ieee"), dv)
     else:
-        acc = (dot(ds, q_or_k, acc[0], "ieee"),)
+        acc = (dot(ds, _untransposed(q_or_k, columns[0], start, count, LOADS), acc[0], "ieee"),)
     if len(atomic) == 2:
         # Computed last and transposed, dQ reads both operands from shared memory, and needs the fewest registers.
         dq = tl.trans(dot(atomic[1], ds, tl.zeros((rows[0].shape[1], BLOCK), tl.float32), "ieee"))
@@ -222,12 +232,13 @@ def accumulate(
     if len(summary) == 1:
         acc = _add_range(acc, work, lo, stop, (inner_lo, inner_hi), BLOCK, LOADS, PEEL)
     else:
-        run = lo
-        while run < stop:
-            kind, end = _next_run(summary, run, stop, BLOCK, len(acc) == 2)
-            inner = (inner_lo, tl.where(kind == _FULL, inner_hi, 0))
-            acc = _add_range(acc, work, run, tl.where(kind == _EMPTY, run, end), inner, BLOCK, LOADS, PEEL)
-            run = end
+        # Inside a `while`, Intel's compiler would not turn a load and its transpose into one block load.
+        end = lo
+        for run in range(lo, stop, BLOCK):
+            if run == end:
+                kind, end = _next_run(summary, run, stop, BLOCK, len(acc) == 2)
+                inner = (inner_lo, tl.where(kind == _FULL, inner_hi, 0))
+                acc = _add_range(acc, work, run, tl.where(kind == _EMPTY, run, end), inner, BLOCK, LOADS, PEEL)
     if READS_PAST_END:
         if (lo <= stop) & (stop < hi):
             acc = _add_tile(acc, work, stop, (inner_lo, inner_hi), BLOCK, LOADS, "tail")

@@ -9,7 +9,7 @@ A batch has no CuQ and CuK. For packed sequences, `sq` and `sk` are the tokens o
 import triton
 import triton.language as tl
 
-from tuner_kernels.attention.kernels.core import visible_range
+from tuner_kernels.attention.kernels.core import load_per_head, visible_range
 from tuner_kernels.attention.kernels.prefill import first_tile, locate_packed_tile, sequence_extent
 from tuner_kernels.attention_backward.kernels.core import accumulate, summarize_tags
 from tuner_kernels.common.math import LOG2_E, grouped_order
@@ -17,7 +17,7 @@ from tuner_kernels.common.tiles import load_tile, matrix_view, store_tile
 
 # In Lse2 and Delta, each sequence starts at a multiple of this many values, as TMA needs, and is padded with zeros.
 STATS_ALIGNMENT = tl.constexpr(4)
-_SIZES = ["slopes_stride", "seqs", "heads", "group", "sq", "sk", "stats_units", "heads_in_l2", "left", "right", "chunk"]
+_SIZES = ["seqs", "heads", "group", "sq", "sk", "stats_units", "heads_in_l2", "left", "right", "chunk"]
 
 
 @triton.jit
@@ -97,7 +97,7 @@ def attention_dq_kernel(
     KTags,
     Summary,  # of the keys' tags
     Slopes,  # ALiBi's, or None
-    slopes_stride,  # from one sequence to the next
+    slope_strides,
     seqs,
     heads,
     group,
@@ -163,7 +163,7 @@ def attention_dq_kernel(
                 offset, tags = 0, (i, q_tags, KTags + k_start)
                 summary = summarize_tags(q_tags, row, Summary + 3 * first_tile(CuK, seq, DQ_BLOCK_N).to(tl.int64))
             if Slopes is not None:
-                alibi = (tl.load(Slopes + seq * slopes_stride + h) * LOG2_E, i + offset)
+                alibi = (load_per_head(Slopes, slope_strides, seq, h) * LOG2_E, i + offset)
             if softcap is not None:
                 scales = (scale, softcap)
             first, end = visible_range(i + offset, keys, left, right, chunk)
@@ -211,7 +211,7 @@ def attention_dkdv_kernel(
     KTags,
     Summary,  # of the queries' tags
     Slopes,
-    slopes_stride,
+    slope_strides,
     seqs,
     heads,
     group,
@@ -277,7 +277,7 @@ def attention_dkdv_kernel(
             if Slopes is None:
                 alibi = (0,)
             else:
-                alibi = (tl.load(Slopes + seq * slopes_stride + h) * LOG2_E, j - offset)
+                alibi = (load_per_head(Slopes, slope_strides, seq, h) * LOG2_E, j - offset)
             if ATOMIC:
                 dq = matrix_view(DQ, dq_strides, b, h, q_start, queries, D, BLOCK_M, BLOCK_D, DQ_STYLE)
                 atomic = (dq, tl.trans(k))
