@@ -94,6 +94,30 @@ def decode(s):
     return tk.flash_attn_with_kvcache, args, options
 
 
+def server(s):
+    """A paged batch as vLLM or SGLang passes it. SGLang's page table is a slice that widens."""
+    lengths, keys = s.choice([[1, 1], [2, 1], [1, 20]]), s.length()
+    q, caches = s.normal(sum(lengths), 2, 16), [s.normal(40, 4, 1, 16) for _ in range(2)]
+    options = {"cu_seqlens_q": s.ints([0, lengths[0], sum(lengths)]), "max_seqlen_q": max(lengths), **s.scores()}
+    options |= (
+        s.maybe(sinks=s.normal(2)) | s.maybe(alibi_slopes=s.normal(2, 2).abs()) | s.maybe(return_softmax_lse=True)
+    )
+    if s.choice([False, True]):
+        options["out"] = torch.zeros(q.shape, dtype=q.dtype, device=s.device)
+    if s.seed % 3 == 2:
+        caches, descale = [x.to(torch.float8_e4m3fn) for x in caches], torch.rand((), device=s.device) + 0.5
+        options |= dict.fromkeys(("k_descale", "v_descale"), descale.expand(2, 1))
+    table, used = torch.arange(40, dtype=torch.int32, device=s.device).view(2, 20), s.ints([keys, keys - 3])
+    if s.seed % 2:
+        options |= {"page_table": table[:, : -(-keys // 4)], "cache_seqlens": used}
+        return tk.flash_attn_with_kvcache, (q, *caches), options
+    return (
+        tk.flash_attn_varlen_func,
+        (q, *caches),
+        options | {"block_table": table, "seqused_k": used, "max_seqlen_k": keys},
+    )
+
+
 def sparse(s):
     total, caches = s.length(), [torch.randn(1, 1, 96, 16, dtype=s.dtype, device=s.device) for _ in range(2)]
     qkv = [s.normal(1, 1, width) for width in (32, 16, 16)] if s.seed % 2 else (s.normal(1, 1, 64), None, None)
@@ -119,7 +143,7 @@ def moe(s):
     return tk.fused_moe, (s.normal(2, 144), *weights, *routing), options | {"config": config}
 
 
-OPS = {make.__name__: make for make in (gemm, dense, varlen, segment, decode, sparse, grouped, moe)}
+OPS = {make.__name__: make for make in (gemm, dense, varlen, segment, decode, server, sparse, grouped, moe)}
 
 
 def call(name, seed, step, device):

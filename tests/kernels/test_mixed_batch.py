@@ -101,6 +101,20 @@ def test_random_batches_options_and_configs(device, seed, monkeypatch):
     assert_lse_matches(lse, exact_lse)
 
 
+@pytest.mark.parametrize("hint", [1, 2, 3, 7])
+def test_every_query_is_computed_whatever_the_longest_length_is_said_to_be(device, hint):
+    # The empty sequences keep the average length at 1, so that the op believes each hint.
+    shape = SMALL | {"h": 1}
+    cu, q = indices([2, 2, 9, 10, 12, 12, 18] + [18] * 13, device), normal(shape, device, 19, "h", "d")
+    cache, lengths = paged_cache(shape, device, [16] * 19), indices([9, 16, 3, 5, 1, 12] + [0] * 13, device)
+    with nan_filled_allocations():
+        out = flash_attn_varlen_func(
+            q, cache.k, cache.v, cu, None, hint, seqused_k=lengths, page_table=cache.pages, causal=True
+        )
+    packing = Packing(cu, None, None, lengths)
+    assert_matches(out, reference.varlen(*wide(q, cache), packing, None, ScoreOptions(0.25, right=0))[0])
+
+
 @pytest.mark.parametrize("seed", seeds(12))
 def test_sinks_alibi_and_fp8_in_a_dense_batch(device, seed):
     rng = random.Random(seed)

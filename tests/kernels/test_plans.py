@@ -65,7 +65,7 @@ def test_a_plan_hands_the_c_launcher_what_the_ordinary_launch_does():
 def test_a_plan_gives_the_same_bits(name, seed, device, monkeypatch):
     def outcome(step):
         op, args, kwargs = random_calls.call(name, seed, step, device)
-        if not hardware_of(device).descriptors:
+        if not hardware_of(device).descriptors and "config" in kwargs:
             kwargs["config"]["LOADS"] = "pointers"
         return [x for x in tree_leaves((op(*args, **kwargs), args)) if isinstance(x, torch.Tensor)]
 

@@ -157,6 +157,12 @@ _NVIDIA_LARGE_HEAD = [
     _config(m=128, n=128, stages=3, warps=8, loads="tma"),
     _config(m=64, n=64, stages=3, warps=4, loads="tma"),
 ]
+# A paged cache allows no TMA, and with large heads the other pointer configs spill in their main loop.
+_NVIDIA_PAGED_LARGE_HEAD = [
+    _config(m=128, n=64, stages=3, warps=8, peel=0),
+    _config(m=64, n=64, stages=3, warps=4, peel=0),
+    _config(m=128, n=32, stages=3, warps=8, peel=0),
+]
 _NVIDIA_FEW_QUERIES = [
     _config(m=16, n=64, stages=3, warps=4, loads="tma", peel=0),
     _config(m=16, n=64, stages=3, warps=4, peel=0),
@@ -171,6 +177,8 @@ _NVIDIA_FALLBACKS = [
 
 def _nvidia_prefill_picks(shape: Shape, hardware: Hardware) -> list[Config]:
     picks = _NVIDIA_SMALL_HEAD + _NVIDIA_LARGE_HEAD if shape["d"] <= 64 else _NVIDIA_LARGE_HEAD + _NVIDIA_SMALL_HEAD
+    if shape.get("page") and shape["d"] > 64:
+        picks = _NVIDIA_PAGED_LARGE_HEAD[:: -1 if shape["d"] > 128 else 1] + picks
     if shape.get("sq", 64) <= 16:
         picks = _NVIDIA_FEW_QUERIES + picks
     return _add_address_stages(picks + _NVIDIA_FALLBACKS, shape)

@@ -79,8 +79,8 @@ class PackedQueries(NamedTuple):
 
     cu: Tensor
     used: Tensor | None
-    tile_tokens: int  # how many of a sequence's queries are computed at once
-    skip_longer: bool = False  # leave longer sequences to the prefill kernel, instead of taking several passes
+    tile_tokens: int  # the most queries that a sequence is expected to have; longer ones are slower
+    skip_longer: bool = False  # leave longer sequences to the prefill kernel
     max_splits: int = 0  # a limit on the config's SPLITS, or 0 for none
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tuner_kernels.attention.kernels.core import add_sinks, attend_window, load_per_head, scoring_of
-from tuner_kernels.attention.kernels.prefill import sequence_extent
+from tuner_kernels.attention.kernels.prefill import sequence_extent, sequence_of_row
 from tuner_kernels.common.math import gdc_launch_dependents, gdc_wait
 from tuner_kernels.common.tiles import cache_view, load_tile, matrix_view
 
@@ -16,6 +16,7 @@ from tuner_kernels.common.tiles import cache_view, load_tile, matrix_view
         "capacity",
         "batch",
         "out_rows",
+        "windows",
         "sq",
         "heads",
         "group",
@@ -38,6 +39,7 @@ def decode_attention_kernel(
     CuQ,  # cu_seqlens_q, or None. With it, Q, Out and Lse have a batch of one, which holds packed sequences
     UsedQ,  # seqused_q, or None
     out_rows,  # with CuQ, the tokens of Out and Lse
+    windows,  # with CuQ, see _locate_packed_queries
     Lengths,  # sequence b has Lengths[b] + length_offset keys; None counts as 0
     Rows,  # cache_batch_idx, or None
     Leftpad,  # cache_leftpad, or None
@@ -80,7 +82,6 @@ def decode_attention_kernel(
     """Compute attention of new queries over a KV cache. Each program does one query tile and one split of the keys.
 
     Row r of the query tiles is token r // packed_heads, of head r % packed_heads among those that share keys.
-    The tiles cover sq tokens, so a longer packed sequence takes several passes.
     """
     gdc_launch_dependents(SM)
     KV_LOADS: tl.constexpr = ("paged_descriptors" if LOADS == "descriptors" else "paged") if PAGE else LOADS
@@ -90,6 +91,16 @@ def decode_attention_kernel(
     head, index = index % head_groups * packed_heads, index // head_groups
     row, index = index % tiles * BLOCK_M, index // tiles
     split, b = index % splits, index // splits
+
+    # This program computes `count` of the sequence's `length` queries, after the first `done`.
+    q_batch, q_start, length, done, count = b, 0, sq, 0, sq
+    out_batch, out_start, out_sizes = b, 0, (batch, sq, heads)
+    if CuQ is not None:
+        b, q_start, length, done = _locate_packed_queries(CuQ, UsedQ, b, batch, sq, windows, SKIP_LONGER)
+        q_batch, count = 0, tl.minimum(length - done, sq)
+        out_batch, out_start, out_sizes = 0, b * sq if OUT_BY_SEQUENCE else q_start, (1, out_rows, heads)
+        if row >= count * packed_heads:
+            return
 
     keys, first, cache_row = length_offset, 0, b
     if Lengths is not None:
@@ -106,64 +117,54 @@ def decode_attention_kernel(
     k = cache_view(K, k_strides, pages, cache_row, head // group, first, keys, D, BLOCK_N, BLOCK_D, KV_LOADS, PAGE)
     v = cache_view(V, v_strides, pages, cache_row, head // group, first, keys, DV, BLOCK_N, BLOCK_DV, KV_LOADS, PAGE)
 
-    q_batch, q_start, length, passes = b, 0, sq, 1
-    out_batch, out_start, out_sizes = b, 0, (batch, sq, heads)
-    if CuQ is not None:
-        q_start, length = _packed_queries(CuQ, UsedQ, b, sq, SKIP_LONGER)
-        q_batch, passes = 0, tl.cdiv(tl.maximum(length - row // packed_heads, 0), sq)
-        out_batch, out_start, out_sizes = 0, b * sq if OUT_BY_SEQUENCE else q_start, (1, out_rows, heads)
-    for step in range(passes):
-        done, count = step * sq, sq
-        if CuQ is not None:
-            count = tl.minimum(length - done, sq)
-        r, c = row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
-        token, h = r // packed_heads, head + r % packed_heads
-        queries = Q + tl.cast(q_start + done, tl.int64) * q_strides[2]
-        if Q_ROW_AXIS:
-            # Intel's compiler would keep gathered queries in shared memory, and read them again for each key tile.
-            strides = (q_strides[0], q_strides[1], q_strides[Q_ROW_AXIS])
-            view = matrix_view(queries, strides, q_batch, head, 0, count * packed_heads, D, BLOCK_M, BLOCK_D, LOADS)
-            q = load_tile(view, row, 0, BLOCK_M, BLOCK_D, LOADS, MASK_ROWS=True)
-        else:
-            starts = (
-                tl.cast(q_batch, tl.int64) * q_strides[0]
-                + h.to(tl.int64) * q_strides[1]
-                + token.to(tl.int64) * q_strides[2]
-            )
-            q = tl.load(queries + starts[:, None] + c, (token < count)[:, None] & (c < D), 0.0)
-        shift = keys - length + done
-        positions = (
-            token + shift,
-            row // packed_heads + shift,
-            tl.minimum((row + BLOCK_M - 1) // packed_heads, count - 1) + shift,
+    r, c = row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    token, h = r // packed_heads, head + r % packed_heads
+    queries = Q + tl.cast(q_start + done, tl.int64) * q_strides[2]
+    if Q_ROW_AXIS:
+        # Intel's compiler would keep gathered queries in shared memory, and read them again for each key tile.
+        strides = (q_strides[0], q_strides[1], q_strides[Q_ROW_AXIS])
+        view = matrix_view(queries, strides, q_batch, head, 0, count * packed_heads, D, BLOCK_M, BLOCK_D, LOADS)
+        q = load_tile(view, row, 0, BLOCK_M, BLOCK_D, LOADS, MASK_ROWS=True)
+    else:
+        starts = (
+            tl.cast(q_batch, tl.int64) * q_strides[0]
+            + h.to(tl.int64) * q_strides[1]
+            + token.to(tl.int64) * q_strides[2]
         )
-        scoring = scoring_of(
-            scale, Slopes, slope_strides, QDescale, KDescale, descale_strides, b, h, head // group, positions[0]
-        )
-        out, lse = attend_window(
-            q,
-            (k, v),
-            positions,
-            keys=keys,
-            split=(split, splits),
-            left=left,
-            right=right,
-            chunk=chunk,
-            scoring=scoring,
-            softcap=softcap,
-            BLOCK_N=BLOCK_N,
-            SPARSE_BLOCK=0,
-            BLOCK_DV=BLOCK_DV,
-            LOADS=KV_LOADS,
-            PEEL=PEEL,
-            READS_PAST_END=KV_LOADS == "tma",
-        )
-        if Sinks is not None:
-            # Only the first split counts the sink.
-            out, lse = add_sinks(out, lse, tl.where(split == 0, tl.load(Sinks + h).to(tl.float32), float("-inf")))
-        if VDescale is not None:
-            out *= load_per_head(VDescale, descale_strides[2], b, head // group)
-        store_split(Out, Lse, out, lse, split, out_batch, h, out_start + done + token, token < count, out_sizes, DV)
+        q = tl.load(queries + starts[:, None] + c, (token < count)[:, None] & (c < D), 0.0)
+    shift = keys - length + done
+    positions = (
+        token + shift,
+        row // packed_heads + shift,
+        tl.minimum((row + BLOCK_M - 1) // packed_heads, count - 1) + shift,
+    )
+    scoring = scoring_of(
+        scale, Slopes, slope_strides, QDescale, KDescale, descale_strides, b, h, head // group, positions[0]
+    )
+    out, lse = attend_window(
+        q,
+        (k, v),
+        positions,
+        keys=keys,
+        split=(split, splits),
+        left=left,
+        right=right,
+        chunk=chunk,
+        scoring=scoring,
+        softcap=softcap,
+        BLOCK_N=BLOCK_N,
+        SPARSE_BLOCK=0,
+        BLOCK_DV=BLOCK_DV,
+        LOADS=KV_LOADS,
+        PEEL=PEEL,
+        READS_PAST_END=KV_LOADS == "tma",
+    )
+    if Sinks is not None:
+        # Only the first split counts the sink.
+        out, lse = add_sinks(out, lse, tl.where(split == 0, tl.load(Sinks + h).to(tl.float32), float("-inf")))
+    if VDescale is not None:
+        out *= load_per_head(VDescale, descale_strides[2], b, head // group)
+    store_split(Out, Lse, out, lse, split, out_batch, h, out_start + done + token, token < count, out_sizes, DV)
 
 
 @triton.jit
@@ -173,6 +174,27 @@ def _packed_queries(CuQ, UsedQ, b, sq, SKIP_LONGER: tl.constexpr):
     if SKIP_LONGER:
         length = tl.where(length <= sq, length, 0)
     return start, length
+
+
+@triton.jit
+def _locate_packed_queries(CuQ, UsedQ, index, seqs, sq, windows, SKIP_LONGER: tl.constexpr):
+    """Return the sequence of a run of up to sq queries, its first row and length, and how many queries precede the run.
+
+    Sequences may have any length. The rows are cut into windows of sq, and each of the first `windows` indices
+    continues the sequence that holds its window's first row. The next `seqs` indices start the sequences that begin
+    inside a window. An index with no work gets a length of 0. A loop over the runs would cost the kernel registers.
+    """
+    b, row = index - windows, index * sq
+    if index < windows:
+        # Where all sequences have sq queries, the search is skipped.
+        b = tl.minimum(index, seqs - 1)
+        if (tl.load(CuQ + b) > row) | (tl.load(CuQ + b + 1) <= row):
+            b = sequence_of_row(CuQ, seqs, row)
+    start, length = _packed_queries(CuQ, UsedQ, b, sq, SKIP_LONGER)
+    done = tl.where(index < windows, tl.cdiv(tl.maximum(row - start, 0), sq) * sq, 0)
+    if not SKIP_LONGER:
+        length = tl.where(tl.where(index < windows, start <= row, start % sq != 0), length, 0)
+    return b, start, length, done
 
 
 @triton.jit

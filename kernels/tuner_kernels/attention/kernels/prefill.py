@@ -112,6 +112,17 @@ def find_sequence(Cu, seqs, tile, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def sequence_of_row(Cu, seqs, row):
+    """Find the last sequence that starts at or before a row, or else sequence 0. `row` may be a vector."""
+    lo, count = row * 0, seqs
+    while count > 1:
+        half = count // 2
+        lo = tl.where(tl.load(Cu + lo + half) <= row, lo + half, lo)
+        count -= half
+    return lo
+
+
+@triton.jit
 def locate_packed_tile(Cu, seqs, heads, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr):
     """Return this program's sequence, head and first row. One head's tiles are adjacent, since they share keys."""
     b = find_sequence(Cu, seqs, tl.program_id(0) // heads, BLOCK)
@@ -252,13 +263,8 @@ def zero_unused_rows_kernel(
     if Used is None:
         end = tl.load(Cu + seqs)
     else:
-        # Search for the last sequence that starts at or before each row.
-        lo, hi = row * 0, row * 0 + seqs
-        while tl.max(hi - lo) > 1:
-            middle = (lo + hi) // 2
-            reached = tl.load(Cu + middle) <= row
-            lo, hi = tl.where(reached, middle, lo), tl.where(reached, hi, middle)
-        end = tl.load(Cu + lo) + tl.load(Used + lo)
+        b = sequence_of_row(Cu, seqs, row)
+        end = tl.load(Cu + b) + tl.load(Used + b)
     unused = ((row < tl.load(Cu)) | (row >= end)) & (row < tokens)
     if tl.max(unused.to(tl.int32)) > 0:
         t, c = row.to(tl.int64), tl.arange(0, BLOCK_DV)[None, :]
