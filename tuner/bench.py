@@ -1,6 +1,7 @@
 """`tuner bench`: tunes a suite's shapes, then times each winner beside its peers."""
 
 import statistics
+import tempfile
 from collections import defaultdict
 from typing import Any
 
@@ -9,6 +10,7 @@ from tuner.benchmark.local import LocalExecutor
 from tuner.errors import BadInput, TunerError, unknown_name
 from tuner.search.options import ProgressFactory, SearchOptions
 from tuner.search.scheduler import run_search
+from tuner.workloads import mixed_suite
 from tuner.workloads.sources import Sources, gather
 from tuner.workloads.suites import random_suites, suites
 from tuner_db import Study, format_kv
@@ -24,12 +26,16 @@ def run(
     seed: int = 0,
 ) -> dict[str, Any]:
     """Run a suite, and return what `tuner bench --json` prints."""
-    if name not in (known := suites() | random_suites(seed)):
+    mixed = {"mixed": (f"{mixed_suite.__file__}:TEMPLATE", mixed_suite.SHAPES)}
+    if name not in (known := suites() | random_suites(seed) | mixed):
         raise unknown_name("suite", name, known)
     if device.timing != "device":
         raise BadInput("a benchmark needs a GPU, since interpreter times say nothing about one: see `tuner devices`")
     entries, options = gather(Sources(*known[name])), SearchOptions(effort=effort, trials=trials, peers=True)
-    studies = [result.study for result in run_search(entries, options, LocalExecutor([device]), db, progress)]
+    with tempfile.TemporaryDirectory() as scratch:
+        # Its times depend on the tables in use, and it has no config to export, so it is not stored.
+        db = f"{scratch}/tuner.db" if name in mixed else db
+        studies = [result.study for result in run_search(entries, options, LocalExecutor([device]), db, progress)]
     if failed := [study for study in studies if study.best is None]:
         raise TunerError(f"no correct config for {failed[0].title}: see `tuner best`")
     rows = list(map(_row, studies))

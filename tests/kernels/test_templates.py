@@ -129,6 +129,7 @@ def test_every_suites_shapes_are_valid():
     }
     assert counts == {"attn": 12, "varlen": 10, "decode": 9, "sparse": 3, "gemm": 8, "swiglu": 5, "gemm-fp8": 8} | {
         "attn-bwd": 12,
+        "decode-fp8": 9,
         "gemm-block": 8,
         "moe": 15,
     }

@@ -3,18 +3,28 @@
 This shows that the arithmetic and the addresses in the SPIR-V are right. It shows nothing of native code or of speed.
 """
 
+import itertools
+from unittest import mock
+
 import pytest
 import torch
 
+from tests.kernels.support import LIMITS, wide
 from tests.support import TILED_KERNELS
 from tests.xpu import cpu_runtime
 from tests.xpu.kernels import matmul
 from tests.xpu.support import default_config, needs, needs_intel
+from tuner.backends import typical_card
 from tuner.benchmark.accuracy import AccuracyCheck, nan_filled_allocations
 from tuner.benchmark.process import RestartingWorker
 from tuner.errors import TunerError
 from tuner.workloads import shapes
+from tuner_kernels import flash_attn_with_kvcache
+from tuner_kernels.attention import reference
+from tuner_kernels.attention.inputs import Packing, ScoreOptions
+from tuner_kernels.attention.templates import indices, normal, paged_cache
 from tuner_kernels.registry import TEMPLATES
+from tuner_kernels.runtime import dispatch
 
 pytestmark = [pytest.mark.service, needs_intel, needs(cpu_runtime.LIBRARY, "run make test-xpu")]
 
@@ -81,6 +91,7 @@ CASES = [
     case("attn-decode", "b=2,h=4,hkv=2,sk=300,d=64,fill=0.9", QKV, SPLITS=1),
     case("attn-decode", "b=2,h=4,hkv=2,sk=320,d=128,fill=0.9,page=16", QKV, SPLITS=1),
     case("attn-decode", "b=2,h=4,hkv=2,sq=3,sk=640,d=64,fill=0.9,page=64", QKV, SPLITS=3),
+    case("attn-decode", "b=2,h=4,hkv=2,sk=96,d=64,fill=0.9,page=16,dtype=fp8", DPAS, SPLITS=1),
     case("attn-sparse", "h=2,hkv=1,s=420,d=64,local=2,stride=3", QKV),
 ]
 # Any other built-in runs on its example shape.
@@ -96,6 +107,40 @@ def test_the_default_config_is_correct(run, name, shape, builtins, default_of, k
     fault, called = run(template_fault, name, shape, default_config(name, default_of, "xpu:pvc") | knobs)
     assert fault is None
     assert called >= builtins
+
+
+def mixed_batch_error(q_lengths):
+    """Returns the worst error of a server's call, with packed new tokens, sinks and ALiBi, and the largest output."""
+    torch.manual_seed(0)
+    shape, cpu, card = (
+        {"hkv": 1, "d": 64, "dv": 64, "page": 16, "dtype": "fp16"},
+        torch.device("cpu"),
+        typical_card("xpu:pvc"),
+    )
+    cu, before = indices([0, *itertools.accumulate(q_lengths)], cpu), indices([40, 70, 9], cpu)
+    q, k, v = (normal(shape, cpu, sum(q_lengths) + 1, heads, "d") for heads in (4, 1, 1))
+    cache = paged_cache(shape, cpu, [80] * 3)
+    scores = ScoreOptions(0.125, right=0, sinks=torch.randn(4), slopes=torch.rand(4) / 8)
+
+    def config_for(template, shape, _):
+        config = template.default_for(shape, card)
+        return config | {"SPLITS": 2} if "SPLITS" in config else config
+
+    with nan_filled_allocations(), mock.patch.multiple(dispatch, INTERPRETED=True, config_for=config_for):
+        out = flash_attn_with_kvcache(
+            q, cache.k, cache.v, k, v, cache_seqlens=before, page_table=cache.pages, cu_seqlens_q=cu,
+            cu_seqlens_k_new=cu, max_seqlen_q=max(q_lengths), causal=True, sinks=scores.sinks, alibi_slopes=scores.slopes,
+        )  # fmt: skip
+    assert torch.equal(reference.gather_cache(cache, 2, 9, 9 + q_lengths[2])[1], v[cu[2] : -1])
+    exact = reference.varlen(*wide(q, cache), Packing(cu, None, None, before + cu.diff()), None, scores)[0]
+    return (out - exact).abs().max().item(), exact.abs().max().item()
+
+
+@pytest.mark.parametrize("q_lengths", [[1, 0, 1], [1, 1, 30]])
+def test_a_servers_batch_is_correct(run, q_lengths):
+    (error, largest), called = run(mixed_batch_error, q_lengths)
+    assert error <= LIMITS[torch.float16] * largest
+    assert called >= QKV
 
 
 def test_every_tiled_kernel_is_run():

@@ -84,7 +84,7 @@ def suites() -> dict[str, tuple[str, list[str]]]:
     """Returns each fixed suite's template name and shapes, by suite name."""
     dense = itertools.product(("b=2,s=512", "b=16,s=1024", "b=2,s=8192"), (64, 128), (0, 1))
     attn = [f"{sizes},h=16,d={d},causal={causal}" for sizes, d, causal in dense]
-    decode = itertools.product(("b=1,sk=32768", "b=8,sk=8192", "b=64,sk=4096"), (0, 16, 256))
+    decode = list(itertools.product(("b=1,sk=32768", "b=8,sk=8192", "b=64,sk=4096"), (0, 16, 256)))
     sparse = ("s=2048", "s=8192", "sq=1,sk=8192")
     gemms = (
         "16x4096x4096", "64x14336x4096", "256x4096x4096", "512x4096x14336",
@@ -98,6 +98,7 @@ def suites() -> dict[str, tuple[str, list[str]]]:
         "attn-bwd": ("attn-bwd", attn),
         "varlen": ("attn-varlen", _varlen()),
         "decode": ("attn-decode", [f"{sizes},h=32,hkv=8,d=128,page={page}" for sizes, page in decode]),
+        "decode-fp8": ("attn-decode", [f"{sizes},h=32,hkv=8,d=128,page={page},dtype=fp8" for sizes, page in decode]),
         "sparse": ("attn-sparse", [f"{sizes},b=4,h=32,hkv=8,d=128,blocks=128" for sizes in sparse]),
         "gemm": ("gemm", [f"{sizes},bias=1,act=gelu_tanh" for sizes in gemms]),
         "swiglu": ("gemm", [f"{sizes},bias=1,act=swiglu" for sizes in gated]),

@@ -359,8 +359,9 @@ def _intel_picks(shape: Shape, known: list[Config], first_fallback: Config) -> l
 def _intel_may_be_default(config: Config, shape: Shape, hardware: Hardware) -> bool:
     """Return whether the accumulators take at most half of the registers, and a warp can hold a tile of K and V."""
     tiles = cost.footprint(config, shape)
-    kv_fit_a_warp = tiles.stage_bytes <= intel.register_bytes_per_warp(config) or config["BLOCK_N"] == 16
-    return intel.register_pressure(config, tiles) <= 0.5 and kv_fit_a_warp
+    # fp8 is converted in software, which takes so many registers that all but the narrowest key tiles spill.
+    kv_fit_a_warp = tiles.stage_bytes <= intel.register_bytes_per_warp(config) and shape["dtype"] != "fp8"
+    return intel.register_pressure(config, tiles) <= 0.5 and (kv_fit_a_warp or config["BLOCK_N"] == 16)
 
 
 _INTEL_PREFILL = ConfigSet(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tuner_kernels.attention.inputs import KVCache, ScoreOptions, Tags
-from tuner_kernels.common.dtypes import ALL_NAMES, DTYPES
+from tuner_kernels.common.dtypes import ALL_NAMES, DTYPES, itemsize
 from tuner_kernels.common.operands import cdiv
 from tuner_kernels.template import Key, Shape
 
@@ -115,6 +115,12 @@ def score_options_of(shape: Shape, causal: bool) -> ScoreOptions:
 def sequence_flops(shape: Shape, sq: int, sk: int, causal: bool) -> int:
     """Return the FLOPs of one sequence, without the masked scores."""
     return 2 * shape["h"] * visible_pairs(sq, sk, score_options_of(shape, causal)) * (shape["d"] + shape["dv"])
+
+
+def token_bytes(s: Shape, queries: int, keys: int) -> int:
+    """Count the bytes of this many tokens' queries and outputs, and of this many tokens' keys and values."""
+    per_channel = queries * s["h"] * itemsize(query_dtype(s)) + keys * s["hkv"] * itemsize(s["dtype"])
+    return per_channel * (s["d"] + s["dv"])
 
 
 def visible_pairs(sq: int, sk: int, options: ScoreOptions) -> int:

@@ -171,13 +171,8 @@ def _varlen_variants(
     launch.zero_unused_rows(launch.varlen(config, q, cache, packing, tags, options), None, packing.cu_q, None)
 
 
-def _bytes(s: Shape, queries: int, keys: int) -> int:
-    """Count the bytes of this many tokens' queries and outputs, and of this many tokens' keys and values."""
-    per_channel = queries * s["h"] * itemsize(shapes.query_dtype(s)) + keys * s["hkv"] * itemsize(s["dtype"])
-    return per_channel * (s["d"] + s["dv"])
-
-
-def _varlen_sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
+def packed_sample(q: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
+    """Choose the packed queries that the accuracy check compares, as a template's `sample`."""
     rows = sampled_rows(len(q), q.device)
     return (q, *others, rows), lambda out: out[rows]
 
@@ -210,9 +205,9 @@ attn_varlen = BuiltinTemplate(
     launch=launch.varlen,
     launch_variants=_varlen_variants,
     reference=lambda *inputs: reference.varlen(*inputs)[0],
-    sample=_varlen_sample,
+    sample=packed_sample,
     flops=lambda s: sum(shapes.sequence_flops(s, n, n, s["mask"] != "none") for n in shapes.lengths_of(s)),
-    bytes=lambda s: _bytes(s, s["tokens"], s["tokens"]),
+    bytes=lambda s: shapes.token_bytes(s, s["tokens"], s["tokens"]),
     peers=baselines.varlen,
 )
 
@@ -278,7 +273,7 @@ def _decode_variants(
 
 def _decode_bytes(s: Shape) -> int:
     keys = min(_cached_tokens(s), s["window"] + s["sq"] - 1) if s["window"] else _cached_tokens(s)
-    return s["b"] * _bytes(s, s["sq"], keys)
+    return s["b"] * shapes.token_bytes(s, s["sq"], keys)
 
 
 attn_decode = BuiltinTemplate(

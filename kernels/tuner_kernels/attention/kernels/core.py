@@ -14,7 +14,7 @@ Names that the functions share:
 import triton
 import triton.language as tl
 
-from tuner_kernels.common.math import LN_2, LOG2_E, dot, tanh
+from tuner_kernels.common.math import INTERPRETED, LN_2, LOG2_E, dot, tanh
 from tuner_kernels.common.tiles import load_tile
 
 # Finite, so that a row which has seen no key yet never computes inf - inf.
@@ -100,10 +100,10 @@ def add_sinks(out, lse, sinks):
 @triton.jit
 def _widen(x, dtype: tl.constexpr):
     """Convert an fp8 tile to a 16-bit dtype, which is exact. Return any other tile as it is."""
-    if x.dtype == tl.float8e5 and dtype == tl.float16:
-        # e5m2 is the upper byte of fp16. The interpreter's own conversion loses its subnormal values.
-        x = (x.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(dtype, bitcast=True)
-    elif x.dtype.is_fp8():
+    if x.dtype.is_fp8():
+        if INTERPRETED:
+            # Its direct conversion of e5m2 to fp16 loses subnormal values.
+            x = x.to(tl.float32)
         x = x.to(dtype)
     return x
 
