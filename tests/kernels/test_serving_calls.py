@@ -11,16 +11,22 @@ import torch
 
 from tests.kernels.support import assert_lse_matches, assert_matches, wide
 from tests.kernels.test_mixed_batch import E4M3, has_fp8, offsets
+from tests.support import store_winner, tuner
+from tuner.workloads import shapes
+from tuner.workloads.sources import Sources, gather
 from tuner_kernels import (
     flash_attn_func,
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
     get_scheduler_metadata,
     segment_attention,
+    stats,
+    use_table,
 )
 from tuner_kernels.attention import reference
 from tuner_kernels.attention.inputs import KVCache, Packing, ScoreOptions
 from tuner_kernels.attention.templates import indices
+from tuner_kernels.backends import hardware_of
 
 H, HKV, D, PAGE = 4, 2, 32, 16
 K_LENGTHS = [40, 3, 30]
@@ -115,6 +121,47 @@ def test_sglang_passes_a_dense_batch_without_offsets(device):
     q, k, v = torch.randn(3, 2, 9, H, D, device=device).half()
     out = flash_attn_varlen_func(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=9, causal=True, ver=3)
     assert torch.equal(out, flash_attn_func(q, k, v, causal=True))
+
+
+def test_a_servers_misses_can_be_searched_and_their_rows_then_serve(device, dtype, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNER_MISSES", str(misses := tmp_path / "misses.jsonl"))
+    q, cache, packing = step([1, 1, 18], dtype, device)
+
+    def serve():
+        flash_attn_varlen_func(q, *cache[:2], packing.cu_q, None, 18, 40, None, packing.used_k, page_table=cache.pages)
+
+    serve()
+    entries = gather(Sources(files=[misses]))
+    assert [entry.template.name for entry in entries] == ["attn-decode", "attn-varlen"]
+    for entry in entries:
+        template, hardware = entry.template, hardware_of(device)
+        key = {name: value for name, value in entry.shape.items() if not template.keys[name].sample}
+        row = {"rules": shapes.key_rules(template), "kernel": template.name, "device": hardware.name}
+        store_winner(tmp_path / "t.db", key, template.default_for(entry.shape, hardware), **row)
+    tuner("export", "--db", tmp_path / "t.db", "--out", tmp_path / "t.json", "--device", "none")
+    use_table(tmp_path / "t.json")
+    serve()
+    assert stats() == {"exact": 2, "near": 0, "default": 2}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("captured", [[1, 1, 1], [1, 1, 30]])
+def test_a_graph_replays_a_batch_with_other_lengths(gpu, captured):
+    if gpu.type != "cuda":
+        pytest.skip("needs CUDA graphs")
+    (q, cache, packing), graph = step(captured, torch.bfloat16, gpu), torch.cuda.CUDAGraph()
+
+    def serve():
+        lengths = packing.cu_q, None, max(captured), 40, None, packing.used_k
+        return flash_attn_varlen_func(q, *cache[:2], *lengths, page_table=cache.pages, causal=True)
+
+    serve()
+    with torch.cuda.graph(graph):
+        out = serve()
+    packing.cu_q.copy_(offsets([len(q) - 2, 0, 1], gpu))
+    packing.used_k.copy_(indices([64, 0, 7], gpu))
+    graph.replay()
+    assert_matches(out, reference.varlen(*wide(q, cache), packing, None, ScoreOptions(D**-0.5, right=0))[0])
 
 
 def test_positional_options_are_in_flash_attention_3s_order():

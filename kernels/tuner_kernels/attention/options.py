@@ -25,6 +25,8 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("gather_kv_indices", "gather_kv_valid_length", "output_scale", "score_mod", "sfq", "sfk", "sfv")),
     **dict.fromkeys(("rel_bias", "rel_bias_prep_cache")),
     "rel_bias_presheared": False,
+    # SGLang's kernel for Intel GPUs.
+    "bidirectional_block_ids": None,
     # Only `flash_attn_with_kvcache` has these.
     **dict.fromkeys(("cu_seqlens_k_new", "cu_seqlens_q", "max_seqlen_q")),
 }
