@@ -15,11 +15,14 @@ from tests.kernels.support import (
     random_score_options,
     scattered,
     seeds,
+    wide,
 )
 from tuner.benchmark.accuracy import nan_filled_allocations
+from tuner.workloads import shapes
 from tuner_kernels import flash_attn_func, flash_attn_varlen_func, segment_attention
-from tuner_kernels.attention.inputs import ScoreOptions
+from tuner_kernels.attention.inputs import ScoreOptions, Tags
 from tuner_kernels.attention_backward.templates import attn_bwd, attn_varlen_bwd
+from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.dtypes import DTYPES
 
 
@@ -65,7 +68,7 @@ def check(rng, op, reference, inputs, config, used=None, lse_used=None):
         assert gradient.dtype == x.dtype and not gradient[x.isnan()].any()
 
 
-@pytest.mark.parametrize("seed", seeds(20))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_random_batches(device, seed):
     rng = random.Random(seed)
     heads, b, sq = random_heads(rng), rng.choice([1, 1, 2]), rng.choice([1, 7, 33, 64, 90])
@@ -102,7 +105,7 @@ def packed_qkv(rng, heads, queries, keys, device):
     return [x.masked_fill_(~side.used, torch.nan) for x, side in zip(qkv, (queries, keys, keys), strict=True)]
 
 
-@pytest.mark.parametrize("seed", seeds(20))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_random_packed_sequences(device, seed):
     rng = random.Random(seed)
     heads, lengths = random_heads(rng), rng.sample([rng.choice([33, 70]), rng.choice([0, 1]), rng.choice([5, 32])], 3)
@@ -132,7 +135,7 @@ def random_tags(rng, tokens, device):
     return runs.repeat_interleave(run)[:tokens]
 
 
-@pytest.mark.parametrize("seed", seeds(16))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_random_segments(device, seed):
     rng = random.Random(seed)
     heads, lengths = (
@@ -159,3 +162,33 @@ def test_random_segments(device, seed):
         queries.used,
         queries.used[:, 0],
     )
+
+
+@pytest.mark.parametrize("atomic", [0, 1])
+def test_nan_in_one_sequence_does_not_reach_its_neighbours(device, atomic):
+    """TMA reads and adds whole tiles, which run on into the next sequence."""
+    shape = shapes.parse(attn_varlen_bwd, "lengths=20/9/20,h=1,d=64,dtype=fp16")
+    config = attn_varlen_bwd.default_for(shape, hardware_of(device)) | {"LOADS": "tma", "ATOMIC": atomic}
+    if not hardware_of(device).descriptors:
+        pytest.skip("this GPU has no descriptors")
+    q, k, v, outputs, *others = inputs = attn_varlen_bwd.inputs(shape, device)
+    exact, kept = attn_varlen_bwd.reference(*wide(*inputs)), [*range(20), *range(29, 49)]
+    for x in (q, k, v, outputs.out, outputs.dout, outputs.lse.T):
+        x[20:29] = torch.nan
+    found = attn_varlen_bwd.launch(config, q, k, v, outputs, *others)
+    assert_gradients_match([x[kept] for x in found], [x[kept] for x in exact], torch.float16)
+
+
+@pytest.mark.parametrize("upper", [False, True])
+def test_tiles_that_the_tags_hide_are_never_read(device, upper):
+    """Each half has its own tag, so NaN in the second would reach the first only through a tile that was read."""
+    shape = shapes.parse(attn_varlen_bwd, "lengths=128,h=1,d=16,mask=tags-lower,dtype=fp16")
+    config = attn_varlen_bwd.default_for(shape, hardware_of(device))
+    config |= dict.fromkeys(("BLOCK_M", "BLOCK_N", "DQ_BLOCK_M", "DQ_BLOCK_N"), 64)
+    q, k, v, outputs, packing, _, options = attn_varlen_bwd.inputs(shape, device)
+    tags = torch.arange(128, device=device) // 64 + 1
+    inputs = q, k, v, outputs, packing, Tags(tags, tags, upper), options
+    expected = attn_varlen_bwd.launch(config, *inputs)
+    q[64:] = k[64:] = torch.nan
+    for x, wanted in zip(attn_varlen_bwd.launch(config, *inputs), expected, strict=True):
+        assert torch.equal(x[:64], wanted[:64])

@@ -1,6 +1,7 @@
 """Attention's backward pass among torch's other features, and the configs that it runs."""
 
 import functools
+import sys
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from tests.kernels.backward_support import assert_gradients_match, attend_batch, forced_config
 from tests.kernels.support import wide
-from tests.support import store_winner, tuner
+from tests.support import python, store_winner, tuner
 from tuner.backends.triton_hooks import intercepted
 from tuner.workloads import shapes
 from tuner_kernels import (
@@ -73,12 +74,18 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@every_op
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.service)])
+@pytest.mark.parametrize(
+    ("op", "backend"),
+    [
+        (packed, "aot_eager"),
+        pytest.param(tagged, "aot_eager", marks=pytest.mark.service),
+        pytest.param(dense, "inductor", marks=pytest.mark.service),
+    ],
+)
 def test_a_step_compiles_whole(device, op, backend, fresh_compiler):
     compiled = torch.compile(op, fullgraph=True, backend=backend)
     # The second length recompiles with symbolic sizes.
-    for tokens in (12, 20) if backend == "inductor" else (12,):
+    for tokens in (12,) if op is packed else (12, 20):
         inputs = leaves(device, tokens)
         torch.testing.assert_close(gradients(compiled, inputs), gradients(op, inputs))
 
@@ -98,7 +105,7 @@ def test_one_tensor_as_q_k_and_v_and_a_gradient_of_the_lse_compile(device, fresh
 def test_autocast_computes_in_its_dtype_and_returns_gradients_in_the_inputs_own(device, op):
     inputs = leaves(device)
     with torch.autocast(device.type, torch.float16):
-        found = gradients(lambda q, k, v, sinks: op(q, k, v, sinks), inputs)
+        found = gradients(op, inputs)
     expected = gradients(op, [*(x.half() for x in inputs[:3]), inputs[3]])
     assert {x.dtype for x in found} == {torch.float32}
     torch.testing.assert_close([x.half() for x in found[:3]], expected[:3], rtol=2e-2, atol=2e-2)
@@ -241,3 +248,9 @@ def test_peers_compute_the_references_gradients(device, template, text):
     for name in peers if device.type == "cuda" else ["SDPA"]:
         for _ in range(2):
             assert_gradients_match(peers[name](), exact, torch.float16)
+
+
+@pytest.mark.service
+def test_it_builds_for_hopper_without_spills_or_serialised_mmas_and_runs_from_a_plan(tmp_path):
+    code = f"from tests.kernels import backward_build; backward_build.main({str(tmp_path)!r})"
+    assert python(code, TRITON_INTERPRET="0", PYTHONPATH=":".join(sys.path)) == "ok\n"

@@ -57,6 +57,8 @@ WITH_BLOCK_LOADS = [
     ("attn-decode", "16x32x8192x128,hkv=8,sq=4"),
     ("attn-decode", "16x32x8192x128,hkv=8,page=16"),
     ("attn-decode", "16x32x8192x128,hkv=8,page=64"),
+    ("attn-bwd", "4x32x4096x64"),
+    ("attn-varlen-bwd", f"{VARLEN},h=8,d=64,mask=tags-upper"),
     ("attn-sparse", "h=32,hkv=8,s=8192,d=128"),
     ("grouped-gemm", "8192x4096x4104x8,layout=nn"),
     ("moe", "16x2048x768x128x8"),

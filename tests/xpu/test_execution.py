@@ -92,6 +92,8 @@ CASES = [
     case("attn-decode", "b=2,h=4,hkv=2,sk=320,d=128,fill=0.9,page=16", QKV, SPLITS=1),
     case("attn-decode", "b=2,h=4,hkv=2,sq=3,sk=640,d=64,fill=0.9,page=64", QKV, SPLITS=3),
     case("attn-decode", "b=2,h=4,hkv=2,sk=96,d=64,fill=0.9,page=16,dtype=fp8", DPAS, SPLITS=1),
+    case("attn-bwd", "h=2,hkv=1,sq=140,sk=150,d=64,causal=1", QKV | {"read", "write", "prefetch"}),
+    case("attn-varlen-bwd", "lengths=140/0/30,h=1,d=32,mask=tags-upper,groups=2", QKV | {"read", "write"}),
     case("attn-sparse", "h=2,hkv=1,s=420,d=64,local=2,stride=3", QKV),
 ]
 # Any other built-in runs on its example shape.

@@ -151,7 +151,20 @@ _NVIDIA_FALLBACKS = [
 
 
 def _nvidia_picks(shape: Shape, hardware: Hardware) -> list[Config]:
-    return _NVIDIA_PICKS[_head_width(shape)] + _NVIDIA_FALLBACKS
+    picks = _NVIDIA_PICKS[_head_width(shape)]
+    if shape["softcap"] or shape.get("mask", "").startswith("tags"):
+        # These take more registers, and spill under a limit.
+        picks = [pick | {"maxnreg": None} for pick in picks]
+    return picks + _NVIDIA_FALLBACKS
+
+
+def _nvidia_prune(shape: Shape, hardware: Hardware) -> Space:
+    """On Hopper, leave out pointers and the smallest tiles if the shape allows TMA and warp-group MMAs."""
+    has_tma = supports_load_style({"LOADS": "tma"}, shape, hardware)
+    if hardware.arch != "90" or not has_tma or shape["dtype"] == "fp32":
+        return {}
+    rows, columns = [64, 128] if _head_width(shape) <= 128 else [32, 64], [32, 64, 128]
+    return {"BLOCK_M": columns, "BLOCK_N": rows, "DQ_BLOCK_M": rows, "DQ_BLOCK_N": columns, "LOADS": ["tma"]}
 
 
 _NVIDIA = ConfigSet(
@@ -166,6 +179,7 @@ _NVIDIA = ConfigSet(
     ),
     picks=_nvidia_picks,
     fits=_fits,
+    prune=_nvidia_prune,
     may_be_default=_may_be_default,
 )
 
@@ -190,6 +204,12 @@ def _intel_picks(shape: Shape, hardware: Hardware) -> list[Config]:
     return [*picks, _config(m=16, n=64, stages=1, warps=8 if _head_width(shape) <= 128 else 16)]
 
 
+def _intel_prune(shape: Shape, hardware: Hardware) -> Space:
+    """Leave out pointers, which get no block loads, where 16-bit heads allow descriptors."""
+    allowed = shape["dtype"] != "fp32" and supports_load_style({"LOADS": "descriptors"}, shape, hardware)
+    return {"LOADS": ["descriptors"]} if allowed and hardware.descriptors else {}
+
+
 _INTEL = ConfigSet(
     space=_space(
         rows=[16, 32, 64, 128, 256],
@@ -201,6 +221,7 @@ _INTEL = ConfigSet(
         ATOMIC=[0],
     ),
     picks=_intel_picks,
+    prune=_intel_prune,
     fits=_fits,
 )
 

@@ -62,14 +62,19 @@ def clocks(config: Config, shape: Shape, hardware: Hardware) -> float:
     query_bytes, key_bytes = queries * shape["h"] * (d + dv) * size, keys * shape["hkv"] * (d + dv) * size
 
     def loop_clocks(loop: Loop, programs: int, columns: float, widths: int, extra_ops: int, stored: int) -> float:
-        rows = loop.rows
-        if BACKENDS[hardware.backend].core(loop.config(config), hardware).warps_per_mma > 1:
+        core, rows, tiles = BACKENDS[hardware.backend].core(loop.config(config), hardware), loop.rows, loop.tiles
+        if core.warps_per_mma > 1:
             # Chained warp-group MMAs give each warp 16 rows, so warps beyond the tile's rows repeat the others' work.
             rows = max(rows, 16 * config["num_warps"])
+            # Under 64 columns, the two products with the kept tiles wait for shared memory.
+            widths += (d + dv) * max(64 - loop.columns, 0) // (2 * loop.columns)
+        if not core.smem_buffers:
+            # The kept tiles are in registers too.
+            tiles = tiles._replace(accumulators=tiles.accumulators + tiles.resident_bytes // 4)
         work = KernelWork(
             programs=programs,
             iterations=max(columns / loop.columns, 1),
-            tiles=loop.tiles,
+            tiles=tiles,
             dtype=shape["dtype"],
             mma_flops=2 * rows * loop.columns * widths,
             vector_ops=loop.columns * (_SCORE_OPS * rows + extra_ops),

@@ -82,7 +82,9 @@ class _Call:
         self.operands = {name: Operand(x, THD if packing else BSHD) for name, x in tensors.items()}
         self.loads = load_style(config["LOADS"], *self.operands.values())
         # A TMA descriptor spans all packed sequences, so a program's own tiles would run on into the next one.
-        self.row_loads = "pointers" if packing and self.loads == "tma" else self.loads
+        self.stores = "pointers" if packing and self.loads == "tma" else self.loads
+        # Outside a loop, Triton waits for each TMA load before it starts the next. Pointer loads overlap.
+        self.row_loads = "pointers" if self.loads == "tma" else self.loads
         self.block_d, self.block_dv = head_blocks(d, dv)
         units = self.sq // STATS_ALIGNMENT.value + self.seqs if packing else cdiv(self.sq, STATS_ALIGNMENT.value)
         stats_shape = 1 if packing else self.seqs, self.h, 1, units * STATS_ALIGNMENT.value
@@ -100,7 +102,7 @@ class _Call:
             "BLOCK_D": self.block_d,
             "BLOCK_DV": self.block_dv,
             "LOADS": self.loads,
-            "ROW_LOADS": self.row_loads,
+            "STORES": self.stores,
         }
 
     def launch_dq(self, arguments: dict[str, Any], outputs: Outputs, delta: Tensor | None, atomic: bool) -> None:
@@ -110,11 +112,12 @@ class _Call:
             # It then only moves memory, and one binary serves every config.
             m, n = _COPY_TILE // max(self.block_d, self.block_dv), 0
             common = {name: value for name, value in common.items() if name not in LAUNCH_OPTIONS}
-            common |= {"LOADS": "pointers", "ROW_LOADS": "pointers", "PEEL": 0}
-        launcher(attention_dq_kernel, self._tiles(self.sq, m) * self.h, self.device, common["LOADS"])(
+            common |= {"LOADS": "pointers", "STORES": "pointers", "PEEL": 0}
+        launcher(attention_dq_kernel, self._tiles(self.sq, m) * self.h, self.device, self.loads)(
             **common,
             **arguments,
-            **self._tensors(("Q", "Out", "DOut", "DQ"), common["ROW_LOADS"], m),
+            **self._tensors(("Q", "Out", "DOut"), self.row_loads, m),
+            **self._tensors(("DQ",), common["STORES"], m),
             **self._tensors(("K", "V"), common["LOADS"], n),
             Lse2=self.lse2,
             Delta=self.delta,
@@ -126,6 +129,7 @@ class _Call:
             Summary=self._summary(self.tags.k, self.packing.cu_k, n) if self.tags and self.packing and n else None,
             heads_in_l2=self._heads_in_l2(self.sk * self.row_bytes, self.h // self.hkv, self.h),
             ZERO_DQ=atomic,
+            ROW_LOADS=self.row_loads,
             DQ_BLOCK_M=m,
             DQ_BLOCK_N=n,
         )
@@ -134,13 +138,16 @@ class _Call:
         """Launch the kernel that computes dK and dV, and with `atomic` adds to dQ."""
         m, n, parts = self.config["BLOCK_M"], self.config["BLOCK_N"], self.hkv * splits
         dq = self._tensors(("DQ",), self.loads, m) if atomic else {"DQ": None, "dq_strides": None}
+        # With atomics, keys that come through pointers would take shared memory twice.
+        row_loads = self.stores if atomic else self.row_loads
         stats_loads = self.loads if m >= _MIN_TMA_STATS else "pointers"
         # A head's programs share its Q and dO, and with atomics also its dQ in fp32.
         shared_bytes = self.sq * (self.row_bytes + 4 * self.common["D"] * atomic)
         launcher(attention_dkdv_kernel, self._tiles(self.sk, n) * parts, self.device, self.loads)(
             **self.common,
             **arguments,
-            **self._tensors(("K", "V", "DK", "DVal"), self.row_loads, n),
+            **self._tensors(("K", "V"), row_loads, n),
+            **self._tensors(("DK", "DVal"), self.stores, n),
             **self._tensors(("Q", "DOut"), self.loads, m),
             **dq,
             Lse2=Operand(self.lse2, _BHSD).argument(stats_loads, 1, m),
@@ -150,6 +157,7 @@ class _Call:
             splits=splits,
             heads_in_l2=self._heads_in_l2(shared_bytes, 1, parts),
             ATOMIC=atomic,
+            ROW_LOADS=row_loads,
             BLOCK_M=m,
             BLOCK_N=n,
         )

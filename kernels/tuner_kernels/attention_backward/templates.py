@@ -12,7 +12,7 @@ from tuner_kernels.attention.templates import attn, attn_varlen, normal
 from tuner_kernels.attention_backward import launch, reference
 from tuner_kernels.attention_backward.configs import CONFIGS
 from tuner_kernels.attention_backward.inputs import Outputs
-from tuner_kernels.template import Shape, sampled_rows
+from tuner_kernels.template import Config, Shape, sampled_rows
 from tuner_kernels.version import BuiltinTemplate
 
 
@@ -43,6 +43,11 @@ def _sample(q: Tensor, k: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
     return (q, k, *others, rows), functools.partial(reference.select_rows, rows)
 
 
+def _launch_variants(config: Config, *inputs: Any) -> None:
+    for deterministic in (False, True):
+        launch.backward(config, *inputs, deterministic=deterministic)  # type: ignore[misc]
+
+
 def _backward_of(forward: BuiltinTemplate, **fields: Any) -> BuiltinTemplate:
     flops, moved, check_shape = forward.flops, forward.bytes, forward.check_shape
     assert flops and moved and check_shape
@@ -58,6 +63,7 @@ def _backward_of(forward: BuiltinTemplate, **fields: Any) -> BuiltinTemplate:
         **CONFIGS.template_fields(),
         host_knobs=("SPLITS",),
         launch=launch.backward,
+        launch_variants=_launch_variants,
         reference=reference.gradients,
         sample=_sample,
         # Five products, as FlashAttention counts them: three are as wide as a key, and two as a value.

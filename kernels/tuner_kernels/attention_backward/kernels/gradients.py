@@ -120,6 +120,7 @@ def attention_dq_kernel(
     DQ_BLOCK_N: tl.constexpr,
     LOADS: tl.constexpr,  # of the keys and values
     ROW_LOADS: tl.constexpr,  # of this program's own rows
+    STORES: tl.constexpr,  # LOADS, unless its descriptors span all packed sequences
     PEEL: tl.constexpr,
 ):
     """Compute delta and dQ. Each program does DQ_BLOCK_M queries of one sequence and head."""
@@ -136,6 +137,8 @@ def attention_dq_kernel(
         at = bh * lse_head_stride + (q_start + i).to(tl.int64) * lse_row_stride
         lse = tl.load(Lse + at, i < queries, 0.0)
         delta = tl.sum(out.to(tl.float32) * do.to(tl.float32), 1)
+        q_view = matrix_view(Q, q_strides, b, h, q_start, queries, D, M, BLOCK_D, ROW_LOADS)
+        q = load_tile(q_view, row, 0, M, BLOCK_D, ROW_LOADS, MASK_ROWS=True)
         if DLse is not None:
             delta -= tl.load(DLse + at, i < queries, 0.0)
         # A row that sees no key is masked whole. Finite values keep NaN out of its products.
@@ -151,8 +154,6 @@ def attention_dq_kernel(
         dq = tl.zeros((M, BLOCK_D), tl.float32)
         if not ZERO_DQ:
             _, k_start, keys = _extent(CuK, UsedK, seq, sk)
-            q_view = matrix_view(Q, q_strides, b, h, q_start, queries, D, M, BLOCK_D, ROW_LOADS)
-            q = load_tile(q_view, row, 0, M, BLOCK_D, ROW_LOADS, MASK_ROWS=True)
             k = matrix_view(K, k_strides, b, h // group, k_start, keys, D, DQ_BLOCK_N, BLOCK_D, LOADS)
             v = matrix_view(V, v_strides, b, h // group, k_start, keys, DV, DQ_BLOCK_N, BLOCK_DV, LOADS)
 
@@ -179,10 +180,36 @@ def attention_dq_kernel(
                 DQ_BLOCK_N,
                 LOADS,
                 PEEL,
-                READS_PAST_END=LOADS != ROW_LOADS,
+                READS_PAST_END=LOADS != STORES,
             )[0]
             dq *= scale
-        store_tile(matrix_view(DQ, dq_strides, b, h, q_start, queries, D, M, BLOCK_D, ROW_LOADS), row, 0, dq, ROW_LOADS)
+        store_tile(matrix_view(DQ, dq_strides, b, h, q_start, queries, D, M, BLOCK_D, STORES), row, 0, dq, STORES)
+
+
+@triton.jit
+def _add_head(
+    acc, h, by_head, shared, M: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr, READS_PAST_END: tl.constexpr
+):
+    """Add query head h's share to dK and dV. `by_head` says where each head's data is, and all use `shared`."""
+    q, do, sequence, stats, slopes, dq = by_head
+    rows, mask, scales, tags, first_row_sees, last_row_sees, summary = shared
+    b, start, queries = sequence
+    DQ_STYLE: tl.constexpr = "tma" if LOADS == "tma" else "pointers"
+    q_view = matrix_view(q[0], q[1], b, h, start, queries, q[2], M, rows[0].shape[1], LOADS)
+    do_view = matrix_view(do[0], do[1], b, h, start, queries, do[2], M, rows[1].shape[1], LOADS)
+    if len(stats) == 3:
+        lse, delta = (stats[0], b, h, stats[2] * STATS_ALIGNMENT), (stats[1], b, h, stats[2] * STATS_ALIGNMENT)
+    else:
+        at = stats[2] + tl.cast(h, tl.int64) * stats[3] * STATS_ALIGNMENT
+        lse, delta = (stats[0] + at,), (stats[1] + at,)
+    alibi, atomic = (0,), (0,)
+    if len(slopes) == 4:
+        alibi = (load_per_head(slopes[0], slopes[1], slopes[2], h) * LOG2_E, slopes[3])
+    if len(dq) == 2:
+        dq_view = matrix_view(dq[0], dq[1], b, h, start, queries, q[2], M, rows[0].shape[1], DQ_STYLE)
+        atomic = (dq_view, tl.trans(rows[0]))
+    work = (rows, (q_view, do_view, queries), (lse, delta), mask, scales, alibi, tags, atomic)
+    return accumulate(acc, work, first_row_sees, last_row_sees, summary, M, LOADS, PEEL, READS_PAST_END)
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "splits"])
@@ -235,12 +262,12 @@ def attention_dkdv_kernel(
     BLOCK_N: tl.constexpr,
     LOADS: tl.constexpr,  # of the queries and dO
     ROW_LOADS: tl.constexpr,
+    STORES: tl.constexpr,
     STATS_TMA: tl.constexpr,  # Lse2 and Delta are TMA descriptors
     PEEL: tl.constexpr,
 ):
     """Compute dK and dV. Each program does BLOCK_N keys of one sequence and KV head, for some of its query heads."""
     N: tl.constexpr = BLOCK_N
-    DQ_STYLE: tl.constexpr = "tma" if LOADS == "tma" else "pointers"
     seq, part, row = _locate_tile(CuK, seqs, heads // group * splits, sk, heads_in_l2, N, LAST_FIRST=UPPER)
     b, k_start, keys = _extent(CuK, UsedK, seq, sk)
     if row < keys:
@@ -265,37 +292,28 @@ def attention_dkdv_kernel(
             # dQ sums over the keys, so those past the last must be masked in every tile.
             end, inner_hi = tl.where(j < keys, end, 0), tl.where(row + N <= keys, inner_hi, 0)
 
-        acc = (tl.zeros((N, BLOCK_D), tl.float32), tl.zeros((N, BLOCK_DV), tl.float32))
-        for h in range(part * group // splits, (part + 1) * group // splits):
-            q = matrix_view(Q, q_strides, b, h, q_start, queries, D, BLOCK_M, BLOCK_D, LOADS)
-            do = matrix_view(DOut, do_strides, b, h, q_start, queries, DV, BLOCK_M, BLOCK_DV, LOADS)
-            if STATS_TMA:
-                stats = ((Lse2, b, h, unit * STATS_ALIGNMENT), (Delta, b, h, unit * STATS_ALIGNMENT))
-            else:
-                at = ((b * heads + h).to(tl.int64) * stats_units + unit) * STATS_ALIGNMENT
-                stats = ((Lse2 + at,), (Delta + at,))
-            if Slopes is None:
-                alibi = (0,)
-            else:
-                alibi = (load_per_head(Slopes, slope_strides, seq, h) * LOG2_E, j - offset)
-            if ATOMIC:
-                dq = matrix_view(DQ, dq_strides, b, h, q_start, queries, D, BLOCK_M, BLOCK_D, DQ_STYLE)
-                atomic = (dq, tl.trans(k))
-            else:
-                atomic = (0,)
-            acc = accumulate(
-                acc,
-                ((k, v), (q, do, queries), stats, (end, first), scales, alibi, tags, atomic),
-                (lo, inner_hi),
-                last_row_sees,
-                summary,
-                BLOCK_M,
-                LOADS,
-                PEEL,
-                READS_PAST_END=LOADS != ROW_LOADS,
-            )
+        stats, slopes, dq = (Lse2, Delta, unit), (0,), (0,)
+        if not STATS_TMA:
+            at = (b.to(tl.int64) * heads * stats_units + unit) * STATS_ALIGNMENT
+            stats = (Lse2, Delta, at, stats_units)
+        if Slopes is not None:
+            slopes = (Slopes, slope_strides, seq, j - offset)
+        if ATOMIC:
+            dq = (DQ, dq_strides)
+        by_head = ((Q, q_strides, D), (DOut, do_strides, DV), (b, q_start, queries), stats, slopes, dq)
+        shared = ((k, v), (end, first), scales, tags, (lo, inner_hi), last_row_sees, summary)
 
-        dk_view = matrix_view(DK, dk_strides, b, part, k_start, keys, D, N, BLOCK_D, ROW_LOADS)
-        dv_view = matrix_view(DVal, dv_strides, b, part, k_start, keys, DV, N, BLOCK_DV, ROW_LOADS)
-        store_tile(dk_view, row, 0, acc[0] * scale, ROW_LOADS)
-        store_tile(dv_view, row, 0, acc[1], ROW_LOADS)
+        acc = (tl.zeros((N, BLOCK_D), tl.float32), tl.zeros((N, BLOCK_DV), tl.float32))
+        first_head, end_head = part * group // splits, (part + 1) * group // splits
+        if LOADS == "tma":
+            # As in the main loop, what is hoisted would spill.
+            for h in tl.range(first_head, end_head, disable_licm=True):
+                acc = _add_head(acc, h, by_head, shared, BLOCK_M, LOADS, PEEL, READS_PAST_END=LOADS != STORES)
+        else:
+            for h in range(first_head, end_head):
+                acc = _add_head(acc, h, by_head, shared, BLOCK_M, LOADS, PEEL, READS_PAST_END=False)
+
+        dk_view = matrix_view(DK, dk_strides, b, part, k_start, keys, D, N, BLOCK_D, STORES)
+        dv_view = matrix_view(DVal, dv_strides, b, part, k_start, keys, DV, N, BLOCK_DV, STORES)
+        store_tile(dk_view, row, 0, acc[0] * scale, STORES)
+        store_tile(dv_view, row, 0, acc[1], STORES)
