@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from tests.kernels.backward_support import assert_gradients_match, attend_batch, attend_packed, forced_config
+from tests.kernels.backward_support import assert_gradients_match, attend, attend_batch, attend_packed, forced_config
 from tests.kernels.support import (
     assert_lse_matches,
     assert_matches,
@@ -24,6 +24,8 @@ from tuner_kernels.attention.inputs import ScoreOptions, Tags
 from tuner_kernels.attention_backward.templates import attn_bwd, attn_varlen_bwd
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.dtypes import DTYPES
+
+TILES = "BLOCK_M", "BLOCK_N", "DQ_BLOCK_M", "DQ_BLOCK_N"
 
 
 def random_qkv(rng, heads, q_sizes, k_sizes, device):
@@ -175,7 +177,8 @@ def test_nan_in_one_sequence_does_not_reach_its_neighbours(device, atomic):
     exact, kept = attn_varlen_bwd.reference(*wide(*inputs)), [*range(20), *range(29, 49)]
     for x in (q, k, v, outputs.out, outputs.dout, outputs.lse.T):
         x[20:29] = torch.nan
-    found = attn_varlen_bwd.launch(config, q, k, v, outputs, *others)
+    with nan_filled_allocations():
+        found = attn_varlen_bwd.launch(config, q, k, v, outputs, *others)
     assert_gradients_match([x[kept] for x in found], [x[kept] for x in exact], torch.float16)
 
 
@@ -184,7 +187,7 @@ def test_tiles_that_the_tags_hide_are_never_read(device, upper):
     """Each half has its own tag, so NaN in the second would reach the first only through a tile that was read."""
     shape = shapes.parse(attn_varlen_bwd, "lengths=128,h=1,d=16,mask=tags-lower,dtype=fp16")
     config = attn_varlen_bwd.default_for(shape, hardware_of(device))
-    config |= dict.fromkeys(("BLOCK_M", "BLOCK_N", "DQ_BLOCK_M", "DQ_BLOCK_N"), 64)
+    config |= dict.fromkeys(TILES, 64)
     q, k, v, outputs, packing, _, options = attn_varlen_bwd.inputs(shape, device)
     tags = torch.arange(128, device=device) // 64 + 1
     inputs = q, k, v, outputs, packing, Tags(tags, tags, upper), options
@@ -192,3 +195,30 @@ def test_tiles_that_the_tags_hide_are_never_read(device, upper):
     q[64:] = k[64:] = torch.nan
     for x, wanted in zip(attn_varlen_bwd.launch(config, *inputs), expected, strict=True):
         assert torch.equal(x[:64], wanted[:64])
+
+
+def test_a_query_tagged_0_among_others_does_not_see_their_keys(device):
+    q_tags, k_tags = torch.ones(2, 128, dtype=torch.int32, device=device)
+    q_tags[100], cu, options = 0, torch.tensor([0, 128], device=device), ScoreOptions(0.25)
+    config = attn_varlen_bwd.default_for(shapes.parse(attn_varlen_bwd, "lengths=128,h=1,d=16"), hardware_of(device))
+    check(
+        random.Random(0),
+        lambda q, k, v: segment_attention(q, k, v, q_tags, k_tags, cu, cu, 128, mask="lower", return_lse=True),
+        lambda q, k, v: [x.transpose(0, at) for at, x in enumerate(attend(q, k, v, options, (q_tags, k_tags, False)))],
+        [*torch.randn(3, 128, 1, 16, device=device).half()],
+        config | dict.fromkeys(TILES, 64),
+    )
+
+
+def test_the_padding_of_a_key_tile_adds_nothing_to_dq_when_every_score_is_far_below_zero(device):
+    """The padding's score is 0, and exp(0 - lse) overflows."""
+    q, k, v = torch.randn(3, 1, 64, 1, 16, device=device).half()
+    q[..., 0], k[..., 0] = 8, -8
+    config = attn_bwd.default_for(shapes.parse(attn_bwd, "h=1,s=64,d=16"), hardware_of(device))
+    check(
+        random.Random(0),
+        lambda q, k, v: flash_attn_func(q, k, v, return_attn_probs=True),
+        lambda q, k, v: attend_batch(q, k, v, ScoreOptions(0.25)),
+        [q, k[:, :20], v[:, :20]],
+        config | dict.fromkeys(TILES, 64) | {"ATOMIC": 1},
+    )
