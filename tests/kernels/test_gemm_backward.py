@@ -1,6 +1,7 @@
 """The gradients of `fused_gemm`."""
 
 import random
+import sys
 import weakref
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.kernels.support import LIMITS, scattered, seeds
 from tests.kernels.test_gemm import exact, sample
+from tests.support import python
 from tuner.benchmark.accuracy import nan_filled_allocations
 from tuner.workloads import shapes
 from tuner_kernels import fused_gemm
@@ -190,3 +192,15 @@ def test_a_compiled_frozen_weight_gets_no_gemm(device):
     torch.compile(fused_gemm, fullgraph=True, backend="aot_eager")(x, weight.T).sum().backward()
     torch.testing.assert_close(x.grad, weight.sum(0).expand_as(x))
     assert [choice.shape["layout"] for choice in lookup.choices.values()] == ["nt", "nn"]
+
+
+@pytest.mark.gpu
+def test_it_can_be_the_first_kernel_on_autograds_thread(gpu):
+    """That thread may have no CUDA context yet. Loading a kernel would give it one, so this one is loaded before."""
+    code = f"""
+import torch, tuner_kernels
+x, w, grad = (torch.ones(2048, 2048, dtype=torch.bfloat16, device="{gpu}") for _ in range(3))
+tuner_kernels.fused_gemm(grad, w)
+print(torch.autograd.grad(tuner_kernels.fused_gemm(x.requires_grad_(), w.T), x, grad)[0].unique().item())
+"""
+    assert python(code, PYTHONPATH=":".join(sys.path)) == "2048.0\n"

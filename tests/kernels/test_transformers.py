@@ -184,7 +184,6 @@ def test_a_layer_with_no_mask_does_as_sdpa_does(causal, device):
         ({"attention_mask": batch("cpu", "hole")[1]}, "holes"),
         ({"attention_mask": torch.ones(2, 1, TOKENS, TOKENS, dtype=torch.bool)}, "custom attention mask"),
         ({"output_attentions": True}, "output_attentions"),
-        ({"s_aux": torch.zeros(2)}, "sink"),
         ({"position_bias": torch.zeros(1)}, "bias"),
         ({"cu_seq_lens_q": torch.tensor([0, 5, 20, 40])}, "position_ids"),
     ],

@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from tuner_kernels.acceleration.row_times import CHECKS_US, Launch, Mode, row_wins, training_wins
 from tuner_kernels.attention.shapes import MAX_HEAD_SIZE
 from tuner_kernels.attention.templates import attn, attn_decode
+from tuner_kernels.attention_backward.templates import attn_bwd
 from tuner_kernels.backends import BACKENDS, allows_tf32
 from tuner_kernels.common.dtypes import NAMES
 from tuner_kernels.common.math import INTERPRETED
@@ -22,7 +23,7 @@ from tuner_kernels.gemm.backward import backward_shapes
 from tuner_kernels.gemm.templates import gemm
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import lookup, table
-from tuner_kernels.runtime.dispatch import specialize_int
+from tuner_kernels.runtime.dispatch import needs_gradient, specialize_int
 from tuner_kernels.template import Shape
 
 # A lookup costs far more than a decoding step can spare, so this many successive key lengths share an answer.
@@ -34,6 +35,8 @@ _MAX_ROWS_TO_STACK = 1024
 
 # With "torch, stacked", layers that read the same input share one of torch's GEMMs.
 Gemm = Literal["ours", "torch, stacked", "torch"]
+# The attention that runs if ours does not. transformers' eager attention is unfused.
+Fallback = Literal["sdpa", "sdpa with a mask", "unfused"]
 
 # A subclass may be quantised or sharded, and gives torch's functions its own meaning.
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
@@ -118,55 +121,81 @@ def autocast_copies(weight: Tensor) -> bool:
 
 
 def use_attention(
-    q: Tensor, k: Tensor, v: Tensor, window: tuple[int, int], decode: bool, force: bool, masked: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: tuple[int, int],
+    decode: bool,
+    force: bool,
+    otherwise: Fallback = "sdpa",
+    sinks: Tensor | None = None,
 ) -> bool:
-    """Return whether the dense or the decode op should attend with these [b, heads, s, d] tensors.
-
-    `masked` says that transformers would give torch a mask tensor.
-    """
+    """Return whether the dense or the decode op should attend with these [b, heads, s, d] tensors."""
+    trains = needs_gradient(q, k, v, sinks)
+    if trains and decode:
+        return False
+    kernel = "attn-bwd" if trains else "attn-decode" if decode else "attn"
     if is_dynamo_compiling():
         sizes = (*q.shape, *v.shape[1:])
-        if not _compatible(q, k, v):
+        if not _compatible(q, k, v, sinks):
             return False
         if force or not _all_static(sizes):
             return force
-        mode: Mode = "compiled with a mask" if masked else "compiled"
         sizes = tuple(specialize_int(n) for n in sizes)
-        return _attention_wins(sizes, window, decode, q.device, _compute_dtype(q), mode)
-    if not (force or may_win("attn-decode" if decode else "attn")):
+        return _attention_wins(sizes, window, kernel, otherwise, q.device, _compute_dtype(q), "compiled")
+    if not (force or may_win(kernel) or otherwise == "unfused" or (trains and may_win("attn"))):
         return False
     b, hkv, sk, dv = v.shape
     dtype = _compute_dtype(q) if _is_any_autocast_enabled() else q.dtype
-    key = (q.shape, b, hkv, sk // _KEYS_PER_ANSWER if decode else sk, dv, window, decode, dtype, q.device, force)
-    if (answer := _answers.get(key)) is None:
-        mode = "step" if decode else "prompt"
-        answer = _remember(
-            key, force or _attention_wins((*q.shape, hkv, sk, dv), window, decode, q.device, dtype, mode)
-        )
-    return answer and _compatible(q, k, v)
+    keys = sk // _KEYS_PER_ANSWER if decode else sk
+    if (
+        answer := _answers.get(key := (q.shape, b, hkv, keys, dv, window, kernel, otherwise, dtype, q.device, force))
+    ) is None:
+        sizes = (*q.shape, hkv, sk, dv)
+        mode: Mode = "step" if decode else "prompt"
+        answer = _remember(key, force or _attention_wins(sizes, window, kernel, otherwise, q.device, dtype, mode))
+    return answer and _compatible(q, k, v, sinks)
 
 
-def decode_may_win(sizes: tuple[int, ...], window: tuple[int, int], device: torch.device, dtype: torch.dtype) -> bool:
+def decode_may_win(
+    sizes: tuple[int, ...],
+    window: tuple[int, int],
+    device: torch.device,
+    dtype: torch.dtype,
+    otherwise: Fallback = "sdpa with a mask",
+) -> bool:
     """Return whether a masked decoding step may run our kernel. `sizes` are b, h, sq, d, hkv, sk and dv."""
-    if (answer := _answers.get(key := (sizes, window, device, dtype))) is None:
-        answer = _remember(key, _attention_wins(sizes, window, True, device, dtype, "compiled with a mask"))
+    if (answer := _answers.get(key := (sizes, window, device, dtype, otherwise))) is None:
+        answer = _remember(key, _attention_wins(sizes, window, "attn-decode", otherwise, device, dtype, "compiled"))
     return answer
 
 
 def _attention_wins(
-    sizes: tuple[int, ...], window: tuple[int, int], decode: bool, device: torch.device, dtype: torch.dtype, mode: Mode
+    sizes: tuple[int, ...],
+    window: tuple[int, int],
+    kernel: str,
+    otherwise: Fallback,
+    device: torch.device,
+    dtype: torch.dtype,
+    mode: Mode,
 ) -> bool:
+    """Return whether an attention template wins. "attn-bwd" stands for the forward and the backward pass together."""
     if not _supported(device, dtype) or 0 in sizes:
         return False
-    shape = dict(zip(("b", "h", "sq", "d", "hkv", "sk", "dv"), sizes, strict=True))
+    shape: Shape = dict(zip(("b", "h", "sq", "d", "hkv", "sk", "dv"), sizes, strict=True))
     if shape["h"] % shape["hkv"] or max(shape["d"], shape["dv"]) > MAX_HEAD_SIZE:
         return False
-    others: Shape = {"window": window[0] + 1, "dtype": NAMES[dtype]}
-    others |= {} if decode else {"causal": int(window[1] == 0)}
+    decode = kernel == "attn-decode"
+    shape |= {"window": window[0] + 1, "dtype": NAMES[dtype]} | ({} if decode else {"causal": int(window[1] == 0)})
     # In compiled code with a mask, transformers copies each KV head for every query head, except on XPU. Decoding is
     # bound by memory, so that takes at least twice the time of the SDPA call that the row was timed beside.
-    copies_heads = mode == "compiled with a mask" and decode and shape["h"] > shape["hkv"] and device.type != "xpu"
-    forward = Launch(attn_decode if decode else attn, shape | others, torch_slowdown=2 if copies_heads else 1)
+    copies = (otherwise, mode) == ("sdpa with a mask", "compiled") and decode and device.type != "xpu"
+    # Unfused attention always copies them, and for a prompt it also writes the scores and reads them back.
+    copies |= otherwise == "unfused"
+    slowdown = 2 if (copies and shape["h"] > shape["hkv"]) or (otherwise == "unfused" and not decode) else 1
+    forward = Launch(attn_decode if decode else attn, shape, torch_slowdown=slowdown)
+    if kernel == "attn-bwd":
+        return training_wins([forward, forward._replace(template=attn_bwd)], device, mode)
     return row_wins(forward, device, mode, CHECKS_US)
 
 
@@ -259,11 +288,13 @@ def can_take(x: Tensor, *others: Tensor | None, any_dtype: bool = False, any_gra
     )
 
 
-def _compatible(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def _compatible(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> bool:
     (b, h, sq, d), (_, hkv, sk, dv) = q.shape, v.shape
     if k.shape != (b, hkv, sk, d) or v.shape[0] != b or not (b and hkv and sq and sk) or h % hkv:
         return False
-    return max(d, dv) <= MAX_HEAD_SIZE and _supported(q.device, q.dtype) and can_take(q, k, v)
+    if sinks is not None and not (sinks.shape == (h,) and can_take(q, sinks, any_dtype=True, any_grad=True)):
+        return False
+    return max(d, dv) <= MAX_HEAD_SIZE and _supported(q.device, q.dtype) and can_take(q, k, v, any_grad=True)
 
 
 def _remember(key: Hashable, answer: Any) -> Any:

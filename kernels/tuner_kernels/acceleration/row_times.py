@@ -21,7 +21,7 @@ CHECKS_US, _NO_PLAN_US = 3, 100
 _AUTOGRAD_US = 50
 
 # How a call is made. An eager one is a prompt, or else a step, whose sizes will come again.
-Mode = Literal["prompt", "step", "compiled", "compiled with a mask"]
+Mode = Literal["prompt", "step", "compiled"]
 
 
 class Launch(NamedTuple):
@@ -49,7 +49,7 @@ def row_wins(launch: Launch, device: torch.device, mode: Mode, host_us: float) -
             return False
         has_plan = plans.enabled and (found.exact or mode == "step")
         saved_us = (found.row.us or 0) * (found.ratio - 1)
-        return not _is_eager(mode) or saved_us >= (host_us if has_plan else _NO_PLAN_US)
+        return mode == "compiled" or saved_us >= (host_us if has_plan else _NO_PLAN_US)
 
     return all(map(wins, _estimates(launch, device, mode)))
 
@@ -62,13 +62,13 @@ def training_wins(launches: Sequence[Launch], device: torch.device, mode: Mode) 
         for launch, found in zip(launches, estimates, strict=True):
             if found is None or not found.row.us:
                 return False
-            host_us = 0 if not _is_eager(mode) else CHECKS_US if plans.enabled and found.exact else _NO_PLAN_US
+            host_us = 0 if mode == "compiled" else CHECKS_US if plans.enabled and found.exact else _NO_PLAN_US
             # The rows of one step may be for different token counts.
             flops, shape = launch.template.flops, _with_defaults(launch.template, launch.shape)
             work = flops(shape) / flops(shape | _with_defaults(launch.template, found.row.shape)) if flops else 1
             saved.append(found.row.us * work * (found.ratio - 1) - host_us)
         # Activation checkpointing runs the forward pass again, so a loss there counts twice.
-        return sum(saved) + min(saved[0], 0) > (_AUTOGRAD_US if _is_eager(mode) else 0)
+        return sum(saved) + min(saved[0], 0) > (_AUTOGRAD_US if mode != "compiled" else 0)
 
     return all(map(wins, zip(*(_estimates(launch, device, mode) for launch in launches), strict=True)))
 
@@ -89,7 +89,7 @@ def _estimates(launch: Launch, device: torch.device, mode: Mode) -> Iterator[_Es
         # A ratio says little about another layer's widths, which fill the device's last wave differently.
         if row is None or any(row.shape.get(name, shape[name]) != shape[name] for name in widths):
             return None
-        if not (measured := (_is_eager(mode) and row.eager_ratio) or row.ratio):
+        if not (measured := (mode != "compiled" and row.eager_ratio) or row.ratio):
             return None
         return _Estimate(row, row is exact, measured * launch.torch_slowdown / (1 if row is exact else _NEAR_ROW_LOSS))
 
@@ -100,7 +100,3 @@ def _estimates(launch: Launch, device: torch.device, mode: Mode) -> Iterator[_Es
 def _with_defaults(template: BuiltinTemplate, shape: Shape) -> Shape:
     keys = template.keys.items()
     return {name: key.default for name, key in keys if key.default is not None and not key.sample} | shape
-
-
-def _is_eager(mode: Mode) -> bool:
-    return mode in ("prompt", "step")

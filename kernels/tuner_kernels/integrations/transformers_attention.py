@@ -9,7 +9,8 @@ from tuner_kernels.attention.decode import flash_attn_with_kvcache
 from tuner_kernels.attention.dense import flash_attn_func
 from tuner_kernels.attention.shapes import uses_decode_op
 from tuner_kernels.attention.varlen import flash_attn_varlen_func
-from tuner_kernels.integrations.transformers_mask import USE_EAGER, Mask
+from tuner_kernels.integrations.transformers_mask import USE_EAGER, Mask, with_varlen_offsets
+from tuner_kernels.runtime.dispatch import needs_gradient
 
 # Models forward their caller's keyword arguments to each layer, so only those that change the result are refused.
 _UNSUPPORTED = {
@@ -17,10 +18,8 @@ _UNSUPPORTED = {
     "head_mask": "a head mask",
     "indices": "selecting keys by index",
     "position_bias": "a bias on the scores",
-    "s_aux": "an attention sink",
-    "sinks": "an attention sink",
 }
-_BEYOND_SDPA = frozenset((*_UNSUPPORTED, "softcap"))
+_BEYOND_SDPA = frozenset((*_UNSUPPORTED, "s_aux", "sinks", "softcap"))
 
 
 def attention_forward(
@@ -43,7 +42,11 @@ def attention_forward(
         q = q.expand(k.shape[0], -1, -1, -1)
     (b, sq, _, _), sk = q.shape, k.shape[1]
     mask = _mask_for(module, attention_mask, (b, sq, sk), others)
-    options: dict[str, Any] = {"softmax_scale": scaling, "window_size": mask.window, "softcap": softcap or 0.0}
+    sinks = others.get("sinks") if others.get("s_aux") is None else others["s_aux"]
+    # The decode op has no backward pass.
+    if (trains := needs_gradient(q, k, v, sinks)) and mask.cu_q is None:
+        mask = with_varlen_offsets(mask)
+    options: dict[str, Any] = {"softmax_scale": scaling, "window_size": mask.window, "softcap": softcap, "sinks": sinks}
 
     def to_device(x: Any) -> Any:
         # A model's layers may be spread over several devices.
@@ -62,9 +65,7 @@ def attention_forward(
             seqused_k=to_device(mask.used_k),
             **options,
         ).unflatten(0, (b, sq))
-        if mask.unused is not None:
-            out = out.masked_fill(to_device(mask.unused)[:, :, None, None], 0)
-    elif uses_decode_op(sq, sk):
+    elif uses_decode_op(sq, sk) and not trains:
         out = flash_attn_with_kvcache(
             q, k, v, cache_seqlens=to_device(mask.end), cache_leftpad=to_device(mask.first), **options
         )
@@ -80,7 +81,7 @@ def changes_scores(others: dict[str, Any]) -> bool:
 
 def _check_supported(dropout: float, others: dict[str, Any]) -> None:
     if dropout:
-        raise NotImplementedError(f"attention dropout is not supported: call model.eval(), or {USE_EAGER}")
+        raise NotImplementedError(f"attention dropout is not supported: set it to 0, call model.eval(), or {USE_EAGER}")
     if others.get("output_attentions"):
         raise NotImplementedError(f"output_attentions is not supported, as the weights are never stored: {USE_EAGER}")
     for name, what in _UNSUPPORTED.items():

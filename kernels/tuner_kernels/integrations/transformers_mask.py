@@ -43,7 +43,6 @@ class Mask:
     cu_k: Tensor | None = None
     used_q: Tensor | None = None
     used_k: Tensor | None = None
-    unused: Tensor | None = None  # [b, sq]: the queries past `used_q`
     max_seqlen: int = 0  # of the packed sequences, if there are any
 
     # `generate` makes a static cache's mask in advance, and the model converts it again unless it has 4 dimensions.
@@ -143,7 +142,7 @@ def create_mask(
             raise NotImplementedError(_UNSUPPORTED_MASK)
         elif not always_sync:
             torch._assert_async(supported, _UNSUPPORTED_MASK)
-    return _add_varlen_offsets(mask, device)
+    return mask if uses_decode_op(sq, sk) and mask.used_q is None else with_varlen_offsets(mask)
 
 
 def _apply_padding(mask: Mask, real: Tensor, start: int | Tensor) -> tuple[Mask, Tensor]:
@@ -164,8 +163,7 @@ def _apply_padding(mask: Mask, real: Tensor, start: int | Tensor) -> tuple[Mask,
         return replace(mask, first=first, end=last), contiguous
     # A window aligns the last query with the last key, so the queries must end where the keys do.
     used = (last - start).clamp(0, sq).to(torch.int32)
-    unused = torch.arange(sq, device=real.device) >= used[:, None]
-    return replace(mask, first=first, end=last, used_q=used, unused=unused), contiguous
+    return replace(mask, first=first, end=last, used_q=used), contiguous
 
 
 def _detect_packing(
@@ -223,11 +221,11 @@ def _check_on_host(mask: Mask, supported: Tensor) -> Mask:
     return Mask(mask.sizes, mask.window, ends.pop())
 
 
-def _add_varlen_offsets(mask: Mask, device: torch.device | str) -> Mask:
-    """Add the varlen op's offsets, if the bounds are tensors and the call will not run the decode op."""
+def with_varlen_offsets(mask: Mask) -> Mask:
+    """Return the mask with the varlen op's offsets, if its bounds are tensors."""
     b, sq, sk = mask.sizes
-    if not isinstance(mask.end, Tensor) or (uses_decode_op(sq, sk) and mask.used_q is None):
+    if not isinstance(mask.end, Tensor):
         return mask
-    rows = torch.arange(b + 1, dtype=torch.int32, device=device)
+    rows = torch.arange(b + 1, dtype=torch.int32, device=mask.end.device)
     first = torch.zeros_like(mask.end) if mask.first is None else mask.first
     return replace(mask, cu_q=rows * sq, cu_k=rows * sk + pad(first, (0, 1)), used_k=mask.end - first)

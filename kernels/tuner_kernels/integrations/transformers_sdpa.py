@@ -1,7 +1,8 @@
-"""The attention of an accelerated transformers model: `sdpa`, with our kernels for the calls that they win.
+"""The attention of an accelerated transformers model: its own, with our kernels for the calls that they win.
 
-The model gets the very masks that `sdpa` would, so any call can go to torch. A mask that our kernels can express
-also carries that form, or the means to work it out, as an attribute.
+Its own is `sdpa`, or `eager` if it has attention sinks, which SDPA lacks. The model gets the very masks that it would
+have, so any call can go to torch. A mask that our kernels can express also carries that form, or the means to work it
+out, as an attribute.
 """
 
 import contextlib
@@ -19,26 +20,29 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils.import_utils import is_tracing
 
-from tuner_kernels.acceleration.decisions import decode_may_win, use_attention
+from tuner_kernels.acceleration.decisions import Fallback, decode_may_win, use_attention
 from tuner_kernels.acceleration.fused_steps import unmasked_attention
 from tuner_kernels.attention.shapes import uses_decode_op
 from tuner_kernels.integrations.transformers_attention import attention_forward, changes_scores
 from tuner_kernels.integrations.transformers_mask import Mask, create_mask
 
-# By `force`. transformers treats a name with "sdpa" in it as a kind of sdpa.
-_NAMES = {False: "tuner_sdpa", True: "tuner_sdpa_forced"}
+# By the model's own implementation and `force`. transformers treats a name with "sdpa" in it as a kind of sdpa.
+_NAMES = {(own, force): f"tuner_{own}{'_forced' * force}" for own in ("sdpa", "eager") for force in (False, True)}
+_OWN = {name: own for (own, _), name in _NAMES.items()}
 # Past this, transformers repeats the KV heads itself.
 _MAX_GQA_HEAD_SIZE = 256
-_COMPARES_WITH_SDPA = re.compile(r"_attn_implementation\s*(==|!=|in|not in)[^\n]*[\"']sdpa[\"']")
+# Each model's source file defines this.
+_EAGER_FUNCTION = "eager_attention_forward"
 
 
 class _Registration:
     """Registers the functions when it is made or unpickled, so that a pickled model runs in another process."""
 
     def __init__(self) -> None:
-        for force, name in _NAMES.items():
-            AttentionInterface.register(name, functools.partial(_attention, tuner_force=True) if force else _attention)
-            AttentionMaskInterface.register(name, functools.partial(_create_mask, force))
+        for (own, force), name in _NAMES.items():
+            attend = _attention if own == "sdpa" else _attention_with_sinks
+            AttentionInterface.register(name, functools.partial(attend, tuner_force=True) if force else attend)
+            AttentionMaskInterface.register(name, functools.partial(_create_mask, own, force))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Registration, ()
@@ -59,28 +63,29 @@ class _Conversion:
 
 
 def enable(model: nn.Module, force: bool) -> None:
-    """Switch each part of a model that uses `sdpa` through transformers' attention interface."""
+    """Switch each part of a model that uses `sdpa`, or `eager` with sinks, through transformers' interface."""
     parts: list[Any] = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    own = {id(part.config): _OWN.get(name := part.config._attn_implementation, name) for part in parts}
     # Parts can share a config, so one that cannot switch keeps the others from it.
-    kept = {id(part.config) for part in parts if not _can_switch(part.__class__)}
+    kept = {id(part.config) for part in parts if not _can_switch(part.__class__, own[id(part.config)])}
     for part in parts:
-        if id(part.config) not in kept and part.config._attn_implementation in ("sdpa", *_NAMES.values()):
+        if id(part.config) not in kept and not part.config.output_attentions:
             part._tuner_registration = _Registration()
             # The public setter would also set every nested config, whichever implementation it has.
-            part.config._attn_implementation_internal = _NAMES[force]
+            part.config._attn_implementation_internal = _NAMES[own[id(part.config)], force]
 
 
 def disable(model: nn.Module) -> None:
-    """Switch the parts that `enable` switched back to `sdpa`."""
+    """Switch the parts that `enable` switched back to their own attention."""
     part: Any
     for part in model.modules():
-        if part.__dict__.pop("_tuner_registration", None) and part.config._attn_implementation in _NAMES.values():
-            part.config._attn_implementation_internal = "sdpa"
+        if part.__dict__.pop("_tuner_registration", None) and part.config._attn_implementation in _OWN:
+            part.config._attn_implementation_internal = _OWN[part.config._attn_implementation]
 
 
 @functools.cache
-def _can_switch(model_class: type) -> bool:
-    """Return whether a model's code takes its attention from the interface, and has no branch of its own for sdpa."""
+def _can_switch(model_class: Any, own: str | None) -> bool:
+    """Return whether a model's code takes its attention from the interface, and has no branch for its own kind."""
     classes = [
         each for each in model_class.__mro__ if issubclass(each, PreTrainedModel) and each is not PreTrainedModel
     ]
@@ -88,7 +93,13 @@ def _can_switch(model_class: type) -> bool:
     for name in {each.__module__ for each in classes}:
         with contextlib.suppress(KeyError, OSError, TypeError):
             source += inspect.getsource(sys.modules[name])
-    return "ALL_ATTENTION_FUNCTIONS" in source and not _COMPARES_WITH_SDPA.search(source)
+    # A model that FlashAttention can run tells the interface all that its one eager function computes.
+    has_sinks = "s_aux=" in source and model_class._supports_flash_attn and not model_class._supports_sdpa
+    one_function = {*re.findall(r"def (\w*eager\w*)\(", source)} == {_EAGER_FUNCTION}
+    if not (own == "sdpa" or (own == "eager" and has_sinks and one_function)):
+        return False
+    compares = re.search(rf"_attn_implementation\s*(==|!=|in|not in)[^\n]*[\"']{own}[\"']", source)
+    return "ALL_ATTENTION_FUNCTIONS" in source and not compares
 
 
 def _attention(
@@ -104,10 +115,10 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     out = None
-    if not dropout and query.dim() == value.dim() == 4:
+    if not dropout and query.dim() == value.dim() == 4 and not changes_scores(others):
         if attention_mask is not None:
-            out = _masked_attention(module, query, key, value, attention_mask, scaling, tuner_force, others)
-        elif not changes_scores(others):
+            out = _masked_attention(module, query, key, value, attention_mask, scaling, tuner_force, "sdpa with a mask")
+        else:
             (_, h, sq, d), (_, hkv, sk, dv), causal = query.shape, value.shape, others.get("is_causal")
             causal = bool(sq > 1 and (getattr(module, "is_causal", True) if causal is None else causal))
             out = unmasked_attention(query, key, value, causal, scaling, tuner_force)
@@ -122,6 +133,27 @@ def _attention(
     return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **others)
 
 
+def _attention_with_sinks(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    tuner_force: bool = False,
+    **others: Any,
+) -> tuple[Tensor, Tensor | None]:
+    needs_scores = others.get("dropout") or others.get("output_attentions") or changes_scores(others | {"s_aux": None})
+    if attention_mask is not None and query.dim() == value.dim() == 4 and not needs_scores:
+        scale, sinks = others.get("scaling"), others.get("s_aux")
+        out = _masked_attention(module, query, key, value, attention_mask, scale, tuner_force, "unfused", sinks)
+        if out is not None:
+            return out, None
+    homes = (sys.modules[each.__module__] for each in type(module).__mro__)
+    eager = next(getattr(home, _EAGER_FUNCTION) for home in homes if hasattr(home, _EAGER_FUNCTION))
+    return eager(module, query, key, value, attention_mask, **others)
+
+
 def _masked_attention(
     module: nn.Module,
     q: Tensor,
@@ -130,7 +162,8 @@ def _masked_attention(
     tensor: Tensor,
     scale: float | None,
     force: bool,
-    others: dict[str, Any],
+    otherwise: Fallback,
+    sinks: Tensor | None = None,
 ) -> Tensor | None:
     """Return the attention from our kernel, or None if torch should compute it."""
     source = getattr(tensor, "tuner_mask", None)
@@ -140,34 +173,35 @@ def _masked_attention(
             return None
         source = source or getattr(tensor, "tuner_conversion", None)
     sizes = q.shape[0], q.shape[2], k.shape[2]
-    if source is None or changes_scores(others):
-        return None
-    if not use_attention(q, k, v, source.window, uses_decode_op(*sizes[1:]), force, masked=True):
+    if source is None or not use_attention(q, k, v, source.window, uses_decode_op(*sizes[1:]), force, otherwise, sinks):
         return None
     mask = source if isinstance(source, Mask) else source.mask
     # A padded prefill runs the varlen op, of which the dense op's row says nothing.
     if mask is None or mask.sizes != sizes or (mask.cu_q is not None and not force):
         return None
-    return attention_forward(module, q, k, v, mask, scaling=scale)[0]
+    return attention_forward(module, q, k, v, mask, scaling=scale, s_aux=sinks)[0]
 
 
-def _create_mask(force: bool, **arguments: Any) -> Tensor | None:
+def _create_mask(own: str, force: bool, **arguments: Any) -> Tensor | None:
     b, sq, sk = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
     offset, function = arguments.get("q_offset", 0), arguments.get("mask_function", masking_utils.causal_mask_function)
     static_decode = isinstance(offset, Tensor) and uses_decode_op(sq, sk)
+    make = masking_utils.sdpa_mask if own == "sdpa" else masking_utils.eager_mask
     tensor: Any
     if is_dynamo_compiling():
-        tensor = masking_utils.sdpa_mask(**arguments)
+        tensor = make(**arguments)
         # Values cannot be read here, so only a mask whose form is certain goes to our kernel.
         plain = function is masking_utils.causal_mask_function and arguments.get("attention_mask") is None
         if tensor is not None and static_decode and plain:
             end = (offset + sq - arguments.get("kv_offset", 0)).clamp(max=sk).to(torch.int32)
             tensor.tuner_mask = Mask((b, sq, sk), (-1, 0), end.expand(b).contiguous())
+        elif tensor is not None and plain and not isinstance(offset, Tensor) and offset + sq == sk:
+            tensor.tuner_mask = Mask((b, sq, sk), (-1, 0), sk)
         return tensor
 
     # A tensor from inference mode has no version counter.
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-        tensor = masking_utils.sdpa_mask(**arguments)
+        tensor = make(**arguments)
     if tensor is None or tensor.is_inference() or is_tracing():
         return tensor
     tensor.tuner_version = tensor._version
@@ -178,16 +212,16 @@ def _create_mask(force: bool, **arguments: Any) -> Tensor | None:
         arguments["q_offset"] = offset.clone() if isinstance(offset, Tensor) else offset
         tensor.tuner_conversion = _Conversion(arguments, window)
     # `generate` makes this mask outside the compiled model, which could not convert it.
-    elif force or _decode_may_win(arguments, window, tensor.device):
+    elif force or _decode_may_win(own, arguments, window, tensor.device):
         tensor.tuner_mask = _Conversion(arguments, window).mask
     return tensor
 
 
-def _decode_may_win(arguments: dict[str, Any], window: tuple[int, int], device: torch.device) -> bool:
+def _decode_may_win(own: str, arguments: dict[str, Any], window: tuple[int, int], device: torch.device) -> bool:
     config = arguments.get("config")
     if not (h := getattr(config, "num_attention_heads", None)):
         return False
     d = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // h
     hkv = getattr(config, "num_key_value_heads", None) or h
     sizes = arguments["batch_size"], h, arguments["q_length"], d, hkv, arguments["kv_length"], d
-    return decode_may_win(sizes, window, device, arguments["dtype"])
+    return decode_may_win(sizes, window, device, arguments["dtype"], "sdpa with a mask" if own == "sdpa" else "unfused")
