@@ -71,6 +71,7 @@ def search(
     ep: int | None = None,
     tokens: Sequence[int] | None = None,
     context: int | None = None,
+    train: bool = False,
     capture: PathLike | None = None,
     widen: bool | None = None,
     device: str = "auto",
@@ -95,6 +96,7 @@ def search(
     Args:
         kernel: A built-in's name, "FILE.py:NAME", a `Template`, or several. By default, those of the model or files.
         shapes: Each is a text such as "64x64x64,bias=1", a dict of keys, or the path of a file of shapes.
+        train: Take the model's shapes from a training step, with its backward pass, and not from inference.
         capture: A folder from `tuner capture`, in place of shapes. `kernel` then holds patterns of kernels' names.
         widen: For a capture, also search warps, stages and the GRF mode. By default, only on XPU.
         time: Seconds, or a text such as "5m", for all shapes together. `timeout` limits one compile and one run.
@@ -131,7 +133,7 @@ def search(
         if capture is not None:
             from tuner.capture import tuning
 
-            if _as_list(shapes) or model or tp or ep or tokens or context:
+            if _as_list(shapes) or model or tp or ep or tokens or context or train:
                 raise BadInput("a capture has its own shapes: drop --shape, --shapes and --model")
             widen = tuning.widens(widen, executor)
             with _database(db) as location:
@@ -139,7 +141,7 @@ def search(
                 return tuning.search(Path(capture), patterns, widen, options, executor, location, progress)
         if widen:
             raise BadInput("--widen is for a capture: add --capture, or widen a template's space with --set")
-        given = sources.Sources.of(_kernel_list(kernel), _as_list(shapes), model, tp, counts, context, ep)
+        given = sources.Sources.of(_kernel_list(kernel), _as_list(shapes), model, tp, counts, context, ep, train)
         entries = sources.gather(given)
         with _database(db) as location:
             return scheduler.run_search(entries, options, executor, location, progress)

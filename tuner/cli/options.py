@@ -47,7 +47,7 @@ allow_interpreter = click.option(
     "--allow-interpreter", is_flag=True, help="Also export rows that were timed in Triton's interpreter."
 )
 # The parameters that `sources` adds to a command.
-SOURCES = ("kernel", "texts", "files", "model", "tp", "ep", "tokens", "context")
+SOURCES = ("kernel", "texts", "files", "model", "tp", "ep", "tokens", "context", "train")
 
 
 def out(*suffixes: str) -> Any:
@@ -119,7 +119,13 @@ def sources(command: Any) -> Any:
         click.option("--tp", type=size, metavar="N", help="The model's tensor-parallel ranks [default: 1]."),
         click.option("--ep", type=size, metavar="N", help="The ranks that divide the model's experts [default: 1]."),
         click.option("--tokens", callback=token_counts, metavar="1,16,256,4096", help="Tokens in a forward pass."),
-        click.option("--context", type=size, metavar="N", help="The model's KV cache length [default: up to 4096]."),
+        click.option(
+            "--context",
+            type=size,
+            metavar="N",
+            help="The model's KV cache length, or with --train its sequence length [default: up to 4096].",
+        ),
+        click.option("--train", is_flag=True, help="The shapes of the model's training step, in place of inference."),
     )
     for option in reversed(each):
         command = option(command)

@@ -21,6 +21,7 @@ from tuner_kernels.template import Shape
 # The default token counts. Up to 16 tokens fit one tile. Above that, with steps larger than 2x, nearest-shape
 # fallback gives poor configs for the counts in between.
 TOKENS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+TRAINING_TOKENS = (1024, 2048, 4096, 8192)
 _NESTED_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 MAX_GIB = 2
 NO_ENCODER_DECODER = "encoder-decoder models are not supported: list its shapes in a file for --shapes"
@@ -37,11 +38,11 @@ _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THRE
 
 
 def read(
-    config: dict[str, Any], tp: int, tokens: Sequence[int], context: int | None, ep: int = 1
+    config: dict[str, Any], tp: int, tokens: Sequence[int], context: int | None, ep: int = 1, train: bool = False
 ) -> tuple[list[Counted], list[str]]:
     """Returns one rank's shapes for each token count, and notes on what is left out.
 
-    `context` is the KV cache's capacity. Raises BadInput for a bad config.
+    `context` is the KV cache's capacity, or in training the sequence length. Raises BadInput for a bad config.
     """
     if any(fields.get("is_encoder_decoder") for fields in with_nested(config)):
         raise BadInput(NO_ENCODER_DECODER)
@@ -50,7 +51,7 @@ def read(
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-m", "tuner.workloads.meta_model"],
-            input=json.dumps([config, tp, list(tokens), context, ep]),
+            input=json.dumps([config, tp, list(tokens), context, ep, bool(train)]),
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **_ENVIRONMENT},
             capture_output=True,
             text=True,

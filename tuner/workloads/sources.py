@@ -39,6 +39,7 @@ class Sources:
     tokens: Sequence[int] | None = None
     context: int | None = None
     ep: int | None = None
+    train: bool = False
 
     @property
     def kernels(self) -> list[TemplateSpec]:
@@ -56,6 +57,7 @@ class Sources:
         tokens: Sequence[int] | None = None,
         context: int | None = None,
         ep: int | None = None,
+        train: bool = False,
     ) -> Self:
         """Build the sources from the arguments of `api.search`, whose `shapes` may mix shapes and files."""
         texts, files = [], []
@@ -67,7 +69,7 @@ class Sources:
             else:
                 raise BadInput(f"shapes holds {each!r}: give each as a text, a dict or a path")
         specs = tuple(map(templates.spec_of, kernels))
-        return cls(specs, texts, files, None if model is None else os.fspath(model), tp, tokens, context, ep)
+        return cls(specs, texts, files, None if model is None else os.fspath(model), tp, tokens, context, ep, train)
 
 
 @dataclass
@@ -121,12 +123,14 @@ def _check_options(sources: Sources) -> None:
         raise BadInput("no shapes are given: add --shape, --shapes FILE or --model")
     if not (sources.kernels or all(isinstance(each, Entry) for each in sources.texts)):
         raise BadInput("--shape does not say which kernel it is for: add --kernel")
-    for name in ("tp", "ep", "tokens", "context"):
+    for name in ("tp", "ep", "tokens", "context", "train"):
         for_ladder = (
             name == "tokens" and sources.texts and vllm_ladder.KERNEL in map(str.lower, map(str, sources.kernels))
         )
         if getattr(sources, name) and not (sources.model or for_ladder):
             raise BadInput(f"--{name} is for a model's shapes: add --model, or drop it")
+    if sources.train and vllm_ladder.KERNEL in map(str.lower, map(str, sources.kernels)):
+        raise BadInput(f"{vllm_ladder.KERNEL} has no backward pass: drop --train")
     if len(sources.tokens or ()) > _MAX_TOKEN_COUNTS:
         raise BadInput(f"--tokens is over the limit of {_MAX_TOKEN_COUNTS:,} counts: list fewer")
 
@@ -186,8 +190,9 @@ def _read_all(
                     yield sources.model, vllm, shapes.complete(vllm, layer | {"tokens": tokens}), 1
                 if len(chosen) == 1:
                     return
-            counts = sources.tokens or hf_model.TOKENS
-            calls, caveats = hf_model.read(config, sources.tp or 1, counts, sources.context, sources.ep or 1)
+            counts = sources.tokens or (hf_model.TRAINING_TOKENS if sources.train else hf_model.TOKENS)
+            tp, ep = sources.tp or 1, sources.ep or 1
+            calls, caveats = hf_model.read(config, tp, counts, sources.context, ep, sources.train)
             wanted = [call for call in calls if not chosen or call[0] in chosen]
             for kernel, given, count in wanted:
                 yield sources.model, TEMPLATES[kernel], shapes.complete(TEMPLATES[kernel], given), count

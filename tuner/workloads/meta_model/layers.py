@@ -47,12 +47,12 @@ def _describe(module: nn.Module) -> Hashable:
     return type(module), *settings.items(), *(x.shape for x in module.parameters(recurse=False))
 
 
-def skip_other_experts(model: nn.Module) -> bool:
+def skip_other_experts(model: nn.Module, train: bool) -> bool:
     """Skip the experts that `accelerate` leaves to torch, since routing needs data. Return whether there are any."""
     found = False
     for name, experts in model.named_modules():
         down, shared = getattr(experts, "down_proj", None), "shared" in name.rpartition(".")[2]
-        if isinstance(down, Tensor) and down.dim() == 3 and not shared and "forward" not in vars(experts):
+        if isinstance(down, Tensor) and down.dim() == 3 and not shared and (train or "forward" not in vars(experts)):
             experts.forward, found = lambda hidden_states, *_, **__: torch.empty_like(hidden_states), True
         elif type(experts).__name__.endswith("ParallelExperts"):
             experts.forward, found = functools.partial(_skip_projection, experts), True

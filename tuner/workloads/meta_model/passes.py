@@ -1,7 +1,8 @@
-"""Runs an accelerated model's prefill and decode steps on the meta device, and counts the shapes that they call."""
+"""Runs an accelerated model's prefill and decode steps, or training steps, on the meta device, and counts shapes."""
 
 import contextlib
 import inspect
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from tuner.workloads.meta_model.recorder import Call, Recorder
 from tuner_kernels.attention.shapes import DTYPE_KEY
 from tuner_kernels.common.dtypes import DTYPES
 from tuner_kernels.common.operands import cdiv
+from tuner_kernels.gemm.backward import backward_shapes
 from tuner_kernels.runtime.row_index import MAX_FACTOR
 
 _DEFAULT_CONTEXT = 4096
@@ -29,6 +31,7 @@ _SHORT_CACHES = 16, 256
 # These token counts are also run as a batch of prompts. Two such rows serve up to 64 prompts of up to 1,024 tokens.
 _BATCHED_PREFILLS, _PREFILL_BATCH = (256, 4096), 16
 _CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"
+_ATTENTION_DROPOUTS = "attention_dropout", "attention_probs_dropout_prob", "attn_pdrop"
 
 
 def trace(
@@ -37,6 +40,7 @@ def trace(
     tokens: Sequence[int] = hf_model.TOKENS,
     context: int | None = None,
     ep: int = 1,
+    train: bool = False,
 ) -> tuple[list[hf_model.Counted], list[str]]:
     """Return one rank's shapes, each with its most calls in one pass, and notes. Raises BadInput."""
     nested = list(hf_model.with_nested(config))
@@ -46,13 +50,18 @@ def trace(
     notes: list[str] = []
     if len(nested) > 1:
         notes.append("only the language model is read")
+    if train and scheme:
+        notes.append(f"quantised layers have no backward pass, so the shapes are in {dtype}")
+        scheme = {}
     quantised = quantisation.quantiser(scheme, dtype, notes)
-    model, passes = _run_first_that_works(config, DTYPES[dtype], tokens, context, notes)
+    model, passes = _run_first_that_works(config, DTYPES[dtype], tokens, context, train, notes)
     counts: Counter[tuple[str, tuple[tuple[str, Any], ...]]] = Counter()
     for calls in passes:
         in_pass: Counter[tuple[str, tuple[tuple[str, Any], ...]]] = Counter()
         calls = [each for call in calls for each in quantised(call)]
-        for call in tensor_parallel.shard(calls, model.config.get_text_config(), tp, ep) if tp * ep > 1 else calls:
+        if tp * ep > 1:
+            calls = list(tensor_parallel.shard(calls, model.config.get_text_config(), tp, ep))
+        for call in _with_backward(calls) if train else calls:
             in_pass[call.kernel, tuple(call.shape.items())] += 1
         counts |= in_pass
     if not counts:
@@ -60,12 +69,32 @@ def trace(
     if ep > 1 and not any("experts" in dict(shape) for _, shape in counts):
         raise BadInput("it has no experts that our kernels can run: drop --ep")
     if not any(kernel.startswith("attn") for kernel, _ in counts):
-        notes.append("our attention kernels serve none of its layers, so it has only GEMM shapes")
+        fields = model.config.get_text_config().to_dict()
+        dropout = next((name for name in _ATTENTION_DROPOUTS if train and fields.get(name)), None)
+        cause = f": they have no attention dropout, so set {dropout} to 0" if dropout else ""
+        notes.append(f"our attention kernels serve none of its layers, so it has only GEMM shapes{cause}")
     return [(kernel, dict(shape), count) for (kernel, shape), count in counts.items()], notes
 
 
+def _with_backward(calls: list[Call]) -> Iterator[Call]:
+    """Yield each call of a forward pass, and then those that its gradients need."""
+    for call in calls:
+        yield call
+        if call.kernel == "gemm":
+            yield from (
+                call._replace(shape=each) for each in itertools.compress(backward_shapes(call.shape), call.grads)
+            )
+        elif call.kernel == "attn":
+            yield call._replace(kernel="attn-bwd")
+
+
 def _run_first_that_works(
-    config: dict[str, Any], dtype: torch.dtype, tokens: Sequence[int], context: int | None, notes: list[str]
+    config: dict[str, Any],
+    dtype: torch.dtype,
+    tokens: Sequence[int],
+    context: int | None,
+    train: bool,
+    notes: list[str],
 ) -> tuple[Any, list[list[Call]]]:
     """Return the model and each pass's calls. If transformers cannot run the config, a model like Llama stands in."""
     failure = ""
@@ -73,7 +102,7 @@ def _run_first_that_works(
         for fields, is_own in build.candidates(config):
             try:
                 model = build.build(fields, dtype)
-                runner = _Runner(model)
+                runner = _Runner(model, train)
                 passes = list(runner.passes(tokens, context))
             except (BadInput, MemoryError):
                 raise
@@ -87,7 +116,8 @@ def _run_first_that_works(
                     "check what `tuner shapes` shows"
                 )
             if runner.skips_experts:
-                notes.append("`accelerate` leaves its kind of experts to torch, so they give no shapes")
+                which = "experts to torch in training" if train else "its kind of experts to torch"
+                notes.append(f"`accelerate` leaves {which}, so they give no shapes")
             return model, passes
     except ValueError as error:
         if not failure or "lacks" not in str(error):
@@ -96,14 +126,14 @@ def _run_first_that_works(
 
 
 class _Runner:
-    """Accelerates a model, and runs it as `generate` does."""
+    """Accelerates a model, and runs it as `generate` does, or as the forward pass of a training step."""
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._config = model, model.config.get_text_config()
+    def __init__(self, model: Any, train: bool) -> None:
+        self._model, self._config, self._train = model.train(train), model.config.get_text_config(), train
         tuner_kernels.accelerate(model, force=True)
         self._recorder = Recorder(model)
         recurrence.shorten(model, self._recorder.calls)
-        self.skips_experts = layers.skip_other_experts(model)
+        self.skips_experts = layers.skip_other_experts(model, train)
         layers.skip_repeats(model, self._recorder.calls)
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), "")
@@ -115,6 +145,11 @@ class _Runner:
             return
         # A model with no limit has None or -1 here.
         longest = max(getattr(self._config, "max_position_embeddings", None) or 0, 0)
+        if self._train:
+            for count in tokens:
+                batch = cdiv(count, context or min(longest or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT))
+                yield self._run(input_ids=torch.zeros(batch, count // batch, dtype=torch.long, device="meta"))[0]
+            return
         decodes = self._decodes()
         for count in tokens:
             if count > 1 or not decodes:
@@ -167,7 +202,7 @@ class _Runner:
 
     def _run(self, **inputs: Any) -> tuple[list[Call], Any]:
         self._recorder.calls.clear()
-        with torch.no_grad(), self._recorder:
+        with torch.set_grad_enabled(self._train), self._recorder:
             out = self._model(**inputs, return_dict=True)
         return list(self._recorder.calls), out
 

@@ -28,6 +28,7 @@ class Call(NamedTuple):
     # A GEMM's Linear modules, by their names within the layer, and the columns of each. A fused GEMM has several.
     parts: tuple[tuple[str, int], ...] = ()
     same_input: bool = False  # whether it has the same input as the call before it
+    grads: tuple[bool, bool] = (True, True)  # in training, whether a GEMM's input and its weight need gradients
 
     @property
     def module(self) -> str:
@@ -84,7 +85,8 @@ class Recorder(TorchDispatchMode):
             storage, owners = args[0].untyped_storage(), self._owners.get(args[1].untyped_storage(), (("", 1),))
             total = sum(width for _, width in owners)
             parts = tuple((name, shape.get("n", 0) * width // total) for name, width in owners)
-            self.calls.append(Call(template.name, shape, self._layer, parts, storage is self._last_input))
+            grads = args[0].requires_grad, args[1].requires_grad
+            self.calls.append(Call(template.name, shape, self._layer, parts, storage is self._last_input, grads))
             self._last_input = storage
             return out
 

@@ -33,7 +33,7 @@ def _forward(run: Callable[..., Any], calls: list[Call], *args: Any, **kwargs: A
             return x
         # The order of the axes in memory decides a GEMM's layout.
         sizes = *x.shape[:axis], new, *x.shape[axis + 1 :]
-        return torch.empty_permuted(sizes, x.dim_order(), dtype=x.dtype, device=x.device)
+        return torch.empty_permuted(sizes, x.dim_order(), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
 
     start = len(calls)
     short = functools.partial(resized, old=tokens, new=_TOKENS)
