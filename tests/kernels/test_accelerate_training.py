@@ -12,6 +12,7 @@ from tests.kernels.test_accelerate import GATED, Gated, check, pair
 from tests.kernels.test_lookup import write
 from tuner.workloads import shapes
 from tuner_kernels import accelerate, use_table
+from tuner_kernels.acceleration import decisions
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import lookup, plans
@@ -25,12 +26,12 @@ def with_plans(monkeypatch):
     monkeypatch.setattr(plans, "enabled", True)
 
 
-def use_rows(folder, device, *rows, us=1000, dtype="fp32"):
+def use_rows(folder, device, *rows, us=1000, dtype="fp32", **knobs):
     """Use rows that each took `us`. Each is a kernel, a shape, and torch's time over ours, or None to leave it out."""
     hardware = hardware_of(device)
     for index, (kernel, text, ratio) in enumerate(row for row in rows if row[2]):
         shape = shapes.parse(template := TEMPLATES[kernel], f"{text},dtype={dtype}")
-        row = shape, template.default_for(shape, hardware), {"us": us, "ratio": ratio}
+        row = shape, template.default_for(shape, hardware) | knobs, {"us": us, "ratio": ratio}
         use_table(write(folder / f"{kernel}{index}.json", kernel, hardware.name, [row]))
 
 
@@ -80,6 +81,17 @@ def test_near_rows_are_scaled_to_the_tokens_and_pay_for_their_plans(device, tmp_
     stock, ours = pair(nn.Linear(16, 24), device, force=False)
     use_rows(tmp_path, device, *linear_rows(ratio, ratio, ratio))
     assert step(stock, ours, tokens) == ["nt", "nn", "tn"] * wins
+
+
+@pytest.mark.parametrize("atomic", [0, 1])
+def test_a_row_with_atomics_says_nothing_of_deterministic_training(device, tmp_path, request, atomic):
+    use_rows(tmp_path, device, ("attn", "1x2x20x16", 1.2))
+    use_rows(tmp_path, device, ("attn-bwd", "1x2x20x16", 1.2), ATOMIC=atomic)
+    q = torch.empty(1, 2, 20, 16, device=device, requires_grad=True)
+    assert decisions.use_attention(q, q, q, (-1, -1), decode=False, force=False)
+    torch._C._set_deterministic_algorithms(True)  # the public function imports Inductor
+    request.addfinalizer(lambda: torch._C._set_deterministic_algorithms(False))
+    assert decisions.use_attention(q, q, q, (-1, -1), decode=False, force=False) == (not atomic)
 
 
 def test_a_row_for_inference_does_not_decide_training(device, tmp_path):

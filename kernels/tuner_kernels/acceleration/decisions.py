@@ -148,9 +148,9 @@ def use_attention(
     b, hkv, sk, dv = v.shape
     dtype = _compute_dtype(q) if _is_any_autocast_enabled() else q.dtype
     keys = sk // _KEYS_PER_ANSWER if decode else sk
-    if (
-        answer := _answers.get(key := (q.shape, b, hkv, keys, dv, window, kernel, otherwise, dtype, q.device, force))
-    ) is None:
+    deterministic = trains and torch.are_deterministic_algorithms_enabled()
+    key = (q.shape, b, hkv, keys, dv, window, kernel, otherwise, dtype, q.device, force, deterministic)
+    if (answer := _answers.get(key)) is None:
         sizes = (*q.shape, hkv, sk, dv)
         mode: Mode = "step" if decode else "prompt"
         answer = _remember(key, force or _attention_wins(sizes, window, kernel, otherwise, q.device, dtype, mode))
@@ -187,13 +187,15 @@ def _attention_wins(
         return False
     decode = kernel == "attn-decode"
     shape |= {"window": window[0] + 1, "dtype": NAMES[dtype]} | ({} if decode else {"causal": int(window[1] == 0)})
-    # In compiled code with a mask, transformers copies each KV head for every query head, except on XPU. Decoding is
-    # bound by memory, so that takes at least twice the time of the SDPA call that the row was timed beside.
-    copies = (otherwise, mode) == ("sdpa with a mask", "compiled") and decode and device.type != "xpu"
-    # Unfused attention always copies them, and for a prompt it also writes the scores and reads them back.
-    copies |= otherwise == "unfused"
-    slowdown = 2 if (copies and shape["h"] > shape["hkv"]) or (otherwise == "unfused" and not decode) else 1
-    forward = Launch(attn_decode if decode else attn, shape, torch_slowdown=slowdown)
+    grouped = shape["h"] > shape["hkv"]
+    # Copying each KV head for every query head takes at least twice the time of the SDPA call that a decoding row was
+    # timed beside, since decoding is bound by memory. So does storing a prompt's scores and reading them back.
+    if otherwise == "unfused":
+        slower = grouped or not decode
+    else:
+        # transformers copies the heads in compiled code with a mask, except on XPU.
+        slower = (otherwise, mode) == ("sdpa with a mask", "compiled") and decode and grouped and device.type != "xpu"
+    forward = Launch(attn_decode if decode else attn, shape, torch_slowdown=2 if slower else 1)
     if kernel == "attn-bwd":
         return training_wins([forward, forward._replace(template=attn_bwd)], device, mode)
     return row_wins(forward, device, mode, CHECKS_US)

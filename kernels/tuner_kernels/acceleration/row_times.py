@@ -62,6 +62,9 @@ def training_wins(launches: Sequence[Launch], device: torch.device, mode: Mode) 
         for launch, found in zip(launches, estimates, strict=True):
             if found is None or not found.row.us:
                 return False
+            # A deterministic call would run this row without its atomics, which was not timed.
+            if found.row.knobs.get("ATOMIC") and torch.are_deterministic_algorithms_enabled():
+                return False
             host_us = 0 if mode == "compiled" else CHECKS_US if plans.enabled and found.exact else _NO_PLAN_US
             # The rows of one step may be for different token counts.
             flops, shape = launch.template.flops, _with_defaults(launch.template, launch.shape)
