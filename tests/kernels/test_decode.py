@@ -136,6 +136,10 @@ def test_an_append_traces_whole(inputs, device):
             ValueError,
             "needs 100 rows",
         ),
+        *(
+            (lambda k, bad=bad: {"k": k[:, :1] + 1, "v": k[:, :1], "cache_seqlens": 0} | bad, TypeError, "an int")
+            for bad in ({"max_seqlen_k": 3.0}, {"window_size": (3.0, 0)}, {"num_splits": 2.0}, {"attention_chunk": 8.0})
+        ),
         (lambda k: {"num_splits": 257}, ValueError, "num_splits"),
         (lambda k: {"cu_seqlens_q": k}, ValueError, "q must have 3 dimensions"),
         (lambda k: {"page_table": k, "block_table": k}, ValueError, "only one"),

@@ -216,6 +216,15 @@ def test_random_packed_appends(device, seed):
     assert_matches(out, reference.varlen(exact_q, *wide(cache), Packing(cu, None, None, lengths), None, scores)[0])
 
 
+@pytest.mark.parametrize("lengths", [None, 32, [40, 33]])
+def test_both_kernels_stop_at_the_end_of_a_full_cache(device, lengths):
+    q, cache, cu = normal(SMALL, device, 19, "h", "d"), paged_cache(SMALL, device, [32, 32]), offsets([18, 1], device)
+    lengths = indices(lengths, device) if isinstance(lengths, list) else lengths
+    out = flash_attn_with_kvcache(q, *cache[:2], cache_seqlens=lengths, page_table=cache.pages, cu_seqlens_q=cu)
+    packing = Packing(cu, None, None, indices([32, 32], device))
+    assert_matches(out, reference.varlen(*wide(q, cache), packing, None, ScoreOptions(0.25))[0])
+
+
 def test_an_append_to_an_fp8_cache_saturates(device):
     if not has_fp8(device):
         pytest.skip("needs fp8")
@@ -252,6 +261,9 @@ def test_decodes_go_to_the_decode_kernel_and_prefills_to_the_other(device, q_len
         )  # fmt: skip
     arguments = {name.partition("_")[0]: kwargs for name, kwargs in launched if name.endswith("attention_kernel")}
     assert arguments.keys() == kernels
+    if "varlen" in kernels:
+        shape, long = shapes["attn-varlen"], [length for length in q_lengths if length > 4]
+        assert (shape["tokens"], shape["seqs"], shape["max"]) == (sum(long), len(long), 200)
     if "decode" in kernels:
         shape, short = shapes["attn-decode"], [length for length in q_lengths if length < 200]
         assert (shape["b"], shape["sq"], shape["sk"]) == (len(short), short[0], 304)

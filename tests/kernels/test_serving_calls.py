@@ -232,11 +232,27 @@ def test_max_seqlen_may_be_a_tensor_and_the_window_none(device):
             assert_matches(actual, wanted.double())
 
 
+def test_options_for_each_head_compile_with_dynamic_shapes(device, dtype):
+    q, cache, packing = step([1, 1, 2], dtype, device)
+    sinks, descale = torch.nn.Parameter(torch.randn(H, device=device)), torch.tensor(2.0, device=device).expand(3, HKV)
+
+    def serve(q, descale):
+        options = {"sinks": sinks, "alibi_slopes": sinks.abs(), "k_descale": descale, "page_table": cache.pages}
+        return flash_attn_varlen_func(q, *cache[:2], packing.cu_q, seqused_k=packing.used_k, **options)
+
+    with torch.no_grad():
+        compiled = torch.compile(serve, fullgraph=True, dynamic=True, backend="aot_eager")
+        assert torch.equal(compiled(q, descale), serve(q, descale))
+
+
 def test_with_no_keys_the_log_sum_exp_is_the_sink(device):
     q, sinks = torch.randn(1, 3, H, D, device=device), torch.randn(H, device=device)
     out, lse = flash_attn_func(q, q[:, :0], q[:, :0], sinks=sinks, out=torch.ones_like(q), return_softmax_lse=True)
     assert not out.any()
     assert torch.equal(lse, sinks[:, None].expand(1, H, 3))
+    cu = offsets([2], device)
+    lse = flash_attn_varlen_func(q[0], q[0, :0], q[0, :0], cu, cu * 0, sinks=sinks, return_softmax_lse=True)[1]
+    assert lse.T.tolist() == [sinks.tolist()] * 2 + [[-torch.inf] * H]
 
 
 @pytest.mark.parametrize(

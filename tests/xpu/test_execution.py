@@ -131,7 +131,8 @@ def mixed_batch_error(q_lengths):
     with nan_filled_allocations(), mock.patch.multiple(dispatch, INTERPRETED=True, config_for=config_for):
         out = flash_attn_with_kvcache(
             q, cache.k, cache.v, k, v, cache_seqlens=before, page_table=cache.pages, cu_seqlens_q=cu,
-            cu_seqlens_k_new=cu, max_seqlen_q=max(q_lengths), causal=True, sinks=scores.sinks, alibi_slopes=scores.slopes,
+            cu_seqlens_k_new=cu, max_seqlen_q=max(q_lengths), causal=True, sinks=scores.sinks,
+            alibi_slopes=scores.slopes,
         )  # fmt: skip
     assert torch.equal(reference.gather_cache(cache, 2, 9, 9 + q_lengths[2])[1], v[cu[2] : -1])
     exact = reference.varlen(*wide(q, cache), Packing(cu, None, None, before + cu.diff()), None, scores)[0]

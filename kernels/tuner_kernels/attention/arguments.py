@@ -17,8 +17,10 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, q_rank: int, kv_rank: int) -> Non
     k and v may be fp8 beside 16-bit queries.
     """
     check_not_none(q=q, k=k, v=v)
-    if is_fp8(k) and is_fp8(v) and k.dtype == v.dtype:
+    if is_fp8(k) or is_fp8(v):
         check_device_and_grad(q=q, k=k, v=v)
+        if k.dtype != v.dtype:
+            raise TypeError(f"k is {k.dtype} and v is {v.dtype}: they must match")
         if q.dtype not in (torch.bfloat16, torch.float16):
             raise TypeError(f"q is {q.dtype}: with fp8 keys and values, use bfloat16, float16 or fp8")
     else:

@@ -90,12 +90,14 @@ def flash_attn_with_kvcache(
     arguments.check_indices(q, (None, None), page_table=pages)
     if cache_batch_idx is None and (k_cache if pages is None else pages).shape[0] < b:
         raise ValueError(f"the cache has fewer rows than q's batch size of {b}: give it more, or pass cache_batch_idx")
-    if cu_seqlens_q is None and not 0 <= num_splits <= MAX_SPLITS:
+    num_splits = options.whole_number("num_splits", num_splits)
+    if not 0 <= num_splits <= MAX_SPLITS:
         raise ValueError(f"num_splits is {num_splits}: use up to {MAX_SPLITS}, or 0 to leave it to the config")
     arguments.check_new_tokens(q, k, v, k_cache, v_cache, b if cu_new is None else None)
     # Of packed new tokens, only the average for a sequence is known on the host.
     added = 0 if k is None else k.shape[1] if cu_new is None else cdiv(k.shape[0], max(b, 1))
     offset = 0 if isinstance(cache_seqlens, Tensor) else cache.capacity if cache_seqlens is None else cache_seqlens
+    options.whole_number("cache_seqlens", offset)
     if not 0 <= offset <= cache.capacity - added:
         raise ValueError(f"{offset} cached and {added} new tokens do not fit {cache.capacity} slots: fix cache_seqlens")
     if rotary_cos is not None and (k is None or arguments.is_fp8(k)):
@@ -124,10 +126,6 @@ def flash_attn_with_kvcache(
             offset = offset + added
         else:
             table = cu_new.diff() if table is None else table + cu_new.diff()
-        if cu_seqlens_q is not None:
-            # The prefill kernel takes the lengths whole, and does not limit them to the cache.
-            table = torch.full_like(cu_seqlens_q[1:], offset) if table is None else table + offset
-            table, offset = table.clamp_max(cache.capacity), 0
     inputs = q, k_cache, v_cache, table, offset, cache_batch_idx, cache_leftpad, pages
     with_lse, partials = bool(return_softmax_lse), None
     if cu_seqlens_q is None:

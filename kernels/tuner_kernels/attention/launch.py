@@ -136,6 +136,7 @@ def varlen(
             **per_head_arguments(options),
             Pages=cache.pages,
             pages_stride=cache.pages_stride,
+            capacity=max_keys if cache.page_size and packing.used_k is not None else None,
             decoded=decoded,
             tokens=tokens,
             PAGE=cache.page_size,
@@ -185,10 +186,10 @@ def decode(
         batch_and_tokens = (1, b * sq if skip_longer else len(q)) if packed else (b, sq)
         partials = new_partials(q, splits, *batch_and_tokens, h, dv)
     splits = len(partials.out) if partials else 1
-    # Packed queries run sq at a time. With one query to a window, no sequence begins inside a window.
-    windows = cdiv(len(q), sq) if packed and not skip_longer else 0
-    runs = windows if windows and sq == 1 else windows + b
-    programs = runs * splits * h // packed_heads * cdiv(sq * packed_heads, knobs["BLOCK_M"])
+    # Packed queries get a batch index for each block of sq rows, and one for each sequence that may start inside one.
+    row_blocks = cdiv(len(q), sq) if packed and not skip_longer else 0
+    batch_indices = row_blocks if row_blocks and sq == 1 else row_blocks + b
+    programs = batch_indices * splits * h // packed_heads * cdiv(sq * packed_heads, knobs["BLOCK_M"])
     launcher(decode_attention_kernel, programs, q.device, loads)(
         **knobs,
         **score_arguments(options, q.shape[-3], cache.capacity),
@@ -204,7 +205,7 @@ def decode(
         CuQ=packed.cu if packed else None,
         UsedQ=packed.used if packed else None,
         out_rows=(partials.out if partials else out).shape[-3] if packed else None,
-        windows=windows if packed else None,
+        row_blocks=row_blocks if packed else None,
         Lengths=lengths.table,
         Rows=cache.rows,
         Leftpad=leftpad,

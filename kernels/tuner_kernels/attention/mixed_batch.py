@@ -24,7 +24,7 @@ def op_for(out: Tensor | None) -> Any:
 
 
 def longest_queries(tokens: int, seqs: int, hint: int) -> int:
-    """Return the longest sequence's queries by the caller's hint, or else the most if none is empty."""
+    """Return the caller's `max_seqlen_q`, clamped to what is possible. Without one, assume a single long sequence."""
     return min(max(hint if hint > 0 else tokens - seqs + 1, cdiv(tokens, seqs)), tokens)
 
 
@@ -62,7 +62,7 @@ def _run(
     cache = KVCache(k, v, arguments.page_table(pages), arguments.int32(rows))
     lse = outputs.new_lse(q, with_lse, h, tokens)
     if q.numel() == 0 or k.numel() == 0 or cache.capacity == 0 or seqs == 0:
-        return outputs.without_keys(q, dv, out, lse, scores)
+        return outputs.without_keys(q, dv, out, lse, scores, (cu_q, used_q))
     cu_q, used_q, lengths = arguments.int32(cu_q), arguments.int32(used_q), arguments.int32(lengths)
     result, wanted = q.new_empty((tokens, h, dv)) if out is None else out, lse if with_lse else None
     longest = longest_queries(tokens, seqs, max_q)
@@ -72,19 +72,22 @@ def _run(
         packed = PackedQueries(cu_q, used_q, tile_tokens, skip_longer, max_splits)
         dispatch.run(attn_decode, shape, config, *inputs, None, packed)
 
-    # The prefill kernel reads only a plain paged cache.
-    can_prefill = pages is not None and lengths is not None and not offset and rows is None and leftpad is None
-    if longest <= shapes.MAX_DECODE_QUERIES or not can_prefill or config is not None:
+    # The prefill kernel reads only a paged cache, with a row for each sequence and no padding.
+    can_prefill = pages is not None and rows is None and leftpad is None and config is None
+    if longest <= shapes.MAX_DECODE_QUERIES or not can_prefill:
         decode(shapes.decode_shape(q, cache, seqs, longest, scores, max_k), longest, skip_longer=False)
     else:
-        short: int | None = None
-        # At best all other sequences have the longest length. If the rest is still long, there is no short one.
-        if tokens - (seqs - 1) * longest <= (tile_tokens := shapes.decode_tile_tokens(q, cache)):
-            short, decodes = tile_tokens, seqs - cdiv(tokens - seqs * tile_tokens, longest - tile_tokens)
-            decode(shapes.decode_shape(q, cache, min(max(decodes, 1), seqs), 1, scores, max_k), short, skip_longer=True)
-        shape = shapes.varlen_shape(q, cache, seqs, max(max_q, max_k), None, scores)
-        packing = Packing(cu_q, used_q, None, lengths)
-        dispatch.run(attn_varlen, shape, None, q, cache, packing, None, scores, wanted, result, short)
+        short, shortest_possible = shapes.decode_tile_tokens(q, cache), tokens - (seqs - 1) * longest
+        # To choose configs, assume that each sequence has either one query or the most.
+        decodes = seqs - max(cdiv(tokens - seqs, longest - 1), 1)
+        if has_short := shortest_possible <= short:
+            decode(shapes.decode_shape(q, cache, max(decodes, 1), 1, scores, max_k), short, skip_longer=True)
+        # With no more keys than queries, it is a batch of prompts, whose row is that of the whole batch.
+        left_out = decodes if has_short and not 0 < max_k <= longest else 0
+        shape = shapes.varlen_shape(q, cache, seqs - left_out, longest, None, scores, tokens - left_out)
+        keys = cu_q.new_full((seqs,), offset) if lengths is None else lengths + offset if offset else lengths
+        inputs = q, cache, Packing(cu_q, used_q, None, keys), None, scores, wanted, result
+        dispatch.run(attn_varlen, shape, None, *inputs, short if has_short else None)
     with dispatch.device_guard(q):
         launch.zero_unused_rows(result, wanted, cu_q, used_q)
     return outputs.returned(result, out), lse

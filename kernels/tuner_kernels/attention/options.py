@@ -75,7 +75,14 @@ def length_hint(length: int | Tensor | None) -> int:
     """Return a `max_seqlen` as an int, or 0 if it is unknown. torch.compile cannot read a tensor's value."""
     if isinstance(length, Tensor):
         return 0 if torch.compiler.is_compiling() or length.is_meta else int(length)
-    return 0 if length is None else length
+    return whole_number("max_seqlen", length)
+
+
+def whole_number(name: str, value: Any) -> int:
+    """Return an integer option, or 0 for None. The torch op would refuse a float only after the cache was written."""
+    if isinstance(value, (float, str)):
+        raise TypeError(f"{name} is {value!r}: it must be an int")
+    return 0 if value is None else value
 
 
 def score_options(
@@ -87,12 +94,14 @@ def score_options(
     chunk: int | None = None,
 ) -> ScoreOptions:
     """Convert FlashAttention's scaling and masking options to a ScoreOptions."""
-    softcap, chunk = 0.0 if softcap is None else softcap, 0 if chunk is None else chunk
+    softcap, chunk = 0.0 if softcap is None else softcap, whole_number("attention_chunk", chunk)
     if softcap < 0 or chunk < 0:
         raise ValueError(f"softcap is {softcap} and attention_chunk is {chunk}: each must be positive, or 0 for none")
     if isinstance(causal, float) or (isinstance(causal, Tensor) and causal.numel() != 1):
         raise TypeError("causal must be a bool. Positional options are in FlashAttention-3's order, with no dropout_p")
-    left, right = (-1, -1) if window_size is None else window_size
+    sides = (-1, -1) if window_size is None else window_size
+    # FlashAttention-4 writes an open side as None.
+    left, right = (-1 if side is None else whole_number("window_size", side) for side in sides)
     return ScoreOptions(
         d**-0.5 if softmax_scale is None else softmax_scale, left, 0 if causal else right, softcap, chunk
     )
@@ -128,5 +137,7 @@ def _check_broadcasts(q: Tensor, sizes: tuple[int, int], **tensors: Tensor | Non
         check_device_and_grad(q=q, **{name: x})
         if not x.is_floating_point():
             raise TypeError(f"{name} is {x.dtype}: it must hold floats")
-        if x.dim() > 2 or any(size not in (1, full) for size, full in zip(x.shape[::-1], sizes[::-1], strict=False)):
+        # torch.compile gets `in` wrong for symbolic sizes.
+        pairs = zip(x.shape[::-1], sizes[::-1], strict=False)
+        if x.dim() > 2 or any(size != full and size != 1 for size, full in pairs):
             raise ValueError(f"{name} is {list(x.shape)}: it must be [{sizes[0]}, {sizes[1]}], or broadcast to that")

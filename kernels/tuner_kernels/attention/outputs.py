@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner_kernels.attention import arguments, launch
 from tuner_kernels.attention.inputs import ScoreOptions
 from tuner_kernels.runtime import autocast, dispatch, plans
 
@@ -46,12 +47,23 @@ def returned(result: Tensor, out: Tensor | None) -> Tensor:
     return result if out is None else result.new_empty(0)
 
 
-def without_keys(q: Tensor, dv: int, out: Tensor | None, lse: Tensor, options: ScoreOptions) -> tuple[Tensor, Tensor]:
-    """Return a torch op's output and log-sum-exp when no query sees a key. With sinks, `lse` is [..., h, queries]."""
+def without_keys(
+    q: Tensor,
+    dv: int,
+    out: Tensor | None,
+    lse: Tensor,
+    options: ScoreOptions,
+    packed: tuple[Tensor, Tensor | None] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return a torch op's output and log-sum-exp when no query sees a key. `packed` is (cu_seqlens_q, seqused_q)."""
     result = q.new_zeros(*q.shape[:-1], dv) if out is None else out.zero_()
-    if options.sinks is None or lse.numel() == 0:
+    if options.sinks is None or lse.numel() == 0 or (packed and len(packed[0]) == 1):
         return returned(result, out), lse.fill_(-torch.inf)
-    return returned(result, out), lse.copy_(options.sinks[:, None])
+    lse.copy_(options.sinks[:, None])
+    if packed:
+        with dispatch.device_guard(q):
+            launch.zero_unused_rows(result, lse, arguments.int32(packed[0]), arguments.int32(packed[1]))
+    return returned(result, out), lse
 
 
 def new_lse(q: Tensor, wanted: bool, *sizes: int) -> Tensor:

@@ -79,12 +79,15 @@ def common_keys(q: Tensor, v: Tensor, options: ScoreOptions) -> Shape:
     return {"h": h, "hkv": hkv, "d": d, "dv": dv, **scores, "dtype": ALL_NAMES[v.dtype]}
 
 
-def varlen_shape(q: Tensor, cache: KVCache, seqs: int, longest: int, tags: Tags | None, options: ScoreOptions) -> Shape:
-    """Return a call's shape for `attn-varlen`."""
+def varlen_shape(
+    q: Tensor, cache: KVCache, seqs: int, longest: int, tags: Tags | None, options: ScoreOptions, tokens: int = 0
+) -> Shape:
+    """Return a call's shape for `attn-varlen`. `tokens` counts the queries that it computes, if not all."""
+    tokens = tokens or len(q)
     mask = ("tags-upper" if tags.upper else "tags-lower") if tags else "causal" if options.right == 0 else "none"
     # Callers often pass a loose bound. Clamp it, so that the shape in the miss log is one that can be searched.
-    longest = min(max(longest, cdiv(len(q), seqs)), len(q))
-    sizes = {"tokens": len(q), "seqs": seqs, "max": longest, "mask": mask, "page": cache.page_size}
+    longest = min(max(longest, cdiv(tokens, seqs)), tokens)
+    sizes = {"tokens": tokens, "seqs": seqs, "max": longest, "mask": mask, "page": cache.page_size}
     return sizes | common_keys(q, cache.v, options)
 
 

@@ -209,7 +209,7 @@ def _run(
     scores = ScoreOptions(scale, left, right, softcap, chunk, sinks, slopes, q_descale, k_descale, v_descale)
     lse = _new_lse(q, q_tags, with_lse)
     if q.numel() == 0 or k.numel() == 0 or len(cu_q) == 1:
-        return outputs.without_keys(q, v.shape[-1], out, lse, scores)
+        return outputs.without_keys(q, v.shape[-1], out, lse, scores, (cu_q, used_q))
     packing = Packing(arguments.int32(cu_q), *map(arguments.int32, (used_q, cu_k, used_k)))
     cache, tags = KVCache(k, v, arguments.page_table(pages)), None
     if q_tags is not None and k_tags is not None:

@@ -16,7 +16,7 @@ from tuner_kernels.common.tiles import cache_view, load_tile, matrix_view
         "capacity",
         "batch",
         "out_rows",
-        "windows",
+        "row_blocks",
         "sq",
         "heads",
         "group",
@@ -39,7 +39,7 @@ def decode_attention_kernel(
     CuQ,  # cu_seqlens_q, or None. With it, Q, Out and Lse have a batch of one, which holds packed sequences
     UsedQ,  # seqused_q, or None
     out_rows,  # with CuQ, the tokens of Out and Lse
-    windows,  # with CuQ, see _locate_packed_queries
+    row_blocks,  # with CuQ, see _locate_packed_queries
     Lengths,  # sequence b has Lengths[b] + length_offset keys; None counts as 0
     Rows,  # cache_batch_idx, or None
     Leftpad,  # cache_leftpad, or None
@@ -96,7 +96,7 @@ def decode_attention_kernel(
     q_batch, q_start, length, done, count = b, 0, sq, 0, sq
     out_batch, out_start, out_sizes = b, 0, (batch, sq, heads)
     if CuQ is not None:
-        b, q_start, length, done = _locate_packed_queries(CuQ, UsedQ, b, batch, sq, windows, SKIP_LONGER)
+        b, q_start, length, done = _locate_packed_queries(CuQ, UsedQ, b, batch, sq, row_blocks, SKIP_LONGER)
         q_batch, count = 0, tl.minimum(length - done, sq)
         out_batch, out_start, out_sizes = 0, b * sq if OUT_BY_SEQUENCE else q_start, (1, out_rows, heads)
         if row >= count * packed_heads:
@@ -177,23 +177,24 @@ def _packed_queries(CuQ, UsedQ, b, sq, SKIP_LONGER: tl.constexpr):
 
 
 @triton.jit
-def _locate_packed_queries(CuQ, UsedQ, index, seqs, sq, windows, SKIP_LONGER: tl.constexpr):
-    """Return the sequence of a run of up to sq queries, its first row and length, and how many queries precede the run.
+def _locate_packed_queries(CuQ, UsedQ, index, seqs, sq, row_blocks, SKIP_LONGER: tl.constexpr):
+    """Return a batch index's sequence, that sequence's first row and length, and its first query to compute.
 
-    Sequences may have any length. The rows are cut into windows of sq, and each of the first `windows` indices
-    continues the sequence that holds its window's first row. The next `seqs` indices start the sequences that begin
-    inside a window. An index with no work gets a length of 0. A loop over the runs would cost the kernel registers.
+    Each index computes up to sq queries of one sequence, and sequences may have any length. So Q is cut into
+    `row_blocks` blocks of sq rows. Index i < row_blocks takes the sequence that holds block i's first row, from its
+    next multiple of sq queries on. Index row_blocks + b takes the start of sequence b, if that lies inside a block.
+    An index with no work gets a length of 0. A loop over the queries would be simpler, but costs many registers.
     """
-    b, row = index - windows, index * sq
-    if index < windows:
+    b, row = index - row_blocks, index * sq
+    if index < row_blocks:
         # Where all sequences have sq queries, the search is skipped.
         b = tl.minimum(index, seqs - 1)
         if (tl.load(CuQ + b) > row) | (tl.load(CuQ + b + 1) <= row):
             b = sequence_of_row(CuQ, seqs, row)
     start, length = _packed_queries(CuQ, UsedQ, b, sq, SKIP_LONGER)
-    done = tl.where(index < windows, tl.cdiv(tl.maximum(row - start, 0), sq) * sq, 0)
+    done = tl.where(index < row_blocks, tl.cdiv(tl.maximum(row - start, 0), sq) * sq, 0)
     if not SKIP_LONGER:
-        length = tl.where(tl.where(index < windows, start <= row, start % sq != 0), length, 0)
+        length = tl.where(tl.where(index < row_blocks, start <= row, start % sq != 0), length, 0)
     return b, start, length, done
 
 

@@ -149,7 +149,20 @@ def sequence_extent(Cu, Used, b):
     return start, length
 
 
-@triton.jit(do_not_specialize=["pages_stride", "decoded", "tokens", "seqs", "heads", "group", "left", "right", "chunk"])
+@triton.jit(
+    do_not_specialize=[
+        "pages_stride",
+        "capacity",
+        "decoded",
+        "tokens",
+        "seqs",
+        "heads",
+        "group",
+        "left",
+        "right",
+        "chunk",
+    ]
+)
 def varlen_attention_kernel(
     Q,
     q_strides,
@@ -166,6 +179,7 @@ def varlen_attention_kernel(
     UsedK,
     Pages,  # the page table, or None
     pages_stride,
+    capacity,  # the most keys that the page table holds, or None to trust the lengths
     decoded,  # sequences of up to this many queries are left to the decode kernel; may be None
     tokens,
     seqs,
@@ -203,6 +217,8 @@ def varlen_attention_kernel(
         sq = tl.where(sq > decoded, sq, 0)
     if row < sq:
         k_start, sk = sequence_extent(CuK, UsedK, b)
+        if capacity is not None:
+            sk = tl.minimum(sk, capacity)
         q_view = matrix_view(Q, q_strides, 0, h, q_start, sq, D, BLOCK_M, BLOCK_D, LOADS)
         q = load_tile(q_view, row, 0, BLOCK_M, BLOCK_D, LOADS, MASK_ROWS=True)
         pages = 0
