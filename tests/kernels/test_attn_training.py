@@ -1,16 +1,18 @@
 """Attention's backward pass among torch's other features, and the configs that it runs."""
 
 import functools
+import itertools
 import sys
 
 import pytest
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from tests.kernels.backward_support import assert_gradients_match, attend_batch, forced_config
+from tests.kernels.backward_support import assert_gradients_match, attend_batch, attend_packed, forced_config
 from tests.kernels.support import wide
 from tests.support import python, store_winner, tuner
 from tuner.backends.triton_hooks import intercepted
+from tuner.benchmark.accuracy import AccuracyCheck
 from tuner.workloads import shapes
 from tuner_kernels import (
     flash_attn_func,
@@ -240,14 +242,29 @@ def test_a_second_derivative_raises_and_a_first_with_create_graph_does_not(devic
     ],
     ids=["causal", "window", "packed"],
 )
-def test_peers_compute_the_references_gradients(device, template, text):
+def test_the_peers_and_the_reference_compute_the_true_gradients(device, template, text):
     if template is attn_varlen_bwd and device.type != "cuda":
         pytest.skip("torch's packed attention has a backward pass only on NVIDIA")
     inputs = template.inputs(shapes.parse(template, f"{text},dtype=fp16"), device)
-    exact, peers = template.reference(*wide(*inputs)), template.peers(*inputs)
+    q, k, v, outputs, packing, _, options = inputs
+    exact = [x.double().requires_grad_() for x in (q, k, v)]
+    if packing:
+        sequences = [[slice(*ends)] * 2 for ends in itertools.pairwise(packing.cu_q.tolist())]
+    out, _ = attend_packed(*exact, sequences, options) if packing else attend_batch(*exact, options)
+    exact, peers = torch.autograd.grad(out, exact, outputs.dout.double()), template.peers(*inputs)
+    outputs.out.copy_(out.detach())
+    assert_gradients_match(template.reference(*inputs), exact, torch.float16)
     for name in peers if device.type == "cuda" else ["SDPA"]:
         for _ in range(2):
             assert_gradients_match(peers[name](), exact, torch.float16)
+
+
+@pytest.mark.parametrize("text", ["h=2,s=1,d=64", "h=2,sq=9,sk=1,d=64,dtype=fp32"])
+def test_the_tuners_check_is_tight_where_each_query_sees_one_key(device, text):
+    check = AccuracyCheck(attn_bwd, shapes.parse(attn_bwd, text), device, seed=0, float64=True)
+    dq, dk, dv = attn_bwd.launch(default_config(attn_bwd, text, device), *check.inputs)
+    assert check.mismatch((dq, dk, dv)) is None
+    assert check.mismatch((dq * 1.1, dk, dv)) and check.mismatch((dq, dk * 1.1, dv))
 
 
 @pytest.mark.service

@@ -1,6 +1,7 @@
 """The backward pass's templates. Each has the shape keys and random inputs of its forward template."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from tuner_kernels.attention import reference as forward_reference
 from tuner_kernels.attention.inputs import KVCache
-from tuner_kernels.attention.templates import attn, attn_varlen, normal
+from tuner_kernels.attention.templates import attn, attn_varlen
 from tuner_kernels.attention_backward import launch, reference
 from tuner_kernels.attention_backward.configs import CONFIGS
 from tuner_kernels.attention_backward.inputs import Outputs
@@ -18,24 +19,28 @@ from tuner_kernels.version import BuiltinTemplate
 
 def _dense_inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
     q, k, v, options = attn.inputs(shape, device)
-    dout = normal(shape, device, "b", "sq", "h", "dv")
-    forward = None if q.is_meta else forward_reference.dense(q.float(), k.float(), v.float(), options)
-    return q, k, v, _outputs(forward, dout), None, None, options
+    outputs = _outputs(q, v, lambda: forward_reference.dense(q.float(), k.float(), v.float(), options)[1])
+    return q, k, v, outputs, None, None, options
 
 
 def _varlen_inputs(shape: Shape, device: torch.device) -> tuple[Any, ...]:
     q, (k, v, *_), packing, tags, options = attn_varlen.inputs(shape | {"page": 0}, device)
-    dout = normal(shape, device, "tokens", "h", "dv")
-    cache = KVCache(k.float(), v.float())
-    forward = None if q.is_meta else forward_reference.varlen(q.float(), cache, packing, tags, options)
-    return q, k, v, _outputs(forward, dout), packing, tags, options
+
+    def lse() -> Tensor:
+        return forward_reference.varlen(q.float(), KVCache(k.float(), v.float()), packing, tags, options)[1]
+
+    return q, k, v, _outputs(q, v, lse), packing, tags, options
 
 
-def _outputs(forward: tuple[Tensor, Tensor] | None, dout: Tensor) -> Outputs:
-    """Return the forward pass's results as a kernel stores them. On the meta device there are none to copy."""
-    *batch, rows, h, _ = dout.shape
-    out, lse = dout.new_empty(dout.shape), dout.new_empty((*batch, h, rows), dtype=torch.float32)
-    return Outputs(out.copy_(forward[0]), lse.copy_(forward[1]), dout) if forward else Outputs(out, lse, dout)
+def _outputs(q: Tensor, v: Tensor, compute_lse: Callable[[], Tensor]) -> Outputs:
+    """Return the true log-sum-exp, with a random output and gradient.
+
+    With the true output, a query that sees one key has a gradient of exactly zero, against which any rounding is wrong.
+    """
+    *batch, rows, h, _ = q.shape
+    out, dout = (torch.randn((*q.shape[:-1], v.shape[-1]), dtype=q.dtype, device=q.device) for _ in range(2))
+    lse = q.new_empty((*batch, h, rows), dtype=torch.float32)
+    return Outputs(out, lse if q.is_meta else lse.copy_(compute_lse()), dout)
 
 
 def _sample(q: Tensor, k: Tensor, *others: Any) -> tuple[tuple[Any, ...], Any]:
