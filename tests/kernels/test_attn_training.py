@@ -152,10 +152,11 @@ def test_a_deterministic_call_never_runs_atomics(device, op, asked_of):
 @pytest.mark.gpu
 @every_op
 def test_deterministic_gradients_are_the_same_bits_on_every_run(gpu, op):
-    inputs, deterministic = leaves(gpu, 4096, torch.bfloat16, h=8, d=128), functools.partial(op, deterministic=True)
-    first = gradients(deterministic, inputs)
-    for _ in range(20):
-        assert all(map(torch.equal, gradients(deterministic, inputs), first))
+    inputs = leaves(gpu, 4096, torch.bfloat16, h=8, d=128)
+    loss = op(*inputs, deterministic=True).float().square().sum()
+    with forced_config(default_config(attn_bwd, "h=8,hkv=1,s=4096,d=128", gpu) | {"ATOMIC": 1, "SPLITS": 2}):
+        first, *others = (torch.autograd.grad(loss, inputs, retain_graph=True) for _ in range(20))
+    assert all(all(map(torch.equal, each, first)) for each in others)
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,9 @@ def _run(
         delta = -dlse.contiguous() if with_delta and dlse is not None else delta.zero_()
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape), delta
 
+    if q.device.type == "cuda":
+        # Autograd's thread may have no CUDA context yet, and Triton encodes TMA descriptors before it sets one.
+        torch.cuda.set_device(torch.cuda.current_device())
     # A sum's gradient is expanded from one value. Descriptors cannot read that, and a copy costs less than pointers.
     dout = dout.contiguous() if 0 in dout.stride() else dout
     lse, dlse = lse.contiguous(), None if dlse is None else dlse.contiguous()
