@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tuner.backends import interpreter_bf16
+from tuner.backends import interpreter_bf16, interpreter_speed
 from tuner.backends.base import Call, DeviceInfo
 from tuner.errors import BadInput
 from tuner_db import KernelMetadata
@@ -33,6 +33,7 @@ class Interpreter:
 
     def open(self) -> DeviceInfo:
         interpreter_bf16.patch()
+        interpreter_speed.patch()
         # The tensors are small, and on a busy host each parallel op would wait milliseconds for its threads.
         torch.set_num_threads(1)
         return DeviceInfo(

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from tuner.benchmark import host_faults, kernel_errors, timing
 from tuner.benchmark.accuracy import AccuracyCheck
 from tuner.benchmark.consensus import CHECK_VERSION, ConsensusCheck, ConsensusTemplate, ReferenceOutput
 from tuner.benchmark.interface import PeakRates, PeerRounds, RoundTimes
-from tuner.benchmark.launch_check import LaunchChecker
+from tuner.benchmark.launch_check import ENOUGH_LAUNCHES, LaunchChecker
 from tuner.benchmark.process import report_phase
 from tuner.errors import BadInput, HostFault, TimerError, describe_with_causes
 from tuner.templates import TemplateSpec
@@ -164,9 +165,11 @@ class BenchmarkWorker:
                 self._accuracy.guarded_inputs.restore()
                 call()
                 self._checker.note_changed_inputs()
+            schedule = timing.CAPTURED if isinstance(self._template, ConsensusTemplate) else timing.REBENCHMARK
             if self._device.timing == "interpreter":
                 calls = list(map(self._checker.checking, map(canonical, configs), calls))
-            schedule = timing.CAPTURED if isinstance(self._template, ConsensusTemplate) else timing.REBENCHMARK
+                # It has no clock rate to settle, so launches beyond those that are checked would add nothing.
+                schedule = schedule._replace(max_runs=math.ceil(ENOUGH_LAUNCHES / schedule.rounds))
             times = timing.time_interleaved(self._time, calls, schedule)
             self._checker.reset()
             return times

@@ -21,7 +21,7 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
-from tuner.backends import interpreter_bf16
+from tuner.backends import interpreter_bf16, interpreter_speed
 from tuner.capture import configs
 from tuner.capture import folder as captures
 from tuner.capture.folder import Launch
@@ -71,6 +71,7 @@ class Recorder:
         if triton.knobs.runtime.interpret:
             # Later kernels get this one's results as their inputs.
             interpreter_bf16.patch()
+            interpreter_speed.patch()
         self.handlers = interception.Handlers(self._autotuned, self._plain if self._options.plain_kernels else None)
 
     def _autotuned(self, autotuner: Any, _: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
