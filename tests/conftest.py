@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 
 import pytest
@@ -9,6 +11,12 @@ GPU = "xpu" if torch.xpu.is_available() else "cuda" if torch.cuda.is_available()
 os.environ["TRITON_INTERPRET"] = "0" if GPU else "1"
 for name in ("TUNER_TABLES", "TUNER_DB", "TUNER_MISSES", "TUNER_ALIASES"):
     os.environ.pop(name, None)
+if not GPU:
+    # The tensors are small, and threads would spin on the cores that other tests are using.
+    os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    torch.set_num_threads(1)
+# torch and transformers leave a million objects, which each full collection visits.
+gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(items):
@@ -43,29 +51,31 @@ def no_tables_left_over():
 
 @pytest.fixture(autouse=True, scope="session")
 def quick_interpreter():
-    """The interpreter patches all of triton.language again on each call of a helper. Once a launch is enough."""
-    from triton.runtime import interpreter
+    from tuner.backends import interpreter_speed
 
-    launch, call = interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__
-    patched = set()
-
-    def launch_afresh(self, *args, **kwargs):
-        patched.clear()
-        return launch(self, *args, **kwargs)
-
-    def call_quickly(self, *args, **kwargs):
-        if self.fn.__module__ in patched:
-            return self.rewrite()(*args, **kwargs)
-        patched.add(self.fn.__module__)
-        return call(self, *args, **kwargs)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
-        patch.setattr(interpreter.InterpretedFunction, "__call__", call_quickly)
-        yield
+    interpreter_speed.patch()
 
 
 @pytest.fixture(autouse=True)
 def own_device_locks(tmp_path_factory, monkeypatch):
     """Tests judge no times, so they need not wait for each other's devices."""
     monkeypatch.setattr("tuner.benchmark.device_lock.FOLDER", tmp_path_factory.getbasetemp())
+
+
+@pytest.fixture(autouse=True, scope="session")
+def forked_workers():
+    """A GPU's driver does not survive a fork, so with one the workers start as they do for users."""
+    from tests.forked_workers import ForkedWorkers
+
+    with contextlib.closing(ForkedWorkers()) as workers, pytest.MonkeyPatch.context() as patch:
+        if not GPU:
+            patch.setattr("tuner.benchmark.process.spawn", workers.spawn)
+        yield
+
+
+@pytest.fixture
+def spawned_workers(monkeypatch):
+    """Starts each worker in a new interpreter, as it starts for users."""
+    from tuner.benchmark.spawning import spawn
+
+    monkeypatch.setattr("tuner.benchmark.process.spawn", spawn)

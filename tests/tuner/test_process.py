@@ -11,6 +11,8 @@ from tuner.benchmark.process import RestartingWorker
 from tuner.benchmark.spawning import ForkServer
 from tuner.errors import TunerError
 
+pytestmark = pytest.mark.usefixtures("spawned_workers")
+
 
 @pytest.fixture
 def marker():

@@ -139,6 +139,7 @@ class Hopper(Interpreter):
 
 
 @pytest.mark.service
+@pytest.mark.usefixtures("spawned_workers")
 def test_the_pool_compiles_without_a_device_and_survives_its_compilers(tmp_path, monkeypatch):
     marker = uuid.uuid4().hex
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / marker))

@@ -77,6 +77,7 @@ def test_spares_with_another_environment_are_not_used(spare):
     assert [each.closed for each in started] == [True, True]
 
 
+@pytest.mark.usefixtures("spawned_workers")
 def test_a_spare_process_serves_first_and_is_replaced_when_it_dies():
     process = ChildProcess(functools.partial(os.putenv, "SPARE", "1"))
     with contextlib.closing(RestartingWorker(functools.partial(Server, 0), {}, process)) as worker:
