@@ -20,7 +20,7 @@ class ForkedWorkers:
 
     def spawn(self, main, descriptor, log, group, environment):
         """Replaces `spawn`. A worker whose environment could change what its imports do is still spawned."""
-        if environment.keys() - {"OMP_NUM_THREADS", "TRITON_INTERPRET"}:
+        if environment.keys() - {"OMP_NUM_THREADS", "PTI_COLLECTION_MODE", "TRITON_INTERPRET"}:
             return spawn(main, descriptor, log, group, environment)
         path = list(map(os.path.abspath, sys.path))
         variables = {**os.environ, "PYTHONPATH": os.pathsep.join(path), **environment}
