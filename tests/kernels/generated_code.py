@@ -30,10 +30,12 @@ CASES = {
         ("lengths=70/0/33,h=2,d=64,mask=causal,window=40", ATTENTION),
         ("lengths=70/0/33,h=2,d=64,page=64", ATTENTION | {"PEEL": 0}),
         ("lengths=70/0/33,h=2,d=64,mask=tags-upper", ATTENTION),
+        ("lengths=70/0/33,h=2,d=64,page=64,dtype=fp8", ATTENTION),
     ],
     "attn-decode": [
         ("b=2,h=4,hkv=1,sk=512,d=64", ATTENTION | {"PACK": 1, "SPLITS": 4, "PEEL": 0}),
         ("b=2,h=4,hkv=1,sk=512,d=64,page=64", ATTENTION | {"PACK": 0, "SPLITS": 1, "PEEL": 0}),
+        ("b=2,h=4,hkv=1,sk=512,d=64,dtype=fp8", ATTENTION | {"PACK": 1, "SPLITS": 1, "PEEL": 0}),
     ],
     "attn-sparse": [("h=2,hkv=1,sq=3,sk=256,d=64,local=1,stride=2,rotary=1", ATTENTION | {"SPLITS": 2})],
     "attn-bwd": [

@@ -176,6 +176,18 @@ def test_the_backward_pass_runs_its_own_row_and_ignores_the_forward_override(dev
     assert tiles == [16, 32]
 
 
+def test_a_deterministic_call_runs_the_default_in_place_of_a_row_with_atomics(device, tmp_path):
+    shape, hardware = shapes.parse(attn_bwd, "s=12,causal=1,h=1,d=16,dtype=fp32"), hardware_of(device)
+    default, rules = attn_bwd.default_for(shape, hardware), shapes.key_rules(attn_bwd)
+    row = default | {"ATOMIC": 1, "PEEL": 1 - default["PEEL"]}
+    store_winner(tmp_path / "t.db", shape, row, rules=rules, kernel="attn-bwd", device=hardware.name)
+    tuner("export", "--db", tmp_path / "t.db", "--out", tmp_path / "t.json", "--device", "none")
+    use_table(tmp_path / "t.json")
+    for deterministic, expected in ((False, row), (True, default)):
+        seen = dict(launches(dense(*leaves(device), deterministic=deterministic).sum().backward))
+        assert all(seen["attention_dkdv_kernel"][knob] == expected[knob] for knob in ("ATOMIC", "PEEL"))
+
+
 @every_op
 def test_a_repeated_backward_pass_runs_from_a_plan(device, op, monkeypatch):
     inputs, runs, run = leaves(device, h=2), [], dispatch.run

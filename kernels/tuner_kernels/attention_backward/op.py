@@ -7,7 +7,11 @@ from tuner_kernels.attention import arguments, shapes
 from tuner_kernels.attention.inputs import KVCache, Packing, ScoreOptions, Tags
 from tuner_kernels.attention_backward.inputs import Outputs
 from tuner_kernels.attention_backward.templates import attn_bwd, attn_varlen_bwd
-from tuner_kernels.runtime import dispatch, tracing
+from tuner_kernels.backends import hardware_of
+from tuner_kernels.hardware import Hardware
+from tuner_kernels.runtime import dispatch, key_lengths, tracing
+from tuner_kernels.runtime.symbols import concrete
+from tuner_kernels.template import Shape, Template
 
 
 def _run(
@@ -41,9 +45,6 @@ def _run(
         delta = -dlse.contiguous() if with_delta and dlse is not None else delta.zero_()
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape), delta
 
-    if q.device.type == "cuda":
-        # Autograd's thread may have no CUDA context yet, and Triton encodes TMA descriptors before it sets one.
-        torch.cuda.set_device(torch.cuda.current_device())
     # A sum's gradient is expanded from one value. Descriptors cannot read that, and a copy costs less than pointers.
     dout = dout.contiguous() if 0 in dout.stride() else dout
     lse, dlse = lse.contiguous(), None if dlse is None else dlse.contiguous()
@@ -60,8 +61,16 @@ def _run(
         del shape["page"]
     deterministic = deterministic or tracing.setting(torch.are_deterministic_algorithms_enabled)
     inputs = q, k, v, Outputs(out, lse, dout, dlse), packing, tags, options
-    dq, dk, dv = dispatch.run(template, shape, None, *inputs, deterministic, delta if with_delta else None)
+    override = _default_if_atomic(template, concrete(shape), hardware_of(q.device)) if deterministic else None
+    dq, dk, dv = dispatch.run(template, shape, override, *inputs, deterministic, delta if with_delta else None)
     return dq, dk, dv, delta
+
+
+def _default_if_atomic(template: Template, shape: Shape, hardware: Hardware) -> str | None:
+    """Return the default config as an override, if the shape's row uses atomics. Without them, it was never checked."""
+    if not key_lengths.choice_for(template, shape, hardware).config["ATOMIC"]:
+        return None
+    return dispatch.serialize_config(template.default_for(shape, hardware))
 
 
 def _fake(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tuner_kernels.attention import reference as forward_reference
 from tuner_kernels.attention.inputs import KVCache
+from tuner_kernels.attention.shapes import DTYPE_KEY
 from tuner_kernels.attention.templates import attn, attn_varlen
 from tuner_kernels.attention_backward import launch, reference
 from tuner_kernels.attention_backward.configs import CONFIGS
@@ -58,7 +59,7 @@ def _backward_of(forward: BuiltinTemplate, **fields: Any) -> BuiltinTemplate:
     assert flops and moved and check_shape
     return BuiltinTemplate(
         version=1,
-        shape={name: key for name, key in forward.shape.items() if name != "page"},
+        shape={name: key for name, key in forward.shape.items() if name != "page"} | DTYPE_KEY,
         short_form=forward.short_form,
         derive=forward.derive,
         length_keys=forward.length_keys,

@@ -98,8 +98,19 @@ def launcher(kernel: Any, programs: int, device: torch.device, loads: str = "poi
     # The softmax relies on FMA fusion, which is off by default from Triton 3.10 on.
     if record := recorder.get():
         return functools.partial(record, kernel, programs, device, loads, enable_fp_fusion=True)
+    if loads == "tma":
+        ensure_cuda_context()
     launch = functools.partial(kernel.run, grid=(programs,), warmup=False, enable_fp_fusion=True)
     return with_scratch(launch, device) if loads == "descriptors" else launch
+
+
+def ensure_cuda_context() -> None:
+    """Give this thread a CUDA context, which encoding a TMA descriptor needs.
+
+    Autograd's thread may have none yet, and Triton sets one only after it has encoded a launch's descriptors.
+    """
+    if torch.cuda.is_initialized():
+        torch.cuda.set_device(torch.cuda.current_device())
 
 
 def with_scratch(launch: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

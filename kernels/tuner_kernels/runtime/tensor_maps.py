@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from tuner_kernels.common.operands import descriptor
+from tuner_kernels.common.operands import descriptor, ensure_cuda_context
 
 # A model needs a few for each layer, since torch's allocator gives its activations the same addresses at every step.
 _MAX_CACHED = 8192
@@ -30,6 +30,7 @@ def encoder(fields: dict[str, Any], metadata: dict[str, Any]) -> Encoder:
     unused = [None] * (make_tensordesc_arg.__code__.co_argcount - 2)
 
     def encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> list[Any]:
+        ensure_cuda_context()
         base = SimpleNamespace(data_ptr=lambda: address)
         return make_tensordesc_arg(
             descriptor(fields | {"shape": [*shape], "strides": [*strides]}, base), metadata, *unused
