@@ -1,21 +1,27 @@
 """`tuner report`: reads the results, and those to compare them with, and renders them."""
 
 import os
+from collections.abc import Mapping
 
 from tuner.errors import BadInput, unknown_name
 from tuner_db import Store, StudySummary, redact_url
 from tuner_reports import Comparison, render, tabulate
 
 
-def render_report(db: str, form: str, before: str | None = None, after: str | None = None) -> str:
-    """Return the report as html, csv or md. `before` and `after` name a device, a Triton version or a database."""
+def render_report(
+    db: str, form: str, before: str | None = None, after: str | None = None, links: Mapping[str, str] | None = None
+) -> str:
+    """Return the report as html, csv or md. `before` and `after` name a device, a Triton version or a database.
+
+    `links` maps a label to a URL, for links in the page's header.
+    """
     # Two databases can be compared with no third.
     with Store(after if after and _is_database(after) and not _is_database(db) else db) as store:
         studies = store.summaries(counted=form != "html" and not before)
         comparison = _comparison(db, studies, before, after) if before else None
         if form != "html":
             return tabulate(studies, form, comparison)
-        return render(studies, store.screenings(), comparison, store.study)
+        return render(studies, store.screenings(), comparison, store.study, links)
 
 
 def _comparison(db: str, studies: list[StudySummary], before: str, after: str | None) -> Comparison:

@@ -1,7 +1,8 @@
 """Builds the dashboard: one HTML file with the data, plotly and our scripts inlined, so that it works offline."""
 
+import html
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib import resources
 from string import Template
@@ -19,8 +20,12 @@ def render(
     screenings: Sequence[tuple[Screening, Sequence[Screened]]] = (),
     comparison: Comparison | None = None,
     read_study: Callable[[int], Study] | None = None,
+    links: Mapping[str, str] | None = None,
 ) -> str:
-    """Returns the dashboard's HTML. Where `studies` are summaries, `read_study` gives each one's trials by its id."""
+    """Returns the dashboard's HTML. Where `studies` are summaries, `read_study` gives each one's trials by its id.
+
+    `links` maps a label to a URL, for a server that wants links to its other pages in the header.
+    """
     # Imported here, because every export imports this package.
     from plotly.offline import get_plotlyjs
 
@@ -38,6 +43,7 @@ def render(
     }
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
+        links="".join(f'<a href="{html.escape(url)}">{html.escape(text)}</a>' for text, url in (links or {}).items()),
         plotly=get_plotlyjs(),
         # Escape "<", so that stored text cannot close the script element.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),

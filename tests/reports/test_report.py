@@ -9,6 +9,7 @@ import pytest
 from tests.reports.support import HOSTILE, fill, hostile, rated, timed
 from tests.support import NO_RULES, SETUP, store_winner, tuner, tuner_json
 from tests.tuner.test_search import FAULTY, SMALL
+from tuner.dashboard import render_report
 from tuner_db import Outcome, PeerTimes, Store, Trial
 from tuner_reports import details, summary
 
@@ -81,6 +82,12 @@ def test_stored_text_is_no_formula_and_no_markup(tmp_path):
 def test_a_scripts_kernel_keeps_its_underscores_in_markdown(tmp_path):
     store_winner(db := str(tmp_path / "t.db"), {"m": 1}, {"B": 1}, kernel="__main__.add_kernel")
     assert r"| \_\_main\_\_.add_kernel |" in tuner("report", "--db", db, "--format", "md").stdout
+
+
+def test_a_server_can_add_links_to_the_header(db):
+    assert '<nav><a href="queue?a&amp;b">Jobs &lt;</a></nav>' in render_report(
+        str(db), "html", links={"Jobs <": "queue?a&b"}
+    )
 
 
 def test_a_pause_between_two_runs_is_not_search_time():
