@@ -230,6 +230,7 @@ def fp8(x):
         (lambda q, k, v, s: packed(q, k[None], v[None], s, block_table=offsets(q)[None, :1]), "page_table has no"),
         (lambda q, k, v, s: flash_attn_with_kvcache(q[None], k[None], v[None]), "no backward pass"),
         (lambda q, k, v, s: dense(q, k, v, None, alibi_slopes=s), "alibi_slopes requires a gradient.*detach it"),
+        (lambda q, k, v, s: dense(q, k, v, s, softmax_scale=s[0]), "softmax_scale and softcap get no gradient"),
         (lambda q, k, v, s: dense(q, k, v, s, dropout_p=0.1), "dropout_p is not supported"),
     ],
 )

@@ -135,6 +135,7 @@ def test_every_suites_shapes_are_valid():
     }
 
 
+@pytest.mark.service
 @every_template
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 @pytest.mark.parametrize("hardware", CARDS, ids=lambda card: card.name)

@@ -58,11 +58,15 @@ def attention(
     config: str | None,
 ) -> Any:
     """Return the output of attention on checked arguments, and its log-sum-exp if wanted, with a backward pass."""
-    tensors: tuple[Tensor | None, ...] = (q, k, v, sinks, scores.slopes, *sequences[:6])
+    if any(getattr(x, "requires_grad", False) for x in (scores.scale, scores.softcap)):
+        raise NotImplementedError("softmax_scale and softcap get no gradient: detach them, or multiply q by the scale")
+    *indices, upper, longest = sequences
+    tensors: tuple[Any, ...] = (q, k, v, sinks, scores.slopes, *indices)
     if torch.compiler.is_dynamo_compiling():
         # torch.compile cannot pass one tensor to an autograd function twice, as when cu_seqlens_k is cu_seqlens_q.
         tensors = tuple(None if x is None else x.view_as(x) for x in tensors)
-    return _Attention.apply(*tensors, *sequences[6:], *scores[:5], bool(deterministic), with_lse, config)
+    numbers = upper, longest, scores.scale, scores.left, scores.right, scores.softcap, scores.chunk
+    return _Attention.apply(*tensors, *numbers, bool(deterministic), with_lse, config)
 
 
 class _Attention(torch.autograd.Function):
@@ -73,10 +77,12 @@ class _Attention(torch.autograd.Function):
         slopes, *indices, upper, longest, scale, left, right, softcap, chunk, deterministic, with_lse, config = others
         # No descales and no `out`, and always the log-sum-exp.
         options = scale, left, right, softcap, chunk, sinks, slopes, None, None, None, None, True, config
-        if indices[0] is None:
+        cu_q, used_q, cu_k, used_k, q_tags, k_tags = indices
+        if cu_q is None:
             out, lse = torch.ops.tuner.attn(q, k, v, *options)
         else:
-            out, lse = torch.ops.tuner.attn_varlen(q, k, v, *indices[:4], None, *indices[4:], upper, longest, *options)
+            packing, pages = (cu_q, used_q, cu_k, used_k), None
+            out, lse = torch.ops.tuner.attn_varlen(q, k, v, *packing, pages, q_tags, k_tags, upper, longest, *options)
         ctx.save_for_backward(sinks, out, lse, q, k, v, slopes, *indices)
         ctx.options = upper, longest, scale, left, right, softcap, chunk, deterministic
         return (out, lse) if with_lse else out

@@ -51,6 +51,7 @@ def _run(
     options, packing, tags = ScoreOptions(scale, left, right, softcap, chunk, slopes=slopes), None, None
     if q_tags is not None and k_tags is not None:
         tags = Tags(q_tags.contiguous(), k_tags.contiguous(), upper)
+        # `segment_attention` returns [tokens, h], and the kernels take [h, tokens].
         lse, dlse = lse.transpose(0, 1), None if dlse is None else dlse.transpose(0, 1)
     if cu_q is None:
         template, sizes = attn_bwd, {"b": len(q), "sq": q.shape[1], "sk": k.shape[1], "causal": int(right == 0)}

@@ -6,7 +6,8 @@ For dK and dV it is the reverse, so the scores come out transposed, and feed the
 Names that the functions share:
 
 - `acc` is (dQ,) or (dK, dV). dQ and dK lack the softmax scale.
-- `work` is (rows, columns, stats, mask, scale, alibi, tags, atomic). An option that is off is (0,).
+- `work` is (rows, columns, stats, mask, scale, alibi, tags, atomic). An option that is off is (0,), because
+  Intel's Triton 3.3 cannot pass None in its place. So `len` tells at compile time which options are on.
   - `rows` is the tiles (Q, dO) or (K, V), and `columns` is views of the other two, and then their length.
   - `stats` is each query's log-sum-exp in base 2, and its delta: values if the queries are rows, or else for each
     (pointer,) or (TMA descriptor, b, h, first column).
@@ -225,9 +226,9 @@ def accumulate(
     """Add the share of every column that the rows see to the gradients."""
     lo, hi = first_row_sees[0] // BLOCK * BLOCK, last_row_sees[1]
     inner_lo, inner_hi = tl.cdiv(last_row_sees[0], BLOCK) * BLOCK, first_row_sees[1] // BLOCK * BLOCK
-    stop = hi
+    columns, stop = work[1], hi
     if READS_PAST_END:
-        stop = tl.minimum(hi, work[1][2] // BLOCK * BLOCK)
+        stop = tl.minimum(hi, columns[2] // BLOCK * BLOCK)
 
     if len(summary) == 1:
         acc = _add_range(acc, work, lo, stop, (inner_lo, inner_hi), BLOCK, LOADS, PEEL)

@@ -190,7 +190,11 @@ def attention_dq_kernel(
 def _add_head(
     acc, h, by_head, shared, M: tl.constexpr, LOADS: tl.constexpr, PEEL: tl.constexpr, READS_PAST_END: tl.constexpr
 ):
-    """Add query head h's share to dK and dV. `by_head` says where each head's data is, and all use `shared`."""
+    """Add query head h's share to dK and dV. `by_head` says where each head's data is, and all use `shared`.
+
+    `stats` is (Lse2, Delta, the sequence's first unit) if they are TMA descriptors. If they are pointers, it is
+    (Lse2, Delta, the offset of head 0's first value, the units of one head).
+    """
     q, do, sequence, stats, slopes, dq = by_head
     rows, mask, scales, tags, first_row_sees, last_row_sees, summary = shared
     b, start, queries = sequence
