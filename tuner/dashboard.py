@@ -1,19 +1,18 @@
 """`tuner report`: reads the results, and those to compare them with, and renders them."""
 
 import os
-from collections.abc import Mapping
 
 from tuner.errors import BadInput, unknown_name
 from tuner_db import Store, StudySummary, redact_url
-from tuner_reports import Comparison, render, tabulate
+from tuner_reports import Comparison, Served, render, tabulate
 
 
 def render_report(
-    db: str, form: str, before: str | None = None, after: str | None = None, links: Mapping[str, str] | None = None
+    db: str, form: str, before: str | None = None, after: str | None = None, served: Served | None = None
 ) -> str:
     """Return the report as html, csv or md. `before` and `after` name a device, a Triton version or a database.
 
-    `links` maps a label to a URL, for links in the page's header.
+    `served` is what a server adds to the html page.
     """
     # Two databases can be compared with no third.
     with Store(after if after and _is_database(after) and not _is_database(db) else db) as store:
@@ -21,7 +20,7 @@ def render_report(
         comparison = _comparison(db, studies, before, after) if before else None
         if form != "html":
             return tabulate(studies, form, comparison)
-        return render(studies, store.screenings(), comparison, store.study, links)
+        return render(studies, store.screenings(), comparison, store.study, served)
 
 
 def _comparison(db: str, studies: list[StudySummary], before: str, after: str | None) -> Comparison:

@@ -200,6 +200,13 @@ class Store:
         query = sa.select(SetupRow.kernel).distinct()
         return self.database.run(lambda connection: sorted(connection.scalars(query)), write=False)
 
+    def revision(self) -> str:
+        """Returns text that changes when a search begins a shape, or stores a new trial or a winner. It is quick."""
+        newest = (SetupRow.searched_at, TrialRow.id, RebenchmarkRow.seen_until)
+        columns: list[Any] = [*map(sa.func.max, newest), sa.func.count(RebenchmarkRow.study_id)]
+        query = sa.select(*(sa.select(column).scalar_subquery() for column in columns))
+        return self.database.run(lambda connection: "/".join(map(str, connection.execute(query).one())), write=False)
+
     def _key(self, values: dict[str, Any]) -> str:
         return self.database.dialect.index_key(canonical(values))
 

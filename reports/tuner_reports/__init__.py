@@ -9,7 +9,7 @@ codegen     `triton.Config(...)` source, which exported tables use too
 """
 
 from tuner_reports.comparison import Comparison
-from tuner_reports.page import render
+from tuner_reports.page import Served, render
 from tuner_reports.tabular import tabulate
 
-__all__ = ["Comparison", "render", "tabulate"]
+__all__ = ["Comparison", "Served", "render", "tabulate"]

@@ -11,7 +11,7 @@ from tests.support import NO_RULES, SETUP, store_winner, tuner, tuner_json
 from tests.tuner.test_search import FAULTY, SMALL
 from tuner.dashboard import render_report
 from tuner_db import Outcome, PeerTimes, Store, Trial
-from tuner_reports import details, summary
+from tuner_reports import Served, details, summary
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_a_scripts_kernel_keeps_its_underscores_in_markdown(tmp_path):
 
 def test_a_server_can_add_links_to_the_header(db):
     assert '<nav><a href="queue?a&amp;b">Jobs &lt;</a></nav>' in render_report(
-        str(db), "html", links={"Jobs <": "queue?a&b"}
+        str(db), "html", served=Served({"Jobs <": "queue?a&b"}, "", lambda study: False)
     )
 
 

@@ -3,6 +3,7 @@
 const NOTES = {
   interpreter: "Times from Triton's interpreter say nothing about a GPU. They only show that a config is correct.",
   stale: "The template, driver or Triton has changed since this was measured. Search it again.",
+  "in progress": "A job with this shape is queued or running on the server.",
   "compile-only": "These configs were compiled and never run, so their figures are not times.",
 };
 const MAX_LABELS = 40;
@@ -11,6 +12,7 @@ const nameOf = (row) => `${row.kernel} ${row.shape}`;
 // A ratio that is within the noise counts as 1.
 const gainOf = (ratio) => (ratio.significant ? ratio.value : 1);
 const failedIn = (row) => sum(Object.values(row.counts)) - row.counts.ok;
+const inProgress = (row) => row.marks.includes("in progress");
 const hasRates = (row) => row.rates && !row.marks.includes("interpreter");
 const shapeLink = (row) => [element("button", { onclick: () => openShape(row.id) }, breakable(nameOf(row))), marks(row)];
 const deviceColumn = (rows) => unique(rows.map((row) => row.device)).length > 1 &&
@@ -28,6 +30,7 @@ function showHeadline(rows, screenings) {
   const withWinner = rows.filter((row) => row.best), unmarked = withWinner.filter((row) => !row.marks.length);
   if (!rows.length) return fill("answer", "There are no timed results yet. Run ", code("tuner search"), ", then make this report again.");
   if (!withWinner.length) {
+    if (rows.some(inProgress)) return fill("answer", "No search has finished yet. The server is working on it.");
     const unfinished = rows.some((row) => row.counts.ok || !failedIn(row));
     return fill("answer", unfinished ? "No search has finished. Run the same command again to resume it." : [
       "No config was correct. Reproduce a failure below with its ", code("tuner run"), " command, fix the cause, and search again with ",
@@ -38,7 +41,7 @@ function showHeadline(rows, screenings) {
   const counted = unmarked.length ? unmarked : withWinner, gains = counted.filter((row) => row.gain).map((row) => gainOf(row.gain));
   const faster = gains.filter((gain) => gain > 1).length, withPeers = counted.filter((row) => row.peers.length);
   const strong = (ratios) => element("b", {}, times(geomean(ratios)));
-  const names = unique(withPeers.map((row) => row.peers[0].name)), noWinner = rows.filter((row) => !row.best && !row.marks.includes("stale"));
+  const names = unique(withPeers.map((row) => row.peers[0].name)), noWinner = rows.filter((row) => !row.best && !row.marks.includes("stale") && !inProgress(row));
   const peers = withPeers.map((row) => gainOf(row.peers[0].ratio));
   const tally = `: ahead on ${peers.filter((ratio) => ratio > 1).length}, behind on ${peers.filter((ratio) => ratio < 1).length}`;
   fill("answer",
@@ -62,7 +65,7 @@ function showSummary(rows) {
     { head: "Kernel and shape", key: nameOf, cell: shapeLink, style: "name" },
     deviceColumn(rows),
     number("Default (µs)", (row) => row.default?.[0], (row) => withInterval(row.default) ?? (row.best && "failed")),
-    number("Best (µs)", (row) => row.best?.[0], (row) => withInterval(row.best) ?? element("span", { className: "bad" }, "no winner")),
+    number("Best (µs)", (row) => row.best?.[0], (row) => withInterval(row.best) ?? (inProgress(row) ? null : element("span", { className: "bad" }, "no winner"))),
     number("Speedup", (row) => row.gain && gainOf(row.gain), (row) => row.gain && (row.gain.significant ? times(row.gain.value) : "none")),
     some(peer) && number("Fastest vendor (µs)", (row) => peer(row)?.time[0],
       (row) => peer(row) && [element("small", {}, `${peer(row).name} `), withInterval(peer(row).time)]),

@@ -21,6 +21,7 @@ function showStudy(row) {
 }
 
 function verdictOf(row) {
+  if (inProgress(row)) return "This shape has no winner yet: its job has not finished.";
   if (!row.best) return row.counts.ok ? "This search did not finish: run it again." : "No config was correct.";
   const against = (name, time, ratio) => `${ratio.significant ? times(ratio.value) : "tied with"} ${name} (${micros(time[0])} µs)`;
   const peers = row.peers.map((peer) => against(peer.name, peer.time, peer.ratio));
