@@ -10,17 +10,29 @@ from tuner_reports import Comparison, Served, render, tabulate
 def render_report(
     db: str, form: str, before: str | None = None, after: str | None = None, served: Served | None = None
 ) -> str:
-    """Return the report as html, csv or md. `before` and `after` name a device, a Triton version or a database.
+    """Return the report as html, csv, md or json. `before` and `after` name a device, a Triton version or a database.
 
     `served` is what a server adds to the html page.
     """
-    # Two databases can be compared with no third.
-    with Store(after if after and _is_database(after) and not _is_database(db) else db) as store:
-        studies = store.summaries(counted=form != "html" and not before)
+    with Store(_database_to_show(db, before, after)) as store:
+        studies = store.summaries(counted=form != "html" or bool(before))
         comparison = _comparison(db, studies, before, after) if before else None
         if form != "html":
             return tabulate(studies, form, comparison)
         return render(studies, store.screenings(), comparison, store.study, served)
+
+
+def read_comparison(db: str, before: str, after: str | None = None) -> Comparison:
+    """Return the comparison that `render_report` shows for these arguments."""
+    with Store(_database_to_show(db, before, after)) as store:
+        return _comparison(db, store.summaries(), before, after)
+
+
+def _database_to_show(db: str, before: str | None, after: str | None) -> str:
+    """Return `after` if it is a database, unless `before` is a device or a version to look up in `db`."""
+    if before and after and _is_database(after) and (_is_database(before) or not _exists(db)):
+        return after
+    return db
 
 
 def _comparison(db: str, studies: list[StudySummary], before: str, after: str | None) -> Comparison:
@@ -39,6 +51,10 @@ def _comparison(db: str, studies: list[StudySummary], before: str, after: str | 
 
 
 def _is_database(name: str) -> bool:
+    return _exists(name) or name.lower().endswith(".db")
+
+
+def _exists(name: str) -> bool:
     return "://" in name or os.path.isfile(os.path.expanduser(name))
 
 
@@ -52,4 +68,4 @@ def _studies_named(studies: list[StudySummary], name: str) -> list[StudySummary]
         known = [study.setup.device for study in studies] + [study.setup.triton for study in studies]
         raise unknown_name("device, Triton version or database", redact_url(name), known)
     with Store(name) as store:
-        return [study for study in store.summaries(counted=False) if not study.stale]
+        return [study for study in store.summaries() if not study.stale]

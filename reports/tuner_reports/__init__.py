@@ -4,7 +4,7 @@ summary     one row of figures per shape
 details     one shape's trials, knob importance and failures
 comparison  what changed between two sets of results
 page        embeds that data in one HTML file, where the scripts in `assets/` draw it
-tabular     the summary or a comparison as CSV or Markdown
+tabular     the summary or a comparison as CSV, Markdown or JSON
 codegen     `triton.Config(...)` source, which exported tables use too
 """
 

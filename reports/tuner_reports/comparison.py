@@ -11,12 +11,12 @@ from tuner_reports import summary
 # A smaller change is noise: two runs of one config on different days or cards differ by this much.
 _MIN_CHANGE = 0.02
 # In display order. These are values in the CSV, where "mended" means that the shape had no winner and now has one.
-_VERDICTS = ("failed", "slower", "missing", "same", "faster", "mended", "new")
+VERDICTS = ("failed", "slower", "missing", "unfinished", "same", "faster", "mended", "new")
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Two named sets of studies to compare."""
+    """Two named sets of studies to compare. Each study must have its trial counts."""
 
     before_name: str
     before: Sequence[StudySummary]
@@ -25,6 +25,11 @@ class Comparison:
 
     def rows(self) -> list[dict[str, Any]]:
         """Returns one row of JSON data per shape, with the worst regressions first."""
+        rows = [_row(old, new) for old, new in self.pairs()]
+        return sorted(rows, key=lambda row: (VERDICTS.index(row["verdict"]), -(row["change"] or 0)))
+
+    def pairs(self) -> list[tuple[StudySummary | None, StudySummary | None]]:
+        """Returns each shape's study before and after. One of them is None if the shape is on one side only."""
         before, after = _latest(self.before), _latest(self.after)
         # Where the two sides share a device, each device is compared with itself.
         by_device = bool({study.setup.device for study in before} & {study.setup.device for study in after})
@@ -36,9 +41,13 @@ class Comparison:
         for study in before:
             earlier.setdefault(key(study), []).append(study)
         still_there = set(map(key, after))
-        rows = [_row(old, new) for new in after for old in earlier.get(key(new), [None])]
-        rows += [_row(old, None) for old in before if key(old) not in still_there]
-        return sorted(rows, key=lambda row: (_VERDICTS.index(row["verdict"]), -(row["change"] or 0)))
+        matched = [(old, new) for new in after for old in earlier.get(key(new), [None])]
+        return [*matched, *((old, None) for old in before if key(old) not in still_there)]
+
+
+def verdict_name(verdict: str) -> str:
+    """Returns a verdict as JSON and `--fail-on` spell it."""
+    return "fixed" if verdict == "mended" else verdict
 
 
 def _identity(study: StudySummary) -> tuple[str, str, str]:
@@ -50,17 +59,30 @@ def _latest(studies: Sequence[StudySummary]) -> list[StudySummary]:
     return list({_identity(s): s for s in sorted(studies, key=lambda study: (not study.stale, study.id))}.values())
 
 
+def _verdict(old: StudySummary | None, new: StudySummary | None) -> str:
+    if not (old and new):
+        return "missing" if old else "new"
+    if (was := old.best) and (now := new.best):
+        significant = summary.ratio(was, now)["significant"] and abs(math.log(now.us / was.us)) > _MIN_CHANGE
+        return "same" if not significant else "slower" if now.us > was.us else "faster"
+    if new.best:
+        return "mended" if _all_trials_failed(old) else "new"
+    if not _all_trials_failed(new):
+        return "unfinished"
+    if _all_trials_failed(old):
+        return "same"
+    return "failed" if old.counts["ok"] else "new"
+
+
+def _all_trials_failed(study: StudySummary) -> bool:
+    """Tells a search that found no correct config from one that was stopped before it chose a winner."""
+    return any(study.counts.values()) and not study.counts["ok"]
+
+
 def _row(old: StudySummary | None, new: StudySummary | None) -> dict[str, Any]:
     sides = [study for study in (old, new) if study]
     was, now = (study.best if study else None for study in (old, new))
     change = now.us / was.us - 1 if was and now else None
-    if was and now:
-        significant = summary.ratio(was, now)["significant"] and abs(math.log(now.us / was.us)) > _MIN_CHANGE
-        verdict = "same" if not significant else "slower" if now.us > was.us else "faster"
-    elif old and new:
-        verdict = "failed" if was else "mended" if now else "same"
-    else:
-        verdict = "missing" if old else "new"
     knobs = (
         [f"{n}: {was.config.get(n)} to {v}" for n, v in now.config.items() if was.config.get(n) != v]
         if was and now
@@ -74,6 +96,6 @@ def _row(old: StudySummary | None, new: StudySummary | None) -> dict[str, Any]:
         "before": summary.time_interval(was),
         "after": summary.time_interval(now),
         "change": change,
-        "verdict": verdict,
+        "verdict": _verdict(old, new),
         "knobs": ", ".join(knobs),
     }

@@ -1,14 +1,15 @@
-"""Writes the summary or a comparison as a CSV or Markdown table. Its column names and values are public."""
+"""Writes the summary or a comparison as CSV, Markdown or JSON. Its column names and values are public."""
 
 import csv
 import io
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from tuner_db import StudySummary
 from tuner_reports import summary
-from tuner_reports.comparison import Comparison
+from tuner_reports.comparison import VERDICTS, Comparison, verdict_name
 
 _ID_COLUMNS = ["kernel", "shape", "device", "marks"]
 _SUMMARY_COLUMNS = [*_ID_COLUMNS, "default_us", "best_us", "best_low_us", "best_high_us", "gain"]
@@ -17,11 +18,13 @@ _COMPARISON_COLUMNS = [*_ID_COLUMNS, "verdict", "before_us", "after_us", "change
 
 
 def tabulate(studies: Sequence[StudySummary], form: str, comparison: Comparison | None = None) -> str:
-    """Returns the comparison if there is one, or else the summary, as a table. `form` is "csv" or "md"."""
+    """Returns the comparison if there is one, or else the summary, as a table. `form` is csv, md or json."""
     if comparison:
         table = [_COMPARISON_COLUMNS, *map(_comparison_cells, comparison.rows())]
     else:
         table = [_SUMMARY_COLUMNS, *(_summary_cells(summary.row(study)) for study in studies)]
+    if form == "json":
+        return _json(table, comparison)
     return _csv(table) if form == "csv" else _markdown(table)
 
 
@@ -57,6 +60,21 @@ def _us(interval: list[float] | None, index: int = 0) -> float | None:
 
 def _ratio(ratio: dict[str, Any] | None, within_noise: str) -> Any:
     return ratio and (round(ratio["value"], 3) if ratio["significant"] else within_noise)
+
+
+def _json(table: list[list[Any]], comparison: Comparison | None) -> str:
+    results = [dict(zip(table[0], cells, strict=True)) for cells in table[1:]]
+    for result in results:
+        result["marks"] = result["marks"].split()
+    head: dict[str, Any] = {"report": "summary"}
+    if comparison:
+        counts = dict.fromkeys(map(verdict_name, VERDICTS), 0)
+        for result in results:
+            result["verdict"] = verdict_name(result["verdict"])
+            counts[result["verdict"]] += 1
+        head = {"report": "comparison", "before": comparison.before_name, "after": comparison.after_name}
+        head["counts"] = counts
+    return json.dumps(head | {"results": results}, indent=2) + "\n"
 
 
 def _csv(table: list[list[Any]]) -> str:
