@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tuner.benchmark.early_start import spare_workers
-from tuner.errors import BadInput, TunerError
+from tuner.errors import BadInput, ComparisonFailed, TunerError
 from tuner.files import check_replaceable, write_atomically
 from tuner.kernel_names import Kernel, stored_kernels
 from tuner.results import ExportResult, SearchResult, TimedConfig, VerifyResult
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BadInput",
+    "ComparisonFailed",
     "ExportResult",
     "SearchResult",
     "TimedConfig",
@@ -58,7 +59,7 @@ ShapeLike: TypeAlias = "PathLike | Mapping[str, Any] | Entry"
 
 TABLE_SUFFIXES = (".py", ".json")
 EXPORT_FORMATS = ("table", "vllm")
-REPORT_FORMATS = ("html", "csv", "md")
+REPORT_FORMATS = ("html", "csv", "md", "json")
 _MAX_ITEMS = 1_000_000
 
 
@@ -248,6 +249,7 @@ def verify(
     device: str = "auto",
     timer: str | None = None,
     slack: float = 10,
+    strict: bool = False,
     retune: bool = False,
     db: PathLike | None = None,
     progress: ProgressFactory = no_progress,
@@ -258,10 +260,10 @@ def verify(
         kernel: Your own templates, one or several. Rows of unknown templates are skipped.
         capture: A folder from `tuner capture`, which has the code and the inputs for the rows of its kernels.
         slack: The slowdown that is allowed, in percent.
+        strict: Count a skipped row as failed.
         retune: Search the rows that fail again, and store the others in `db`, so that `export` writes a whole table.
     """
-    if not (isinstance(slack, int | float) and slack >= 0):
-        raise BadInput(f"slack is {slack!r}: give a percentage, 0 or more")
+    _check_slack(slack)
     _check_progress(progress)
     with spare_workers(str(device)) as spare:
         from tuner import backends, templates
@@ -275,7 +277,7 @@ def verify(
 
             specs += tuning.kernels_to_verify(Path(capture))
         with _database(db) as location:
-            options = VerifyOptions(location, specs, slack / 100, retune)
+            options = VerifyOptions(location, specs, slack / 100, retune, strict)
             return verify_table(Path(table), options, chosen, progress, spare)
 
 
@@ -284,15 +286,20 @@ def report(
     *,
     format: str | None = None,
     compare: PathLike | Sequence[PathLike] | None = None,
+    fail_on: str | Iterable[str] | None = None,
+    slack: float = 0,
     db: PathLike | None = None,
 ) -> str:
     """Return the dashboard as a self-contained HTML page, or its summary table, and write it to `out` if that is given.
 
     Args:
-        format: "html", "csv" or "md". It defaults to the suffix of `out`, and then to "html".
+        format: "html", "csv", "md" or "json". It defaults to the suffix of `out`, and then to "html".
         compare: A device, a Triton version or a database to compare the results with; or two of them, before and after.
+        fail_on: Verdicts, such as ["slower", "failed"]. If a shape has one, or no shape could be compared,
+            `ComparisonFailed` is raised after `out` is written.
+        slack: The slowdown that `fail_on` allows, in percent.
     """
-    from tuner import dashboard
+    from tuner import dashboard, report_gate
 
     check_choice("format", format, REPORT_FORMATS)
     if path := None if out is None else Path(out):
@@ -302,10 +309,20 @@ def report(
         check_replaceable(path, "report")
     if len(sides := [str(side) for side in _as_list(compare or ())]) > 2:
         raise BadInput(f"compare has {len(sides)} items: give one, or two for before and after")
+    before, after = [*sides, None, None][:2]
+    verdicts = None if fail_on is None else report_gate.parse_verdicts(_as_list(fail_on))
+    _check_slack(slack)
+    if verdicts and not before:
+        raise BadInput("--fail-on judges a comparison: add --compare OLD NEW")
+    if slack and "slower" not in (verdicts or ()):
+        raise BadInput("--slack is the slowdown that --fail-on allows: add --fail-on slower")
     with _database(db) as location:
-        text = dashboard.render_report(location, format or "html", *sides)
+        text = dashboard.render_report(location, format or "html", before, after)
+        comparison = dashboard.read_comparison(location, before, after) if verdicts and before else None
     if path:
         write_atomically(path, text)
+    if comparison and verdicts and (reason := report_gate.failure(comparison, verdicts, slack / 100)):
+        raise ComparisonFailed(reason, text)
     return text
 
 
@@ -329,6 +346,11 @@ def _settings(values: Mapping[str, Any] | None) -> dict[str, list[str]]:
     if not isinstance(values, Mapping | None):
         raise BadInput(f'set is {values!r}: give a dict, such as {{"BLOCK_M": [64, 128]}}')
     return {knob: [str(value) for value in _as_list(listed)] for knob, listed in (values or {}).items()}
+
+
+def _check_slack(slack: object) -> None:
+    if not (isinstance(slack, int | float) and slack >= 0):
+        raise BadInput(f"slack is {slack!r}: give a percentage, 0 or more")
 
 
 def _check_progress(progress: object) -> None:

@@ -37,6 +37,14 @@ class ProgramFailed(TunerError):
         self.exit_status = exit_status
 
 
+class ComparisonFailed(TunerError):
+    """A comparison has a verdict that `fail_on` names, or compared nothing. `report` is the report's text."""
+
+    def __init__(self, message: str, report: str = "") -> None:
+        super().__init__(message)
+        self.report = report
+
+
 class TimerError(TunerError):
     """A timer gave no usable time. That says nothing about the config that was being timed."""
 

@@ -25,7 +25,8 @@ _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
 # What the start of each kind of output file holds, also after a formatter or a spreadsheet has saved it.
 _OUTPUT_PATTERNS = {
     "table": r'(?ms)^FORMAT = \d+$.*^SETUPS = |\A\s*\{\s*"format": ?\d+,\s*"(setups|rows)"',
-    "report": r"<title>Tuning report</title>|\A\W*kernel\W+shape\W+device\W+marks\W",
+    "report": r"<title>Tuning report</title>|\A\W*kernel\W+shape\W+device\W+marks\W"
+    r'|\A\s*\{\s*"report": ?"(summary|comparison)"',
     "landscape": r"\A\W*shape\W+status\W+us\W",
 }
 _OUTPUT_HEAD_BYTES = 4096

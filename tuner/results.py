@@ -156,14 +156,17 @@ class VerifyResult:
     table_us: float | None
     default_us: float | None
     timing: str  # "device" or "interpreter"
+    # What `us` was judged against: "default" and "table", where they apply. If neither, only correctness was checked.
+    compared_with: list[str] = field(default_factory=list)
+    strict: bool = False  # whether being skipped is a failure
 
     @property
     def failed(self) -> bool:
-        return self.status in ("wrong", "regressed")
+        return self.status in ("wrong", "regressed") or (self.strict and self.status == "skipped")
 
     def to_dict(self) -> dict[str, Any]:
         """Return the row as `verify --json` prints it. That output gives `timing` once, and not in each row."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if name != "timing"}
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in ("timing", "strict")}
 
 
 def studies_of_one_setup(studies: list[StudySummary], device: str | None) -> list[StudySummary]:

@@ -10,6 +10,7 @@ import torch
 
 from tests.support import TILED_KERNELS, search_on, store_winner, tuner, tuner_json
 from tests.tuner import fake_xpu
+from tuner import api
 from tuner.backends import typical_card
 from tuner.backends.base import DeviceInfo
 from tuner.benchmark import benchmark_worker, local
@@ -178,6 +179,34 @@ def test_verify_finds_wrong_and_regressed_rows_and_retunes_just_those(tmp_path, 
         assert [(len(study.trials), study.best.config) for study in store.studies()] == [
             (count, {"TILE": 64}) for count in (3, 1, 3)
         ]
+
+
+def test_verify_says_which_times_it_judged_and_strict_fails_on_a_skipped_row(tmp_path, monkeypatch):
+    searched(256, 1024)
+    exported(tmp_path)
+    monkeypatch.setattr("tuner.backends.choose_device", lambda text, timer: fake_xpu.HostXpu(0, "events"))
+    table = json.loads((tmp_path / "t.json").read_text())
+
+    def verify(rows, *options, setups=()):
+        (tmp_path / "t.json").write_text(json.dumps(table | {"rows": rows, "setups": [*table["setups"], *setups]}))
+        result = tuner("verify", "t.json", "--kernel", SPEC, "--json", *options)
+        found = json.loads(result.stdout)
+        return result, found["times_judged"], [row["compared_with"] for row in found["results"]]
+
+    result, *judged = verify(table["rows"], "--strict")
+    assert (result.exit_code, "judged" in result.stderr, judged) == (0, False, [2, [["table"], ["default", "table"]]])
+
+    default, tuned = (row | {"us": None} for row in table["rows"])
+    result, *judged = verify([default, tuned])
+    assert ("Some times were not judged: 1 row(s)" in result.stderr, judged) == (True, [1, [[], ["default"]]])
+
+    rows, setups = [default, tuned | {"device": "Other"}], [table["setups"][0] | {"device": "Other"}]
+    result, *judged = verify(rows, setups=setups)
+    assert (result.exit_code, "No times were judged" in result.stderr, judged) == (0, True, [0, [[], []]])
+    result, *_ = verify(rows, "--strict", setups=setups)
+    assert result.exit_code == 1
+    assert "1 of 2 row(s) were skipped, the first because it is for Other" in result.stderr
+    assert [row.failed for row in api.verify("t.json", kernel=SPEC, strict=True)] == [False, True]
 
 
 @pytest.mark.parametrize("near", ["[]", '["n"]'])

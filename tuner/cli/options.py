@@ -145,6 +145,12 @@ def timeout(default_s: int, text: str) -> Any:
     )
 
 
+def slack(default: int, text: str) -> Any:
+    """Returns a --slack option, in percent, with this default and help text."""
+    kind = click.FloatRange(min=0)
+    return click.option("--slack", type=kind, default=default, metavar="PERCENT", show_default=True, help=text)
+
+
 seed = click.option(
     "--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="The seed of all random choices."
 )

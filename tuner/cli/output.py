@@ -7,7 +7,7 @@ import click
 
 from tuner import api, results
 from tuner.cli import display, options
-from tuner.errors import BadInput, TunerError
+from tuner.errors import BadInput, ComparisonFailed, TunerError
 
 
 @click.command()
@@ -52,7 +52,8 @@ def export(server: str | None, **given: Any) -> None:
 @options.capture
 @options.device
 @click.option("--timer", type=options.TIMERS, help="How a GPU is timed [default: as the table's rows were].")
-@click.option("--slack", type=click.FloatRange(min=0), default=10, show_default=True, help="Slowdown allowed, in %.")
+@options.slack(10, "Slowdown allowed.")
+@click.option("--strict", is_flag=True, help="Also exit 1 if a row is skipped.")
 @click.option("--retune", is_flag=True, help="Search failed rows again, and store all rows for a new export.")
 @options.db
 @options.as_json
@@ -62,34 +63,60 @@ def verify(kernels: tuple[str, ...], as_json: bool, **given: Any) -> None:
         verdicts = api.verify(kernel=kernels, progress=progress, **given)
     rows, timing = [each.to_dict() for each in verdicts], verdicts[0].timing
     if as_json:
-        display.print_json({"timing": timing, "results": rows})
+        judged = sum(bool(each.compared_with) for each in verdicts)
+        display.print_json({"timing": timing, "times_judged": judged, "results": rows})
     else:
         display.print_verdicts(rows)
         if timing == "interpreter":
             click.echo(results.INTERPRETER_NOTE)
     fix = "`tuner export --out FILE` writes the updated table" if given["retune"] else "--retune searches them again"
-    if failed := sum(each.failed for each in verdicts):
+    skipped = [each for each in verdicts if each.status == "skipped"]
+    if failed := sum(each.failed and each.status != "skipped" for each in verdicts):
         raise TunerError(f"{failed} of {len(rows)} row(s) are wrong or have regressed: {fix}")
+    if skipped and given["strict"]:
+        raise TunerError(f"{len(skipped)} of {len(rows)} row(s) were skipped, the first because {skipped[0].reason}")
 
 
 @click.command()
 @click.option(
-    "--out", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE.html|.csv|.md", help="The file to write."
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE.html|.csv|.md|.json",
+    help="The file to write.",
 )
 @click.option(
     "--format",
     "form",
     type=click.Choice(api.REPORT_FORMATS),
-    help="csv and md give the summary table, on stdout without --out.",
+    help="csv, md and json give the summary or the comparison, on stdout without --out.",
 )
 @click.option("--compare", "before", metavar="BEFORE [AFTER]", help="Two devices, Triton versions or databases.")
 @click.argument("after", required=False, metavar="")
+@click.option(
+    "--fail-on",
+    multiple=True,
+    metavar="slower,failed,missing,unfinished",
+    help="Exit 1 if a shape has one of these verdicts, or if nothing was compared.",
+)
+@options.slack(0, "Slowdown that --fail-on allows.")
 @options.db
-def report(out: Path | None, form: str | None, before: str | None, after: str | None, db: str) -> None:
-    """Write a self-contained HTML dashboard of the results, or a summary table."""
+def report(
+    out: Path | None, form: str | None, before: str | None, after: str | None, fail_on: tuple[str, ...], **given: Any
+) -> None:
+    """Write a self-contained HTML dashboard of the results, a summary table, or a comparison."""
     if after and not before:
         raise BadInput(f"unexpected argument {after!r}: name the file to write with --out")
+    if fail_on and not (out or form):
+        form = "md"
     if out is None and form in (None, "html"):
-        raise BadInput("name the page with --out FILE.html, or ask for a table with --format csv or md")
-    text = api.report(out, format=form, compare=[side for side in (before, after) if side], db=db)
-    click.echo(f"Wrote {out}\n" if out else text, nl=False)
+        raise BadInput("name the page with --out FILE.html, or ask for a table with --format csv, md or json")
+
+    def show(text: str) -> None:
+        click.echo(f"Wrote {out}\n" if out else text, nl=False)
+
+    sides = [side for side in (before, after) if side]
+    try:
+        show(api.report(out, format=form, compare=sides, fail_on=fail_on or None, **given))
+    except ComparisonFailed as error:
+        show(error.report)
+        raise

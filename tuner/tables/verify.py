@@ -41,6 +41,7 @@ class VerifyOptions:
     kernels: Sequence[TemplateSpec] = ()  # users' templates
     slack: float = 0.1  # the slowdown allowed, as a share
     retune: bool = False
+    strict: bool = False  # whether a skipped row fails
 
 
 def verify_table(
@@ -74,7 +75,21 @@ def verify_table(
     if options.retune and skipped:
         db = redact_url(options.db)
         log.warning("%d skipped row(s) were not stored: an export has them only if %s did already.", skipped, db)
-    return results
+    _warn_of_unjudged_times(results)
+    return [dataclasses.replace(result, strict=options.strict) for result in results]
+
+
+def _warn_of_unjudged_times(results: list[VerifyResult]) -> None:
+    """Warn of rows that are ok only because their time had nothing to be compared with."""
+    if not (unjudged := sum(result.status == "ok" and not result.compared_with for result in results)):
+        return
+    cause = (
+        "they ran in the interpreter"
+        if results[0].timing == "interpreter"
+        else "the table has no time from this device and timer, and the default config is their own or does not run"
+    )
+    lead = "Some times were not judged" if any(each.compared_with for each in results) else "No times were judged"
+    log.warning("%s: %d row(s) were checked only for correctness, since %s.", lead, unjudged, cause)
 
 
 def _verify_kernel(
@@ -178,14 +193,18 @@ class RowVerifier:
         self._finalists = [rebenchmark.summarize(config, each) for config, each in zip(configs, times, strict=True)]
         us = self._finalists[0].us
         default_us = self._finalists[-1].us if configs[-1] == self._default else None
-        slower = []
-        # With --max-configs, a row may have been slower than the default when it was exported.
-        if default_us and us > (1 + slack) * default_us / min(row.gain or 1, 1):
-            slower.append(f"{us / default_us - 1:.0%} slower than the default")
-        if same_timer and row.us and row.device == setup.device and us > (1 + slack) * row.us:
-            slower.append(f"{us / row.us - 1:.0%} slower than the table says")
-        reason = "" if setup.interpreted else " and ".join(slower)
-        return _result(row, setup.timing, "regressed" if reason else "ok", reason, us, default_us)
+        slower, compared_with = [], []
+        if default_us and len(configs) > 1 and not setup.interpreted:
+            compared_with.append("default")
+            # With --max-configs, a row may have been slower than the default when it was exported.
+            if us > (1 + slack) * default_us / min(row.gain or 1, 1):
+                slower.append(f"{us / default_us - 1:.0%} slower than the default")
+        if same_timer and row.us and row.device == setup.device and not setup.interpreted:
+            compared_with.append("table")
+            if us > (1 + slack) * row.us:
+                slower.append(f"{us / row.us - 1:.0%} slower than the table says")
+        result = _result(row, setup.timing, "regressed" if slower else "ok", " and ".join(slower), us, default_us)
+        return dataclasses.replace(result, compared_with=compared_with)
 
     def store_as_winner(self, db: str, spec: TemplateSpec) -> None:
         """Store a row that passed as its shape's result, so that the next export is a whole table."""
