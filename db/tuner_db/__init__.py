@@ -26,11 +26,14 @@ from tuner_db.records import (
     Screened,
     Screening,
     Setup,
+    ShapeCalls,
     Status,
     Study,
     StudySummary,
     Trial,
     TrialTime,
+    Workload,
+    WorkloadKind,
 )
 
 if TYPE_CHECKING:
@@ -56,6 +59,7 @@ __all__ = [
     "Screened",
     "Screening",
     "Setup",
+    "ShapeCalls",
     "Status",
     "Store",
     "StoreError",
@@ -63,6 +67,8 @@ __all__ = [
     "StudySummary",
     "Trial",
     "TrialTime",
+    "Workload",
+    "WorkloadKind",
     "canonical",
     "format_kv",
     "merge",

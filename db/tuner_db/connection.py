@@ -17,8 +17,9 @@ MIGRATIONS = Path(__file__).parent / "migrations"
 # Read from the file names, because importing Alembic would slow every command.
 REVISIONS = sorted(path.name.split("_")[0] for path in MIGRATIONS.glob("versions/[0-9]*.py"))
 
-# It lacks only the stored totals, which are a cache, so it can be used without migrating.
+# Later revisions add only the stored totals and call counts, so from this one on a schema is usable without migrating.
 _USABLE_REVISION = "0005"
+_TOTALS_REVISION, _WORKLOADS_REVISION = "0006", "0007"
 _MAX_RETRIES = 4
 _ROWS_PER_TRANSACTION = 5000
 
@@ -39,13 +40,14 @@ class Database:
             # An empty SQLite file is accepted, since a concurrent search may have just created it.
             if revision is None and not create and not (migrate and isinstance(self.dialect, Sqlite)):
                 raise StoreError(f"{self.dialect.name} holds no results: run `tuner search` first, or name another")
-            self.has_totals = revision == REVISIONS[-1]
-            usable = revision == _USABLE_REVISION
-            if migrate and not self.has_totals and (create or not usable):
+            revision = revision or ""
+            usable = revision >= _USABLE_REVISION
+            if migrate and revision != REVISIONS[-1] and (create or not usable):
                 # The file may be read-only, or the tables may be another user's.
                 with contextlib.suppress(StoreError) if usable else contextlib.nullcontext():
                     self._upgrade()
-                    self.has_totals = True
+                    revision = REVISIONS[-1]
+            self.has_totals, self.has_workloads = revision >= _TOTALS_REVISION, revision >= _WORKLOADS_REVISION
         except BaseException:
             self.close()
             raise

@@ -56,6 +56,11 @@ def screened(a: Row, b: Row) -> Row:
     return max(a, b, key=lambda row: (bool(row["error"]), as_json(row)))
 
 
+def workload(a: Row, b: Row) -> Row:
+    """Keeps the call counts that were searched last."""
+    return max(a, b, key=lambda row: (row["searched_at"], as_json(row["calls"])))
+
+
 def _trial_rank(row: Row) -> tuple[Any, ...]:
     limit_s = (row["timeout_s"] or 0) if row["status"] == "timeout" else 0
     return _SEVERITY[row["status"]], limit_s, row["finished_at"], as_json(row | {"facts": None})

@@ -24,9 +24,11 @@ _TABLES = {
     "trials": "trial(s)",
     "finals": "re-benchmark(s)",
     "compile_facts": "screened config(s)",
+    "workloads": "workload(s)",
 }
 # These columns are not copied, because each database has its own ids and its own index keys.
 _LOCAL_COLUMNS = {"id", "setup_id", "study_id", "key", "shape_key", "config_key"}
+_LIST_COLUMNS = {"finalists", "calls"}
 
 _Rows = dict[str, list[Row]]  # by table
 
@@ -87,7 +89,7 @@ def _faults(rows: _Rows) -> Iterator[str]:
     for name in _TABLES:
         for column in _columns(name):
             values = [row[column.name] for row in rows[name]]
-            kinds = {list if column.name == "finalists" else dict if _is_json(column) else column.type.python_type}
+            kinds = {list if column.name in _LIST_COLUMNS else dict if _is_json(column) else column.type.python_type}
             if set(map(type, values)) - kinds - ({type(None)} if column.nullable else set()):
                 yield f"{column} holds a value of another type"
             for reference in column.foreign_keys:
@@ -104,6 +106,11 @@ def _faults(rows: _Rows) -> Iterator[str]:
             reading.parse_peer_times(row["race"])
     except (AttributeError, KeyError, TypeError):
         yield "a stored time lacks a field"
+    try:
+        for row in rows["workloads"]:
+            reading.parse_calls(row["calls"])
+    except TypeError:
+        yield "a call count lacks a field"
 
 
 def _is_json(column: sa.Column[Any]) -> bool:
@@ -137,6 +144,7 @@ class _Merger:
             finals = [row | {"study_id": study_ids[row["study_id"]]} for row in source["finals"]]
             self._merge_rows("finals", finals, ["study_id"], merge_rules.rebenchmark)
             self._screened(source["compile_facts"])
+            self._workloads(source["workloads"])
         return self._counts
 
     def _setups(self, rows: list[Row]) -> None:
@@ -174,6 +182,10 @@ class _Merger:
         rows = [row | {"shape_key": self._key(row["shape"]), "config_key": self._key(row["config"])} for row in rows]
         identity = ["kernel", "template", "target", "compiler", "shape_key", "config_key"]
         self._merge_rows("compile_facts", rows, identity, merge_rules.screened)
+
+    def _workloads(self, rows: list[Row]) -> None:
+        rows = [row | {"key": self._key({name: row[name] for name in ("kind", "name", "device")})} for row in rows]
+        self._merge_rows("workloads", rows, ["key"], merge_rules.workload)
 
     def _merge_rows(
         self, name: str, rows: Iterable[Row], identity: list[str], rule: Callable[[Row, Row], Row], **within: Any

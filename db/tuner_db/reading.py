@@ -21,6 +21,7 @@ from tuner_db.records import (
     PeerTimes,
     Rebenchmark,
     Setup,
+    ShapeCalls,
     Study,
     StudySummary,
     Totals,
@@ -173,6 +174,11 @@ def _fields(row: sa.Row[Any], setups: dict[int, dict[str, Any]]) -> dict[str, An
 def parse_finalists(stored: list[dict[str, Any]]) -> list[Finalist]:
     """Returns the records in a `finalists` column."""
     return [Finalist(**each) for each in stored]
+
+
+def parse_calls(stored: list[dict[str, Any]]) -> list[ShapeCalls]:
+    """Returns the records in a `calls` column."""
+    return [ShapeCalls(**each) for each in stored]
 
 
 def parse_peer_times(stored: dict[str, Any] | None) -> PeerTimes | None:

@@ -16,6 +16,7 @@ Status = Literal["ok", "wrong", "invalid", "crash", "timeout"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 
 Config = dict[str, Any]
+WorkloadKind = Literal["program", "model", "file"]
 
 # Triton's defaults. They are needed only for interpreter results, since a compiled kernel reports its own values.
 _DEFAULT_LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 3}
@@ -329,6 +330,27 @@ class Study(StudySummary):
             if (outcome := trial.outcome).status != "ok":
                 groups[outcome.status, outcome.phase, outcome.cause].append(trial)
         return sorted(groups.values(), key=lambda trials: -len(trials))
+
+
+@dataclass(frozen=True)
+class ShapeCalls:
+    """How often a workload calls one shape of one kernel."""
+
+    kernel: str
+    shape: dict[str, Any]
+    count: int
+    # The configs that a captured program chooses from without tuning. Empty where that is the template's default.
+    own_configs: list[Config] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The calls of a captured program, a model or a file of shapes, as last searched on one model of device."""
+
+    kind: WorkloadKind
+    name: str
+    device: str
+    calls: list[ShapeCalls]
 
 
 @dataclass(frozen=True)

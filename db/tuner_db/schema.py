@@ -111,6 +111,19 @@ class ScreenedRow(Base):
     error: Mapped[str]
 
 
+class WorkloadRow(Base):
+    """A `Workload`. `key` is the canonical text of its kind, name and device."""
+
+    __tablename__ = "workloads"
+
+    key: Mapped[str] = mapped_column(primary_key=True)
+    kind: Mapped[str]
+    name: Mapped[str]
+    device: Mapped[str]
+    calls: Mapped[list[dict[str, Any]]]
+    searched_at: Mapped[float]
+
+
 class JobRow(Base):
     """A `Job` in the server's queue."""
 

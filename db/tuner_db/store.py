@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from tuner_db import totals
 from tuner_db.connection import Database
 from tuner_db.formatting import canonical
-from tuner_db.reading import StudyReader, current_setups
+from tuner_db.reading import StudyReader, current_setups, parse_calls
 from tuner_db.records import (
     Config,
     KernelMetadata,
@@ -28,8 +28,9 @@ from tuner_db.records import (
     StudySummary,
     Trial,
     TrialTime,
+    Workload,
 )
-from tuner_db.schema import RebenchmarkRow, ScreenedRow, SetupRow, StudyRow, TrialRow
+from tuner_db.schema import RebenchmarkRow, ScreenedRow, SetupRow, StudyRow, TrialRow, WorkloadRow
 
 # The record fields whose columns have other names.
 _COLUMNS = {"kernel_metadata": "facts", "default": "default_config", "coverage": "reach"}
@@ -137,6 +138,24 @@ class Store:
         values = _to_columns(screened) | {"shape": screening.shape, "error": _storable(screened.error)}
         self._write(self._upsert(ScreenedRow, identity, values))
 
+    def record_workload(self, workload: Workload) -> None:
+        """Stores a workload, replacing any of the same kind, name and device.
+
+        A database that this user could not migrate has no table for it, and is left without.
+        """
+        if self.database.has_workloads:
+            identity = _text_fields(workload)
+            values = identity | {"calls": list(map(vars, workload.calls)), "searched_at": time.time()}
+            self._write(self._upsert(WorkloadRow, {"key": self._key(identity)}, values))
+
+    def workloads(self) -> list[Workload]:
+        """Returns the workloads, with the one searched last first."""
+        if not self.database.has_workloads:
+            return []
+        query = sa.select(WorkloadRow).order_by(WorkloadRow.searched_at.desc(), WorkloadRow.key)
+        rows = self.database.run(lambda connection: connection.execute(query).all(), write=False)
+        return [Workload(row.kind, row.name, row.device, parse_calls(row.calls)) for row in rows]
+
     def screenings(
         self, kernel: str | None = None, target: str | None = None
     ) -> list[tuple[Screening, list[Screened]]]:
@@ -224,7 +243,7 @@ class Store:
         self.database.run(lambda connection: connection.execute(statement), write=True)
 
 
-def _text_fields(record: Setup | Screening) -> dict[str, Any]:
+def _text_fields(record: Setup | Screening | Workload) -> dict[str, Any]:
     return {name: _storable(value) for name, value in vars(record).items() if isinstance(value, str)}
 
 

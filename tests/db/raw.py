@@ -36,6 +36,7 @@ def to_released_schema(db):
     sql(
         db,
         *(["DROP FUNCTION clear_totals CASCADE"] if "://" in str(db) else triggers),
+        "DROP TABLE workloads",
         "ALTER TABLE studies DROP COLUMN totals",
         f"UPDATE {VERSION_TABLE} SET version_num = '0005'",
     )
