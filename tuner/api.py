@@ -178,7 +178,8 @@ def tune(
     patterns = list(map(str, _kernel_list(options.get("kernel"))))
     with tempfile.TemporaryDirectory(prefix="tuner-") as scratch:
         captured, table = Path(scratch, "capture"), Path(scratch, "table.json")
-        folder.create(captured, folder.CaptureOptions(patterns, settings=_settings(options["set"])))
+        settings, name = _settings(options["set"]), tuning.function_name(call)
+        folder.create(captured, folder.CaptureOptions(patterns, settings=settings, program=name))
         with recorder.recording(captured):
             call()
         results = search(capture=captured, **options)

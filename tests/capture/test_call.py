@@ -16,6 +16,7 @@ from tuner.backends import typical_card
 from tuner.capture import folder, recorder
 from tuner.capture.template import CapturedKernel
 from tuner.search import space, vote
+from tuner_db import Store
 
 
 @triton.jit
@@ -60,6 +61,10 @@ def test_tune_searches_a_space_pins_the_winner_and_checks_a_reference(device):
     assert device.type != "cpu" or result.best.config["BLOCK"] > 32
     assert torch.equal(add(x, x, BLOCK=32), 2 * x)
     assert tuner_kernels.stats()["exact"] == exact + 2 and Path("table.py").exists()
+    with Store("tuner.db") as store:
+        (workload,) = store.workloads()
+    assert workload.name.startswith("<lambda> in test_call.py, line ")
+    assert [(each.count, each.own_configs) for each in workload.calls] == [(1, [result.default.config])]
 
 
 def test_arguments_keep_their_values_strides_and_aliasing(device):

@@ -14,6 +14,7 @@ from tuner.backends.base import Call
 from tuner.benchmark.accuracy import ExpectedOutput, Limits, rounding_error
 from tuner.benchmark.stray_writes import GuardedInputs, InputBuffer, as_numbers, same_bits
 from tuner_db import canonical
+from tuner_kernels import Hardware
 from tuner_kernels.runtime.launch_options import LAUNCH_OPTIONS
 from tuner_kernels.template import Config, Shape, Template
 
@@ -36,6 +37,7 @@ class ConsensusTemplate(Template):
     shapes: Sequence[Shape]  # those that have inputs
     input_names: Callable[[Shape], Sequence[str]]
     is_listed: Callable[[Shape, Config], bool]  # whether the program itself may run this config
+    own_configs: Callable[[Shape, Hardware], list[Config]]  # the listed configs, as the search space spells them
     # Whether the kernel may round fp32 operands to TF32, which has the precision of fp16.
     uses_dot: bool
     reference: Callable[..., Any] = NotImplemented

@@ -47,6 +47,7 @@ class CaptureOptions:
     max_bytes: int = MAX_BYTES
     settings: Mapping[str, Sequence[str]] = field(default_factory=dict)  # --set, whose configs need grids too
     plain_kernels: bool = True  # whether to record kernels that have no autotuner
+    program: str = ""  # its name in reports
 
 
 @dataclass(frozen=True)

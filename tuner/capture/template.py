@@ -67,6 +67,7 @@ class CapturedKernel(TemplateSource):
             inputs=lambda shape, device: _inputs(launches[canonical(shape)], device),
             input_names=lambda shape: [storage.name for storage in launches[canonical(shape)].storages],
             is_listed=lambda shape, config: configs.is_among(config, launches[canonical(shape)].listed),
+            own_configs=lambda shape, hardware: configs_of(canonical(shape), hardware).own,
             launch=_launch,
             # Every input is compared with the reference config's, so none needs another check for stray writes.
             scratch=range(max(len(launch.storages) for launch in found)),
@@ -98,6 +99,7 @@ class _Configs:
     """One launch's configs on one device. Each has every knob, which is None where the library's config lacks it."""
 
     default: Config
+    own: list[Config]  # those that the program itself chooses from
     voters: list[Config]
     space: Space
     legal: frozenset[str]  # as `canonical` writes them
@@ -112,7 +114,8 @@ def _configs(kernel: CapturedKernel, launch: Launch, hardware: Hardware) -> _Con
         )
     wanted = launch.recorded if kernel.any_recorded else configs.expand(launch.listed, settings, kernel.widen)
     searched = _runnable(wanted, launch, hardware)
-    default = (_runnable(launch.listed, launch, hardware) or chosen)[0]
+    own = _runnable(launch.listed, launch, hardware)
+    default = (own or chosen)[0]
     voters = _varied_first(chosen)
     if voters == [default]:
         # A lone config is compared with itself at other numbers of warps.
@@ -132,7 +135,7 @@ def _configs(kernel: CapturedKernel, launch: Launch, hardware: Hardware) -> _Con
     default, voters = complete(default), distinct(map(complete, voters))
     legal = [default, *voters, *(complete(each, mode) for each in searched for mode in modes or [""])]
     space: Space = {name: list(dict.fromkeys(each[name] for each in legal)) for name in default}
-    return _Configs(default, voters, space, frozenset(map(canonical, legal)))
+    return _Configs(default, list(map(complete, own)), voters, space, frozenset(map(canonical, legal)))
 
 
 def _runnable(wanted: Sequence[Config], launch: Launch, hardware: Hardware) -> list[Config]:

@@ -1,11 +1,13 @@
 """Captures a command, and searches and exports a capture. Only the functions that search import torch."""
 
 import dataclasses
+import itertools
 import logging
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,7 +38,7 @@ def run_command(
 ) -> int:
     """Run a program once, capturing its launches. Return its exit status, which is 128 + N after signal N."""
     program.check_command(command)
-    captures.create(folder, options)
+    captures.create(folder, dataclasses.replace(options, program=command_name(command)))
     variables = program.environment_calling("tuner.capture.recorder:start") | dict(environment)
     # torch.compile would take the launches into its own graph and autotuner.
     variables |= {"TUNER_CAPTURE": str(folder.absolute()), "TORCHDYNAMO_DISABLE": "1"}
@@ -51,6 +53,25 @@ def run_command(
             except subprocess.TimeoutExpired:
                 child.kill()
     return 128 - status if status < 0 else status
+
+
+def command_name(command: Sequence[str]) -> str:
+    """Return a program's name for reports, such as `python train.py`. Other arguments may be secret, so it has none."""
+    name = Path(command[0]).name
+    for previous, word in itertools.pairwise(command):
+        if previous == "-m" and name.startswith("python"):
+            return f"{name} -m {word}"
+        if word.endswith(".py") and not word.startswith("-") and previous != "-c":
+            return f"{name} {Path(word).name}"
+    return name
+
+
+def function_name(call: Callable[[], object]) -> str:
+    """Return a function's name for reports, such as `step in train.py`. Lambdas are told apart by their line."""
+    if not (code := getattr(call, "__code__", None)):
+        return type(call).__name__
+    line = f", line {code.co_firstlineno}" if code.co_name == "<lambda>" else ""
+    return f"{code.co_name} in {Path(code.co_filename).name}{line}"
 
 
 def read(folder: Path) -> list[Launch]:
@@ -86,10 +107,11 @@ def search(
     """Search the kernels of a capture whose names match. A key whose configs have no majority gets no result."""
     from tuner.capture.template import CapturedKernel, by_kernel, shape_of
     from tuner.search import plan, scheduler
-    from tuner.workloads.sources import Entry
+    from tuner.workloads.sources import Entry, WorkloadName
 
     groups = by_kernel(read(folder))
-    settings = options.settings or captures.read_options(folder).settings
+    recorded = captures.read_options(folder)
+    settings = options.settings or recorded.settings
     set_knobs = {name.lower() for name in settings}
     groups = {name: group for name, group in groups.items() if captures.matches(name, patterns)}
     if unknown := set_knobs - {"grf_mode"}.union(*map(_knob_names, groups.values())) if groups else set():
@@ -105,6 +127,8 @@ def search(
         advice = "check any --kernel" + ("" if widen else ", or add --widen to tune kernels that have none")
         raise BadInput(f"no kernel with an autotuner was captured: {advice}")
 
+    only = [f"--kernel {each}" for each in dict.fromkeys([*recorded.patterns, *patterns])]
+    workload: WorkloadName = "program", " ".join([recorded.program or folder.name, *only])
     entries = []
     for name, group in wanted.items():
         spec = CapturedKernel(name, [launch.folder for launch in group], settings, widen)
@@ -113,7 +137,8 @@ def search(
             try:
                 if executor.timing == "interpreter":
                     plan.check_interpretable(template, shape_of(launch))
-                entries.append(Entry(spec, template, shape_of(launch), max(launch.calls, 1)))
+                count = max(launch.calls, 1)
+                entries.append(Entry(spec, template, shape_of(launch), count, Counter({workload: count})))
             except BadInput as error:
                 log.warning("Left out %s: %s.", name, error)
     if not entries:

@@ -19,7 +19,7 @@ from tuner.benchmark.interface import DeviceSession, Executor
 from tuner.benchmark.local import LocalExecutor
 from tuner.errors import BadInput
 from tuner.results import SearchResult
-from tuner.search import loop, rebenchmark, vote, warm_start
+from tuner.search import call_counts, loop, rebenchmark, vote, warm_start
 from tuner.search.options import Budget, ProgressFactory, SearchOptions, check_choice, no_progress
 from tuner.search.plan import KernelPlan, deadline_of_next, plan_kernels
 from tuner.search.precompile import Lookahead, precompile_kernels
@@ -69,8 +69,8 @@ def run_search(
             deadline = deadline_of_next(budget.deadline, [sum(plan.time_shares) for plan in plans[index:]])
             own_budget = dataclasses.replace(budget, deadline=deadline)
             # The later kernels are prepared once, while the first is searched.
-            scheduled = [plans[index]] if index else plans
-            queues = ShapeScheduler(scheduled, options, own_budget, store, progress).run(kept)
+            scheduled, counted = ([plans[index]], ()) if index else (plans, entries)
+            queues = ShapeScheduler(scheduled, options, own_budget, store, progress, counted).run(kept)
             results += [result for each in queues for result in each.results()]
             budget = dataclasses.replace(budget, deadline=budget.deadline + max(each.waited_s for each in queues))
     return results
@@ -80,7 +80,8 @@ class ShapeScheduler:
     """Searches the shapes of `plans[0]`, with a thread for each device.
 
     It also builds the other plans' search spaces, so that a mistake in one is reported before any tuning starts,
-    and begins compiling the configs that their searches start with.
+    and begins compiling the configs that their searches start with. It stores the call counts of `counted`
+    for each model of device.
     """
 
     def __init__(
@@ -90,8 +91,10 @@ class ShapeScheduler:
         budget: Budget,
         store: Store,
         progress: ProgressFactory,
+        counted: Sequence[Entry] = (),
     ) -> None:
         self._plan, *self._later_plans = plans
+        self._counted = counted
         self._options, self._budget, self._store, self._progress = options, budget, store, progress
         self._queues: dict[str, ShapeQueue] = {}  # by device model
         self._opened: set[DeviceSession] = set()
@@ -141,6 +144,7 @@ class ShapeScheduler:
                 for plan in self._later_plans:
                     plan.spaces(session.info, self._options)
                 self._queues[model] = ShapeQueue(self._plan, self._options, self._budget, self._store, session)
+                call_counts.record(self._store, self._counted, model, session.info.hardware)
                 if names := [plan.template.name for plan in self._later_plans]:
                     stored = self._store.summaries(*names, counted=False)
                     searched = {study.setup.kernel for study in stored if study.setup.device == model}

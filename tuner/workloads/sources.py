@@ -4,7 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from tuner import templates
 from tuner.errors import BadInput
 from tuner.templates import TemplateSpec
 from tuner.workloads import hf_model, miss_log, shape_file, shapes, vllm_ladder, vllm_model
+from tuner_db import WorkloadKind
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.template import Shape
@@ -24,6 +25,7 @@ _MAX_TOKEN_COUNTS = 1024
 _MAX_TEXT_LENGTH = 16 * 2**20
 
 CountedShape = tuple[Template, Shape, int]
+WorkloadName = tuple[WorkloadKind, str]
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Entry:
     template: Template
     shape: Shape
     count: int = 0
+    # The part of the count that each program, model or file has. A shape that was given on its own has none.
+    workloads: Counter[WorkloadName] = field(default_factory=Counter)
 
 
 def gather(sources: Sources) -> list[Entry]:
@@ -95,7 +99,7 @@ def gather(sources: Sources) -> list[Entry]:
     entries: dict[tuple[object, ...], Entry] = {}
     notes: list[str] = []
     text_length = 0
-    for origin, template, shape, count in _read_all(sources, chosen, notes):
+    for origin, template, shape, count, workloads in _read_all(sources, chosen, notes):
         key = template.name, *shape.values()
         if key not in entries:
             if len(entries) == MAX_SHAPES:
@@ -105,6 +109,7 @@ def gather(sources: Sources) -> list[Entry]:
                 raise BadInput(f"{origin} passes the limit of 16 MiB of lengths and other text: give fewer shapes")
             entries[key] = Entry(specs.get(template.name, template.name), template, shape)
         entries[key].count += count
+        entries[key].workloads.update(workloads)
     if not entries:
         raise BadInput("; ".join(notes) + ": there is nothing to tune, so give other shapes or another --kernel")
     # Notes are logged last, so that a failure prints only its error.
@@ -161,25 +166,34 @@ def _at_batch_sizes(
     return [given]
 
 
+def _model_options(sources: Sources) -> list[str]:
+    """Returns the options that chose a model's shapes, as the command line spells them."""
+    tokens = ",".join(map(str, sources.tokens or ()))
+    given = {"tp": sources.tp, "ep": sources.ep, "tokens": tokens, "context": sources.context}
+    return [f"--{name} {value}" for name, value in given.items() if value] + ["--train"] * bool(sources.train)
+
+
 def _read_all(
     sources: Sources, chosen: Mapping[str, Template], notes: list[str]
-) -> Iterator[tuple[str, Template, Shape, int]]:
-    """Yields every shape of every source, with the source's name for messages, its template and its count."""
+) -> Iterator[tuple[str, Template, Shape, int, Mapping[WorkloadName, int]]]:
+    """Yields every shape of every source: its source for messages, template, shape, count, and count by workload."""
+    only = [f"--kernel {name}" for name in chosen]
     for given in sources.texts:
         if isinstance(given, Entry):
-            yield "--shape", given.template, given.shape, given.count
+            yield "--shape", given.template, given.shape, given.count, given.workloads
             continue
         for template in chosen.values():
             for each in _at_batch_sizes(template, given, sources.tokens):
                 shape = shapes.parse(template, each) if isinstance(each, str) else shapes.complete(template, each)
-                yield "--shape", template, shape, 1
+                yield "--shape", template, shape, 1, {}
     for path in sources.files:
         with shape_file.opened(path) as file:
             empty, wanted_here = True, [*chosen.values()]
             rows = (row for each in chosen.values() or [None] for row in shape_file.read(file, each, wanted_here))
-            for found in _keep_frequent(rows, path, notes) if miss_log.matches(file) else rows:
+            workload: WorkloadName = "file", " ".join([str(path), *only])
+            for template, shape, count in _keep_frequent(rows, path, notes) if miss_log.matches(file) else rows:
                 empty = False
-                yield str(path), *found
+                yield str(path), template, shape, count, {workload: count}
         notes += file.notes + [f"{path} holds no shapes"] * empty
     if sources.model:
         config = hf_model.load_config(sources.model)
@@ -187,15 +201,17 @@ def _read_all(
             if vllm := chosen.get(vllm_ladder.KERNEL):
                 layer = vllm_model.layer(config, sources.tp or 1, sources.ep or 1)
                 for tokens in sources.tokens or vllm_ladder.LADDER:
-                    yield sources.model, vllm, shapes.complete(vllm, layer | {"tokens": tokens}), 1
+                    yield sources.model, vllm, shapes.complete(vllm, layer | {"tokens": tokens}), 1, {}
                 if len(chosen) == 1:
                     return
             counts = sources.tokens or (hf_model.TRAINING_TOKENS if sources.train else hf_model.TOKENS)
             tp, ep = sources.tp or 1, sources.ep or 1
             calls, caveats = hf_model.read(config, tp, counts, sources.context, ep, sources.train)
             wanted = [call for call in calls if not chosen or call[0] in chosen]
+            workload = "model", " ".join([sources.model, *_model_options(sources), *only])
             for kernel, given, count in wanted:
-                yield sources.model, TEMPLATES[kernel], shapes.complete(TEMPLATES[kernel], given), count
+                shape = shapes.complete(TEMPLATES[kernel], given)
+                yield sources.model, TEMPLATES[kernel], shape, count, {workload: count}
         except BadInput as error:
             raise BadInput(f"{sources.model}: {error}") from error
         notes += [f"{sources.model}: {caveat}" for caveat in caveats]
