@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import logging
+import math
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import as_completed
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,11 +23,12 @@ from tuner.benchmark.compile_worker import meta_inputs, shared_memory_error
 from tuner.benchmark.kernel_errors import check_toolchain, describe_launch_error
 from tuner.errors import BadInput, HostFault
 from tuner.search import space
+from tuner.search.options import Progress
 from tuner.template_checks import checked
 from tuner.workloads import shapes
 from tuner_db import Outcome, Screened, Screening, Store, canonical
 from tuner_kernels.runtime import launch_options
-from tuner_kernels.template import Config, Shape
+from tuner_kernels.template import Config, Shape, Template
 from tuner_kernels.version import template_version
 
 log = logging.getLogger(__name__)
@@ -46,18 +48,22 @@ class ScreenOptions:
     seed: int = 0
 
 
-def run(options: ScreenOptions, progress: Callable[[int, int], None]) -> list[Screened]:
-    """Returns each config's resource usage, compiling those not yet stored for this template and compiler."""
+def plan(options: ScreenOptions) -> tuple[Template, Target, Shape, list[Config]]:
+    """Returns what the options name, and the configs to compile."""
     template, target = templates.load(options.kernel), choose_target(options.target)
     shape = shapes.parse(template, options.shape)
     configs = _sample(space.build(template, shape, target.hardware, options.settings), options.trials, options.seed)
+    return template, target, shape, configs
+
+
+def run(options: ScreenOptions, progress: Progress) -> list[Screened]:
+    """Returns each config's resource usage, compiling those not yet stored for this template and compiler."""
+    template, target, shape, configs = plan(options)
     log.warning(
         "Compiling for %s with %s. Nothing runs, and these are not times.", target.hardware.name, target.compiler
     )
 
-    workers = min(max_workers(reserved_cores=0), len(configs))
-    factory = functools.partial(ScreenWorker, options.kernel, shape, target)
-    with Store(options.db, create=True) as store, CompilePool(factory, {"TRITON_INTERPRET": "0"}, workers) as pool:
+    with Store(options.db, create=True) as store, compile_pool(options.kernel, shape, target, len(configs)) as pool:
         version = pool.call(lambda worker: worker.version())
         # A search looks screenings up by architecture, whichever card they were made for.
         arch = f"{target.hardware.backend}:{target.hardware.arch}"
@@ -70,17 +76,37 @@ def run(options: ScreenOptions, progress: Callable[[int, int], None]) -> list[Sc
             # Failures are compiled again, and so are rows that lack a field which was added later.
             if found == screening and each.kernel_metadata.keys() >= set(USAGE_FIELDS)
         }
-
-        def screen(config: Config) -> Screened:
-            outcome = pool.try_config(lambda worker: worker.screen(config), timeout_s=options.timeout_s)
-            return Screened(config, outcome.kernel_metadata, outcome.message)
-
-        futures = [pool.threads.submit(screen, config) for config in configs if canonical(config) not in known]
-        for done, future in enumerate(as_completed(futures), 1):
-            store.record_screened(screening, screened := future.result())
+        unknown = [config for config in configs if canonical(config) not in known]
+        for screened in compile_configs(pool, unknown, options.timeout_s, progress):
+            store.record_screened(screening, screened)
             known[canonical(screened.config)] = screened
-            progress(done, len(futures))
     return [known[canonical(config)] for config in configs]
+
+
+def compile_pool(kernel: str, shape: Shape, target: Target, configs: int) -> "CompilePool[ScreenWorker]":
+    """Returns workers for compiling this many configs of a shape."""
+    factory = functools.partial(ScreenWorker, kernel, shape, target)
+    return CompilePool(factory, {"TRITON_INTERPRET": "0"}, min(max_workers(reserved_cores=0), configs))
+
+
+def compile_configs(
+    pool: "CompilePool[ScreenWorker]", configs: Sequence[Config], timeout_s: float, progress: Progress
+) -> Iterator[Screened]:
+    """Compiles configs in parallel, and yields each result as it comes."""
+
+    def screen(config: Config) -> Screened:
+        outcome = pool.try_config(lambda worker: worker.screen(config), timeout_s=timeout_s)
+        return Screened(config, outcome.kernel_metadata, outcome.message)
+
+    for done, future in enumerate(as_completed([pool.threads.submit(screen, config) for config in configs]), 1):
+        yield future.result()
+        progress(done, len(configs), math.inf)
+
+
+def as_row(screened: Screened) -> dict[str, Any]:
+    """Returns a config's result as `screen --json` prints it."""
+    usage = dict.fromkeys(USAGE_FIELDS) | dict(screened.kernel_metadata)
+    return {"config": screened.config, **usage, "error": screened.error or None}
 
 
 def _sample(configs: space.SearchSpace, count: int | None, seed: int) -> list[Config]:

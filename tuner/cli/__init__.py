@@ -8,16 +8,29 @@ from typing import Any
 
 import click
 
-from tuner.cli import admin, analysis, capture, output, pin, search
+from tuner.cli import admin, analysis, capture, help_text, output, pin, screen, search
 from tuner.errors import TunerError, describe_error
 from tuner_db import StoreError
 
 _INTERRUPTED = 130
 _MAX_MESSAGE_LENGTH = 4000
+# The commands as `--help` lists them, in the order of use.
+_SECTIONS: dict[str, tuple[click.Command, ...]] = {
+    "Set up": (admin.doctor, admin.devices, admin.kernels),
+    "Tune a program's own kernels": (capture.tune, capture.capture, pin.pin),
+    "Tune kernels by shape": (search.shapes, search.search, search.best, output.export),
+    "Review results, and check them in CI": (output.report, output.verify, screen.screen_configs),
+    "Study a kernel or the search": (analysis.run, analysis.bench_suite, analysis.replay_search),
+    "Share results": (admin.serve, admin.db_group),
+}
 
 
 class _Tuner(click.Group):
     """The command group. It turns every error into a one-line message and an exit status."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, commands in _SECTIONS.items():
+            help_text.write_commands(formatter, heading, commands)
 
     def main(self, args: Any = None, *more: Any, **options: Any) -> Any:
         args = list(sys.argv[1:] if args is None else args)
@@ -72,18 +85,17 @@ def _message_and_status(error: Exception) -> tuple[str, int]:
     return f"{describe_error(error)} (--debug shows the traceback)", 1
 
 
-@click.group(cls=_Tuner, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    cls=_Tuner,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="`tuner COMMAND --help` lists a command's options, with examples.",
+)
 @click.version_option(package_name="triton-tuner")
 @click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks.")
 def main() -> None:
     """Search Triton kernel configs, check every one, and export the fastest as a table for your program."""
 
 
-for command in (
-    *(capture.tune, capture.capture),
-    *(search.search, search.shapes, search.best),
-    *(output.export, output.verify, output.report, pin.pin),
-    *(analysis.run, analysis.bench_suite, analysis.screen_configs, analysis.replay_search),
-    *(admin.kernels, admin.devices, admin.doctor, admin.serve, admin.db_group),
-):
-    main.add_command(command)
+for section in _SECTIONS.values():
+    for command in section:
+        main.add_command(command)

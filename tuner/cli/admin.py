@@ -8,13 +8,14 @@ import click
 import tuner_db
 from tuner import results
 from tuner.cli import display, options
+from tuner.cli.help_text import Command, Group
 from tuner.errors import TunerError
 from tuner.files import check_replaceable, write_atomically
 from tuner.kernel_names import stored_kernels
 from tuner.search import landscape
 
 
-@click.command()
+@click.command(cls=Command, examples=["tuner kernels --kernel gemm"])
 @options.only_kernels
 @click.option("--device", default="auto", metavar="DEVICE", help="Show the knobs for this device.")
 def kernels(kernel: tuple[str, ...], device: str) -> None:
@@ -24,7 +25,7 @@ def kernels(kernel: tuple[str, ...], device: str) -> None:
     click.echo("\n".join(listings.kernels(kernel, device)))
 
 
-@click.command()
+@click.command(cls=Command, examples=["tuner devices"])
 def devices() -> None:
     """List the devices, in the order that --device auto prefers."""
     from tuner.cli import listings
@@ -32,7 +33,7 @@ def devices() -> None:
     click.echo("\n".join(listings.devices()))
 
 
-@click.command()
+@click.command(cls=Command, examples=["tuner doctor --device xpu"])
 @options.device
 @options.as_json
 def doctor(device: str, as_json: bool) -> None:
@@ -49,7 +50,7 @@ def doctor(device: str, as_json: bool) -> None:
         raise TunerError(f"{len(failed)} stage(s) failed: {', '.join(failed)}")
 
 
-@click.command()
+@click.command(cls=Command, examples=["tuner serve --device xpu:all --port 8765 --db team.db"])
 @click.option("--kernel", "kernels", multiple=True, metavar="FILE.py:NAME", help="Offer this template too. Repeatable.")
 @options.devices
 @options.timer
@@ -64,12 +65,12 @@ def serve(**given: Any) -> None:
     main.serve(**given)
 
 
-@click.group("db")
+@click.group("db", cls=Group, examples=["tuner db merge other.db --db tuner.db"])
 def db_group() -> None:
     """Dump or merge results databases."""
 
 
-@db_group.command("dump")
+@db_group.command("dump", examples=["tuner db dump --kernel gemm --out gemm.csv"])
 @options.out(".csv")
 @click.option("--kernel", multiple=True, metavar="NAME|FILE.py:NAME", help="The kernel, if there are several.")
 @click.option("--device", metavar="MODEL", help="Only this device model, as `tuner best` names it.")
@@ -86,7 +87,7 @@ def dump(out: Path, kernel: tuple[str, ...], device: str | None, db: str) -> Non
         click.echo(results.INTERPRETER_NOTE)
 
 
-@db_group.command("merge")
+@db_group.command("merge", examples=["tuner db merge host1.db host2.db --db all.db"])
 @click.argument("others", nargs=-1, required=True, metavar="OTHER.db [MORE...]")
 @options.db
 def merge(others: tuple[str, ...], db: str) -> None:

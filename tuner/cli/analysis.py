@@ -1,4 +1,4 @@
-"""The commands for studying a kernel or the search itself: `run`, `bench`, `screen` and `replay`."""
+"""The commands for studying a kernel or the search itself: `run`, `bench` and `replay`."""
 
 import math
 from pathlib import Path
@@ -8,12 +8,15 @@ import click
 
 from tuner import results
 from tuner.cli import display, options
+from tuner.cli.help_text import Command
 from tuner.errors import TunerError
 from tuner.search.options import SearchOptions
 from tuner_db import format_kv, summarize_error
 
 
-@click.command()
+@click.command(
+    cls=Command, examples=["tuner run --kernel gemm --shape 4096x4096x4096 --config BLOCK_M=128,num_stages=3"]
+)
 @options.kernel
 @click.option("--shape", required=True, help="name=value pairs, or sizes as 64x64x64.")
 @click.option("--config", default="", metavar="KNOB=a,...", help="Knobs that are left out take the default's values.")
@@ -42,7 +45,9 @@ def run(device: str, timer: str | None, as_json: bool, **given: Any) -> None:
         raise TunerError(f"{outcome.status} at {outcome.phase}: {summarize_error(outcome.message)}")
 
 
-@click.command("bench")
+@click.command(
+    "bench", cls=Command, examples=["tuner bench --suite attn", "tuner bench --model config.json --layers 8"]
+)
 @click.option("--suite", "name", metavar="NAME", help="A suite of docs/performance.md, such as attn.")
 @click.option("--model", metavar="config.json|FOLDER|HUB_ID", help="A Hugging Face model, built with random weights.")
 @click.option("--layers", type=click.IntRange(min=1), metavar="N", help="Keep only the model's first N layers.")
@@ -82,40 +87,7 @@ def bench_suite(
     (display.print_json if as_json else display.print_suite if model is None else display.print_model_bench)(found)
 
 
-@click.command("screen")
-@options.kernel
-@click.option("--shape", required=True, help="name=value pairs, or sizes as 64x64x64.")
-@click.option(
-    "--target",
-    required=True,
-    metavar="xpu:pvc|xpu:bmg|xpu:b60|xpu:b70|cuda:90|hip:gfx942",
-    help="The GPU to compile for.",
-)
-@click.option("--trials", type=click.IntRange(min=1), help="Compile only a sample of this many configs.")
-@options.timeout(300, "Limit on one config's compile.")
-@options.settings
-@options.seed
-@options.db
-@options.as_json
-def screen_configs(as_json: bool, **given: Any) -> None:
-    """Compile configs with no GPU, and list the shared memory, registers, spills and block loads of each."""
-    from tuner import screen
-    from tuner.backends.base import USAGE_FIELDS
-
-    with display.progress() as progress:
-        update = progress(given["target"])
-        screened = screen.run(screen.ScreenOptions(**given), lambda done, total: update(done, total, math.inf))
-    blank = dict.fromkeys(USAGE_FIELDS)
-    rows = [{"config": each.config, **blank, **each.kernel_metadata, "error": each.error or None} for each in screened]
-    if as_json:
-        display.print_json(rows)
-    else:
-        display.print_screened(rows)
-    if not any(each.kernel_metadata for each in screened):
-        raise TunerError(f"no config compiled: {summarize_error(screened[0].error)}")
-
-
-@click.command("replay")
+@click.command("replay", cls=Command, examples=["tuner replay gemm.csv --kernel gemm --effort quick"])
 @click.argument("file", type=click.Path(path_type=Path), metavar="FILE.csv")
 @click.option("--trials", type=click.IntRange(min=1), help="Configs per shape, invalid ones included.")
 @options.effort

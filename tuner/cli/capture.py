@@ -17,6 +17,7 @@ from tuner import api, program
 from tuner.capture import folder, tuning
 from tuner.capture.folder import CaptureOptions
 from tuner.cli import display, options, search
+from tuner.cli.help_text import Command
 from tuner.errors import BadInput, ProgramFailed, TunerError
 from tuner.files import check_replaceable
 from tuner.search.options import SearchOptions
@@ -42,7 +43,7 @@ def _recording(command: Any) -> Any:
     return click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND")(size(command))
 
 
-@click.command(context_settings=_SETTINGS)
+@click.command(context_settings=_SETTINGS, cls=Command, examples=["tuner capture --out launches -- python train.py"])
 @click.option("--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The folder to write.")
 @_recording
 @options.settings
@@ -67,7 +68,7 @@ def capture(out: Path, command: tuple[str, ...], kernel: tuple[str, ...], max_si
     _check_program(status, len(launches))
 
 
-@click.command(context_settings=_SETTINGS)
+@click.command(context_settings=_SETTINGS, cls=Command, examples=["tuner tune --out table.json -- python train.py"])
 @options.out(*api.TABLE_SUFFIXES)
 @_recording
 @options.searching

@@ -5,6 +5,7 @@ import json
 import math
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -117,6 +118,16 @@ def print_screened(rows: list[dict[str, Any]]) -> None:
         error = f"  ({summarize_error(row['error'])})" if row["error"] else ""
         table.append((shared, regs, spills, matrix, block, f"{format_kv(row['config'])}{error}"))
     print_table(">>>>><", table)
+
+
+def print_baseline_verdicts(screenings: list[dict[str, Any]]) -> None:
+    """Prints the result of `screen --baseline`: each screening's counts, and the configs that have changed."""
+    for each in screenings:
+        counts = Counter(result["verdict"] for result in each["results"])
+        tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+        click.echo(f"{each['kernel']} {format_kv(each['shape'])} for {each['target']}: {tally or 'no configs'}")
+        if changed := [result for result in each["results"] if result["verdict"] not in ("same", "skipped")]:
+            print_table("<<", [(f"  {r['verdict']}", f"{format_kv(r['config'])}  ({r['reason']})") for r in changed])
 
 
 @contextlib.contextmanager

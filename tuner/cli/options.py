@@ -70,6 +70,14 @@ def for_server(request: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in request.items() if name != "db"}
 
 
+def refuse(names: tuple[str, ...], reason: str) -> None:
+    """Raises BadInput if the command line gives one of these parameters. The message is its flag, and then `reason`."""
+    context = click.get_current_context()
+    for each in context.command.params:
+        if each.name in names and context.get_parameter_source(each.name) is click.core.ParameterSource.COMMANDLINE:
+            raise BadInput(f"{each.opts[0]} {reason}")
+
+
 def seconds(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
     """Parses a duration such as 90s or 5m."""
     if text is None:
@@ -147,8 +155,16 @@ def timeout(default_s: int, text: str) -> Any:
 
 def slack(default: int, text: str) -> Any:
     """Returns a --slack option, in percent, with this default and help text."""
-    kind = click.FloatRange(min=0)
-    return click.option("--slack", type=kind, default=default, metavar="PERCENT", show_default=True, help=text)
+
+    def check(context: click.Context, parameter: click.Parameter, percent: float) -> float:
+        # This refuses nan too, under which nothing would be slower.
+        if not percent >= 0:
+            raise click.BadParameter(f"it is {percent}: give a percentage, 0 or more")
+        return percent
+
+    return click.option(
+        "--slack", type=float, default=default, callback=check, metavar="PERCENT", show_default=True, help=text
+    )
 
 
 seed = click.option(

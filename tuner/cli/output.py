@@ -7,10 +7,11 @@ import click
 
 from tuner import api, results
 from tuner.cli import display, options
+from tuner.cli.help_text import Command
 from tuner.errors import BadInput, ComparisonFailed, TunerError
 
 
-@click.command()
+@click.command(cls=Command, examples=["tuner export --out table.py"])
 @click.option(
     "--out",
     required=True,
@@ -46,7 +47,7 @@ def export(server: str | None, **given: Any) -> None:
     display.print_export(result)
 
 
-@click.command()
+@click.command(cls=Command, examples=["tuner verify table.py --strict"])
 @click.argument("table", type=click.Path(path_type=Path))
 @click.option("--kernel", "kernels", multiple=True, metavar="FILE.py:NAME", help="A template of your own. Repeatable.")
 @options.capture
@@ -77,7 +78,10 @@ def verify(kernels: tuple[str, ...], as_json: bool, **given: Any) -> None:
         raise TunerError(f"{len(skipped)} of {len(rows)} row(s) were skipped, the first because {skipped[0].reason}")
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    examples=["tuner report --out report.html", "tuner report --compare old.db new.db --fail-on slower,failed,missing"],
+)
 @click.option(
     "--out",
     type=click.Path(dir_okay=False, path_type=Path),

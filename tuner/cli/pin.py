@@ -7,10 +7,15 @@ from pathlib import Path
 import click
 
 from tuner import program
+from tuner.cli.help_text import Command
 from tuner.errors import BadInput
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(
+    context_settings={"allow_interspersed_args": False},
+    cls=Command,
+    examples=["tuner pin --table table.json -- python train.py"],
+)
 @click.option(
     "--table",
     "tables",

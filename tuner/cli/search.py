@@ -8,13 +8,21 @@ import click
 
 from tuner import api, results
 from tuner.cli import display, options
+from tuner.cli.help_text import Command
 from tuner.errors import BadInput, TunerError
 from tuner_db import format_kv
 
 NO_CAPTURE_ON_SERVER = "a capture holds your code and data, so a server does not take one: drop --server"
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    examples=[
+        "tuner search --kernel gemm --shape 4096x4096x4096",
+        "tuner search --kernel attn --shape b=2,h=16,s=4096,d=128,causal=1",
+        "tuner search --model config.json --tokens 1,16,4096 --time 10m",
+    ],
+)
 @options.sources
 @options.capture
 @options.searching
@@ -65,7 +73,7 @@ def _search_on_server(url: str, sources: dict[str, Any], request: dict[str, Any]
         raise (BadInput if job["exit_status"] == BadInput.exit_status else TunerError)(job["error"])
 
 
-@click.command()
+@click.command(cls=Command, examples=["tuner shapes --model config.json --tokens 1,4096"])
 @options.sources
 @options.as_json
 def shapes(as_json: bool, **given: Any) -> None:
@@ -85,7 +93,7 @@ def shapes(as_json: bool, **given: Any) -> None:
     display.print_table("><<", [("count", "kernel", "shape"), *rows])
 
 
-@click.command()
+@click.command(cls=Command, examples=["tuner best --kernel gemm"])
 @options.only_kernels
 @options.db
 @options.as_json

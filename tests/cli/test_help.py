@@ -1,0 +1,47 @@
+import re
+import shlex
+
+import click
+import pytest
+
+from tests.support import ROOT, tuner
+from tuner.cli import main
+
+PATHS = [[name] for name in main.commands] + [["db", name] for name in main.commands["db"].commands]
+
+
+def parse(line):
+    """Checks a command line's options and arguments without running it, and returns the command's names."""
+    command, names, (_, *words) = main, [], shlex.split(line)
+    while isinstance(command, click.Group):
+        names.append(words.pop(0))
+        command = command.commands[names[-1]]
+    command.make_context(names[-1], words)
+    return names
+
+
+@pytest.mark.parametrize("group", [[], ["db"]])
+def test_each_command_is_listed_with_its_whole_description(group):
+    text = " ".join(tuner(*group, "--help").stdout.split())
+    for name, command in (main.commands[group[0]] if group else main).commands.items():
+        assert f" {name} {command.help.splitlines()[0]}" in text
+
+
+def test_commands_are_listed_in_the_order_of_use():
+    listed = re.findall(r"^  ([a-z]+)  ", tuner("--help").stdout, re.MULTILINE)
+    usual = ["doctor", "tune", "pin", "search", "best", "export", "report", "verify"]
+    assert [name for name in listed if name in usual] == usual
+
+
+@pytest.mark.parametrize("path", PATHS, ids=" ".join)
+def test_each_commands_help_has_examples_that_parse(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "table.json").touch()
+    _, examples = re.split(r"\nExamples?:\n", tuner(*path, "--help").stdout)
+    assert {tuple(parse(line)[: len(path)]) for line in examples.splitlines()} == {tuple(path)}
+
+
+def test_the_commands_of_the_ci_recipes_parse():
+    scripts = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL))
+    names = {parse(line)[0] for line in re.findall(r"tuner [^)>\n]+", scripts)}
+    assert names == {"screen", "search", "report", "export", "verify"}
