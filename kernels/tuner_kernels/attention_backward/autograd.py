@@ -58,7 +58,7 @@ def attention(
     config: str | None,
 ) -> Any:
     """Return the output of attention on checked arguments, and its log-sum-exp if wanted, with a backward pass."""
-    if any(getattr(x, "requires_grad", False) for x in (scores.scale, scores.softcap)):
+    if any(isinstance(x, Tensor) and x.requires_grad for x in (scores.scale, scores.softcap)):
         raise NotImplementedError("softmax_scale and softcap get no gradient: detach them, or multiply q by the scale")
     *indices, upper, longest = sequences
     tensors: tuple[Any, ...] = (q, k, v, sinks, scores.slopes, *indices)
