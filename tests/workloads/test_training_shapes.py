@@ -74,8 +74,31 @@ def test_gpt_oss_has_attention_shapes_for_both_kinds_of_layer():
 @pytest.mark.service
 def test_the_command_runs_its_default_token_counts_as_sequences_of_the_context(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
-    found = tuner_json("shapes", "--model", tmp_path, "--train", "--context", 2048, "--kernel", "attn-bwd")
-    assert [(row["shape"]["b"], row["shape"]["sq"]) for row in found] == [(1, 1024), (1, 2048), (2, 2048), (4, 2048)]
+    found = tuner_json("shapes", "--model", tmp_path, "--train", "--context", 3000, "--kernel", "attn-bwd")
+    assert [(row["shape"]["b"], row["shape"]["sq"]) for row in found] == [(1, 3000), (2, 3000)]
+
+
+@pytest.mark.service
+@pytest.mark.parametrize(
+    ("tokens", "context", "batches", "note"),
+    [
+        ((), None, [(1, 1024), (1, 2048), (2, 2048), (4, 2048)], None),
+        ((), 512, [(2, 512), (4, 512), (8, 512), (16, 512)], None),
+        ((), 16384, [(1, 16384)], None),
+        (
+            (50, 60),
+            20,
+            [(2, 20), (3, 20)],
+            "--tokens 50 is not a multiple of the sequence length, 20, so it is read as 40",
+        ),
+        ((8,), 20, [(1, 20)], "read as 20"),
+        ((50, 5000), None, [(1, 50), (2, 2048)], "read as 4096"),
+    ],
+)
+def test_every_step_has_whole_sequences_of_the_context(tokens, context, batches, note):
+    counts, notes = listed(LLAMA | {"max_position_embeddings": 2048, "num_hidden_layers": 1}, 1, tokens, context)
+    assert [(dict(shape)["b"], dict(shape)["sq"]) for kernel, shape in counts if kernel == "attn-bwd"] == batches
+    assert note in notes if note else not notes
 
 
 def test_train_needs_a_model(tmp_path):

@@ -21,7 +21,6 @@ from tuner_kernels.template import Shape
 # The default token counts. Up to 16 tokens fit one tile. Above that, with steps larger than 2x, nearest-shape
 # fallback gives poor configs for the counts in between.
 TOKENS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-TRAINING_TOKENS = (1024, 2048, 4096, 8192)
 _NESTED_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 MAX_GIB = 2
 NO_ENCODER_DECODER = "encoder-decoder models are not supported: list its shapes in a file for --shapes"
@@ -42,7 +41,8 @@ def read(
 ) -> tuple[list[Counted], list[str]]:
     """Returns one rank's shapes for each token count, and notes on what is left out.
 
-    `context` is the KV cache's capacity, or in training the sequence length. Raises BadInput for a bad config.
+    `context` is the KV cache's capacity, or in training the sequence length, from which the token counts follow if
+    none is given. Raises BadInput for a bad config.
     """
     if any(fields.get("is_encoder_decoder") for fields in with_nested(config)):
         raise BadInput(NO_ENCODER_DECODER)

@@ -204,7 +204,7 @@ def _read_all(
                     yield sources.model, vllm, shapes.complete(vllm, layer | {"tokens": tokens}), 1, {}
                 if len(chosen) == 1:
                     return
-            counts = sources.tokens or (hf_model.TRAINING_TOKENS if sources.train else hf_model.TOKENS)
+            counts = sources.tokens or (() if sources.train else hf_model.TOKENS)
             tp, ep = sources.tp or 1, sources.ep or 1
             calls, caveats = hf_model.read(config, tp, counts, sources.context, ep, sources.train)
             wanted = [call for call in calls if not chosen or call[0] in chosen]

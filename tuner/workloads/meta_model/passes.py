@@ -22,6 +22,7 @@ from tuner_kernels.gemm.backward import backward_shapes
 from tuner_kernels.runtime.row_index import MAX_FACTOR
 
 _DEFAULT_CONTEXT = 4096
+_TRAINING_TOKENS = 1024, 2048, 4096, 8192
 _MAX_DECODE_BATCH = 256
 _MAX_CACHED_TOKENS = 2**18  # per batch, so that the search's copies of the KV cache fit in device memory
 # Latent attention multiplies its whole cache at each step. With more rows than this, a search could run out of memory.
@@ -115,6 +116,7 @@ def _run_first_that_works(
                     f"model_type {config.get('model_type')} is read as if it were built like Llama, since {reason}: "
                     "check what `tuner shapes` shows"
                 )
+            notes += runner.notes
             if runner.skips_experts:
                 which = "experts to torch in training" if train else "its kind of experts to torch"
                 notes.append(f"`accelerate` leaves {which}, so they give no shapes")
@@ -132,6 +134,7 @@ class _Runner:
         self._model, self._config, self._train = model.train(train), model.config.get_text_config(), train
         tuner_kernels.accelerate(model, force=True)
         self._recorder = Recorder(model)
+        self.notes: list[str] = []
         recurrence.shorten(model, self._recorder.calls)
         self.skips_experts = layers.skip_other_experts(model, train)
         layers.skip_repeats(model, self._recorder.calls)
@@ -141,14 +144,13 @@ class _Runner:
     def passes(self, tokens: Sequence[int], context: int | None) -> Iterator[list[Call]]:
         """Yield the calls of each pass that the token counts stand for."""
         if "input_ids" not in self._arguments:
-            yield from self._image_passes(tokens)
+            yield from self._image_passes(tokens or _TRAINING_TOKENS)
             return
         # A model with no limit has None or -1 here.
         longest = max(getattr(self._config, "max_position_embeddings", None) or 0, 0)
         if self._train:
-            for count in tokens:
-                batch = cdiv(count, context or min(longest or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT))
-                yield self._run(input_ids=torch.zeros(batch, count // batch, dtype=torch.long, device="meta"))[0]
+            for sizes in _training_batches(tokens, context, longest, self.notes):
+                yield self._run(input_ids=torch.zeros(sizes, dtype=torch.long, device="meta"))[0]
             return
         decodes = self._decodes()
         for count in tokens:
@@ -205,6 +207,22 @@ class _Runner:
         with torch.set_grad_enabled(self._train), self._recorder:
             out = self._model(**inputs, return_dict=True)
         return list(self._recorder.calls), out
+
+
+def _training_batches(
+    tokens: Sequence[int], context: int | None, longest: int, notes: list[str]
+) -> list[tuple[int, int]]:
+    """Return the batch size and sequence length of each training step. A `context` is the length in every step."""
+    batches = []
+    for count in tokens or _TRAINING_TOKENS:
+        length = context or min(count, longest or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
+        batches.append((batch := max(count // length, 1), length))
+        if tokens and count % length:
+            notes.append(
+                f"--tokens {count} is not a multiple of the sequence length, {length}, so it is read as "
+                f"{batch * length}: change --tokens or --context"
+            )
+    return list(dict.fromkeys(batches))
 
 
 def _cache_lengths(capacity: int) -> Iterator[int]:
