@@ -72,6 +72,14 @@ def test_what_our_attention_cannot_serve_is_eager(device):
     assert undo_accelerate(ours).config._attn_implementation == "eager"
 
 
+def test_output_attentions_in_the_config_is_set_before_accelerate(device):
+    ours, ids = accelerate(build(device)), batch(device)[0]
+    with pytest.raises(ValueError, match="tuner_eager"):
+        ours.config.output_attentions = True
+    undo_accelerate(ours).config.output_attentions = True
+    assert_same(accelerate(ours)(ids).attentions, build(device)(ids, output_attentions=True).attentions)
+
+
 @pytest.mark.parametrize(("ratio", "wins"), [(0.7, True), (0.4, False)])
 def test_a_row_need_only_be_half_as_fast_as_sdpa(device, tmp_path, monkeypatch, ratio, wins):
     monkeypatch.setattr(plans, "enabled", True)

@@ -4,13 +4,17 @@ import copy
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.kernels.test_accelerate_training import use_rows
 from tests.kernels.test_transformers import assert_same, batch, build, packed_positions, pair, transformers
 from tuner_kernels import accelerate, register_with_transformers
+from tuner_kernels.integrations import transformers_compiled
 from tuner_kernels.runtime import lookup, plans
 
 pytestmark = pytest.mark.service
+
+DENSE, VARLEN = {"attn": 1, "attn-bwd": 1}, {"attn-varlen": 1, "attn-varlen-bwd": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -112,13 +116,60 @@ def test_attention_is_ours_if_its_forward_and_backward_win_in_sum(
     assert called() == ({"attn", "attn-bwd"} if wins else set())
 
 
-@pytest.mark.parametrize("accelerated", [False, True])
-def test_a_compiled_step_is_one_graph(device, accelerated):
-    ours, stock = (model.train() for model in pair("llama", device))
-    if accelerated:
-        ours = accelerate(copy.deepcopy(stock), force=True)
+def compiled(model, device):
     torch.compiler.reset()
     # Inductor takes a minute to build C++ for the CPU.
-    ours.compile(fullgraph=True, backend="aot_eager" if device.type == "cpu" else "inductor")
-    assert_same(*(gradients(model, batch(device)[0][:1]) for model in (ours, stock)))
-    assert called() == {"attn", "attn-bwd", *["gemm"] * accelerated}
+    model.compile(fullgraph=True, backend="aot_eager" if device.type == "cpu" else "inductor")
+    return model
+
+
+def calls_of_a_step(ours, stock, ids, **inputs):
+    """Compare a step's gradients, with a loss on padding too, and return how often each of our kernels ran."""
+    lookup.clear_choices()
+    losses = (model(ids, labels=ids, use_cache=False, **inputs).loss for model in (ours, stock))
+    assert_same(*map(torch.autograd.grad, losses, ([*model.parameters()] for model in (ours, stock))))
+    assert not transformers_compiled._graphs
+    return {choice.kernel: choice.calls for choice in lookup.choices.values()}
+
+
+def test_a_compiled_step_is_one_graph_that_uses_the_dense_rows_unless_it_is_padded(device, tmp_path):
+    shape, stock = "2x2x20x16,hkv=1,causal=1,window=5", build("mistral", device, "sdpa").train()
+    use_rows(tmp_path, device, ("attn", shape, 1.2), ("attn-bwd", shape, 1.2))
+    ours = compiled(accelerate(copy.deepcopy(stock)), device)
+    for padding in ("none", "left", "right", "hole"):
+        ids, mask = batch(device, padding)
+        assert calls_of_a_step(ours, stock, ids, attention_mask=mask) == (DENSE if padding == "none" else {})
+
+
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_a_compiled_step_is_one_graph_that_runs_the_dense_kernels_unless_it_is_packed(device, accelerated):
+    ours, stock = (model.train() for model in pair("llama", device))
+    ours = compiled(accelerate(copy.deepcopy(stock), force=True) if accelerated else ours, device)
+    ids, packed = batch(device)[0][:1], packed_positions(device)[:1]
+    whole = torch.arange(ids.shape[1], device=device)[None]
+    for positions, wanted in ((whole, DENSE), (packed, {} if accelerated else VARLEN)):
+        calls = calls_of_a_step(ours, stock, ids, position_ids=positions)
+        assert bool(calls.pop("gemm", 0)) == accelerated and calls == wanted
+
+
+def test_the_compiled_op_runs_again_if_the_memory_that_its_graph_reads_is_reused(device):
+    q, k, v = (torch.randn(1, 6, 2, 16, device=device, requires_grad=True) for _ in range(3))
+    mask, found = torch.ones(6, 6, dtype=torch.bool, device=device).triu(), []
+    for reused in (False, True):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.clone() if x.dim() == 4 else x, lambda x: x):
+            out = transformers_compiled.dense_or_masked(buffer := q * 2, k, v, torch.tensor(False), mask, (-1, 0), None)
+        buffer.data.add_(reused)
+        found.append(torch.autograd.grad(out.square().sum(), (q, k, v)))
+    assert_same(*found)
+
+
+def test_a_second_derivative_works_with_torchs_math_attention(device):
+    stock, found = build("llama", device, "sdpa", initializer_range=0.1).train(), []
+    ours, ids = accelerate(copy.deepcopy(stock), force=True), batch(device)[0][:1, :6]
+    for model in (ours, stock):
+        weight = model.model.layers[0].self_attn.q_proj.weight
+        with sdpa_kernel(SDPBackend.MATH):
+            (first,) = torch.autograd.grad(model(ids, labels=ids).loss, weight, create_graph=True)
+        found.append(torch.autograd.grad(first.square().sum(), weight))
+    assert_same(*found)
+    assert called() == {"gemm"}

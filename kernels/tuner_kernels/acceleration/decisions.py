@@ -137,7 +137,7 @@ def use_attention(
     kernel = "attn-bwd" if trains else "attn-decode" if decode else "attn"
     if is_dynamo_compiling():
         sizes = (*q.shape, *v.shape[1:])
-        if not _compatible(q, k, v, sinks):
+        if not _compatible(q, k, v, sinks) or not _allows_fused_attention():
             return False
         if force or not _all_static(sizes):
             return force
@@ -154,7 +154,14 @@ def use_attention(
         sizes = (*q.shape, hkv, sk, dv)
         mode: Mode = "step" if decode else "prompt"
         answer = _remember(key, force or _attention_wins(sizes, window, kernel, otherwise, q.device, dtype, mode))
-    return answer and _compatible(q, k, v, sinks)
+    return answer and _allows_fused_attention() and _compatible(q, k, v, sinks)
+
+
+def _allows_fused_attention() -> bool:
+    """Return False under `sdpa_kernel(SDPBackend.MATH)`, which a program sets for second derivatives or precision."""
+    flags = torch.backends.cuda  # they apply to every device
+    fused = flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled()
+    return fused or not flags.math_sdp_enabled()
 
 
 def decode_may_win(
@@ -248,7 +255,7 @@ def _gemm_shape(
 
 
 # This is what torch.compiler.assume_constant_result does, but calling that would import the whole compiler.
-for _function in (_attention_wins, _best_gemm, _shape_wins, _training_gemms_win):
+for _function in (_allows_fused_attention, _attention_wins, _best_gemm, _shape_wins, _training_gemms_win):
     vars(_function)["_dynamo_marked_constant"] = True
 
 

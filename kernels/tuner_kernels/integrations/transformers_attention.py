@@ -9,6 +9,7 @@ from tuner_kernels.attention.decode import flash_attn_with_kvcache
 from tuner_kernels.attention.dense import flash_attn_func
 from tuner_kernels.attention.shapes import uses_decode_op
 from tuner_kernels.attention.varlen import flash_attn_varlen_func
+from tuner_kernels.integrations.transformers_compiled import dense_or_masked
 from tuner_kernels.integrations.transformers_mask import USE_EAGER, Mask, with_varlen_offsets
 from tuner_kernels.runtime.dispatch import needs_gradient
 
@@ -52,7 +53,10 @@ def attention_forward(
         # A model's layers may be spread over several devices.
         return x.to(q.device) if isinstance(x, Tensor) else x
 
-    if mask.cu_q is not None:
+    if trains and mask.is_dense is not None and mask.cu_q is not None:
+        offsets = tuple(to_device(x) for x in (mask.cu_q, mask.cu_k, mask.used_q, mask.used_k))
+        out = dense_or_masked(q, k, v, mask.is_dense, offsets, mask.window, scaling, softcap, sinks)
+    elif mask.cu_q is not None:
         out = flash_attn_varlen_func(
             q.flatten(0, 1),
             k.flatten(0, 1),

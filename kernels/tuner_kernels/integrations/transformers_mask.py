@@ -15,6 +15,7 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from tuner_kernels.attention.shapes import uses_decode_op
+from tuner_kernels.integrations.transformers_compiled import read_flag
 
 USE_EAGER = 'use attn_implementation="eager"'
 
@@ -44,6 +45,8 @@ class Mask:
     used_q: Tensor | None = None
     used_k: Tensor | None = None
     max_seqlen: int = 0  # of the packed sequences, if there are any
+    # In a compiled training step, a boolean on the host: whether the batch turns out not to need the varlen op.
+    is_dense: Tensor | None = None
 
     # `generate` makes a static cache's mask in advance, and the model converts it again unless it has 4 dimensions.
     ndim = 4
@@ -142,7 +145,20 @@ def create_mask(
             raise NotImplementedError(_UNSUPPORTED_MASK)
         elif not always_sync:
             torch._assert_async(supported, _UNSUPPORTED_MASK)
-    return mask if uses_decode_op(sq, sk) and mask.used_q is None else with_varlen_offsets(mask)
+    if uses_decode_op(sq, sk) and mask.used_q is None:
+        return mask
+    mask = with_varlen_offsets(mask)
+    if mask.cu_k is not None and is_compiled_training(sq, sk):
+        whole = [mask.cu_k[: b + 1] == torch.arange(b + 1, device=mask.cu_k.device) * sk]
+        whole += [used == sk for used in (mask.used_q, mask.used_k) if used is not None]
+        mask = replace(mask, is_dense=read_flag(torch.cat(whole).all()))
+    return mask
+
+
+def is_compiled_training(sq: int, sk: int) -> bool:
+    """Return whether torch.compile is tracing a pass that may be a training step. An exported model never syncs."""
+    compiling = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    return compiling and torch.is_grad_enabled() and sq == sk
 
 
 def _apply_padding(mask: Mask, real: Tensor, start: int | Tensor) -> tuple[Mask, Tensor]:

@@ -24,7 +24,9 @@ from tuner_kernels.acceleration.decisions import Fallback, decode_may_win, use_a
 from tuner_kernels.acceleration.fused_steps import unmasked_attention
 from tuner_kernels.attention.shapes import uses_decode_op
 from tuner_kernels.integrations.transformers_attention import attention_forward, changes_scores
-from tuner_kernels.integrations.transformers_mask import Mask, create_mask
+from tuner_kernels.integrations.transformers_compiled import dense_or_masked, read_flag
+from tuner_kernels.integrations.transformers_mask import Mask, create_mask, is_compiled_training
+from tuner_kernels.runtime.dispatch import needs_gradient
 
 # By the model's own implementation and `force`. transformers treats a name with "sdpa" in it as a kind of sdpa.
 _NAMES = {(own, force): f"tuner_{own}{'_forced' * force}" for own in ("sdpa", "eager") for force in (False, True)}
@@ -179,6 +181,12 @@ def _masked_attention(
     # A padded prefill runs the varlen op, of which the dense op's row says nothing.
     if mask is None or mask.sizes != sizes or (mask.cu_q is not None and not force):
         return None
+    if mask.is_dense is not None:
+        if is_dynamo_compiling() and needs_gradient(q, k, v):
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            return dense_or_masked(q, k, v, mask.is_dense, tensor, mask.window, scale)
+        if is_dynamo_compiling() or not mask.is_dense:
+            return None
     return attention_forward(module, q, k, v, mask, scaling=scale, s_aux=sinks)[0]
 
 
@@ -187,16 +195,21 @@ def _create_mask(own: str, force: bool, **arguments: Any) -> Tensor | None:
     offset, function = arguments.get("q_offset", 0), arguments.get("mask_function", masking_utils.causal_mask_function)
     static_decode = isinstance(offset, Tensor) and uses_decode_op(sq, sk)
     make = masking_utils.sdpa_mask if own == "sdpa" else masking_utils.eager_mask
+    size, causal = arguments.get("local_size"), "allow_is_bidirectional_skip" not in arguments
+    window = ((size or 0) - 1, 0) if causal else (size or -1, size or -1)
     tensor: Any
     if is_dynamo_compiling():
         tensor = make(**arguments)
-        # Values cannot be read here, so only a mask whose form is certain goes to our kernel.
+        # Values cannot be read here, so a mask's form must be certain, or else be checked when the graph runs.
         plain = function is masking_utils.causal_mask_function and arguments.get("attention_mask") is None
         if tensor is not None and static_decode and plain:
             end = (offset + sq - arguments.get("kv_offset", 0)).clamp(max=sk).to(torch.int32)
             tensor.tuner_mask = Mask((b, sq, sk), (-1, 0), end.expand(b).contiguous())
         elif tensor is not None and plain and not isinstance(offset, Tensor) and offset + sq == sk:
             tensor.tuner_mask = Mask((b, sq, sk), (-1, 0), sk)
+        elif tensor is not None and own == "sdpa" and is_compiled_training(sq, sk):
+            tensor.tuner_mask = Mask((b, sq, sk), window, sk, is_dense=read_flag(_is_window(tensor, window)))
+            tensor.tuner_version = 0  # after a graph break, the layers may run eagerly
         return tensor
 
     # A tensor from inference mode has no version counter.
@@ -205,8 +218,6 @@ def _create_mask(own: str, force: bool, **arguments: Any) -> Tensor | None:
     if tensor is None or tensor.is_inference() or is_tracing():
         return tensor
     tensor.tuner_version = tensor._version
-    size, causal = arguments.get("local_size"), "allow_is_bidirectional_skip" not in arguments
-    window = ((size or 0) - 1, 0) if causal else (size or -1, size or -1)
     if not static_decode:
         # The first layer advances a static cache's offset in place.
         arguments["q_offset"] = offset.clone() if isinstance(offset, Tensor) else offset
@@ -215,6 +226,14 @@ def _create_mask(own: str, force: bool, **arguments: Any) -> Tensor | None:
     elif force or _decode_may_win(own, arguments, window, tensor.device):
         tensor.tuner_mask = _Conversion(arguments, window).mask
     return tensor
+
+
+def _is_window(tensor: Tensor, window: tuple[int, int]) -> Tensor:
+    """Return whether a square boolean mask hides just the keys that are outside the window."""
+    (left, right), positions = window, torch.arange(tensor.shape[-1], device=tensor.device)
+    ahead, everything = positions - positions[:, None], len(positions)
+    seen = (ahead >= -(left if left >= 0 else everything)) & (ahead <= (right if right >= 0 else everything))
+    return ~(seen ^ tensor).any()
 
 
 def _decode_may_win(own: str, arguments: dict[str, Any], window: tuple[int, int], device: torch.device) -> bool:
