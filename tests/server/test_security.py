@@ -73,6 +73,28 @@ def test_the_guard_checks_the_token_host_and_origin(guarded, headers, status):
     assert guarded.get("/", headers=headers).status_code == status
 
 
+LINK = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate", "Sec-Fetch-Dest": "document"}
+# All that a browser tells a host other than loopback, over plain HTTP.
+PLAIN_LINK = {"Referer": "http://localhost:87650/"}
+
+
+@pytest.mark.parametrize("link", [LINK, LINK | {"Sec-Fetch-Site": "same-site"}, PLAIN_LINK])
+def test_another_site_may_link_to_a_page_and_do_nothing_else(guarded, link):
+    for path in ("/", "/queue", "/queue/7", "/queue?before=7", "/docs", "/v1/jobs/7"):
+        assert guarded.get(path, headers=RIGHT | link).status_code == 200
+        assert guarded.get(path, headers=link).status_code == 401
+    for path in ("/v1/table", "/v1/%74able", "/v1/best?kernel=gemm&shape=8x8x8", "/status"):
+        assert guarded.get(path, headers=RIGHT | link).status_code == 403
+    for path in ("/v1/jobs", "/v1/jobs/7/cancel", "/v1/table"):
+        assert guarded.post(path, headers=RIGHT | link).status_code == 403
+        assert guarded.post(path, headers=RIGHT | {"Referer": "http://localhost:8765/queue"}).status_code == 200
+
+
+@pytest.mark.parametrize("header", [{"Sec-Fetch-Dest": "iframe"}, {"Sec-Purpose": "prefetch"}])
+def test_another_site_may_not_load_a_page_unasked(guarded, header):
+    assert guarded.get("/", headers=RIGHT | LINK | header).status_code == 403
+
+
 def test_a_body_is_json_of_a_limited_size(guarded):
     assert guarded.post("/", content="{}", headers=RIGHT | {"Content-Type": "text/plain"}).status_code == 415
     assert guarded.post("/", json="x" * protocol.MAX_BODY_BYTES, headers=RIGHT).status_code == 413

@@ -98,7 +98,7 @@ def token(monkeypatch):
 
 @pytest.mark.parametrize("offered", [None, "wrong"])
 def test_no_token_and_a_wrong_one_are_refused(server, monkeypatch, offered):
-    for path in ("/", "/docs", "/openapi.json", "/v1/jobs", "/v1/table"):
+    for path in ("/", "/queue", "/queue/1", "/status", "/docs", "/openapi.json", "/v1/jobs", "/v1/table"):
         assert server.call(path, token=offered)[0] == 401
     monkeypatch.setenv("TUNER_TOKEN", offered or "")
     result = tuner("search", "--server", server.url, "--kernel", "double", "--shape", "n=8")

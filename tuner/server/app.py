@@ -11,7 +11,7 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from tuner.errors import BadInput, TunerError
-from tuner.server import schemas
+from tuner.server import pages, schemas
 from tuner.server.protocol import Refused
 from tuner.server.security import RequestGuard
 from tuner.server.service import Service
@@ -28,6 +28,8 @@ def create_app(service: Service, token: str | None, hosts: Collection[str] = ())
     app = FastAPI(
         title="Triton tuner",
         version="1",
+        # FastAPI's own pages load their scripts from another host.
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
         responses={"4XX": {"model": schemas.Error}},
@@ -44,7 +46,7 @@ def create_app(service: Service, token: str | None, hosts: Collection[str] = ())
         app.add_exception_handler(kind, error_response)
 
     def job_response(job: Job) -> schemas.Job:
-        fields = vars(job) | job.updates | job.result
+        fields = vars(job) | job.updates | job.result | {"shapes": job.request["shapes"]}
         error = job.result.get("error")
         return schemas.Job.model_validate(fields | {"error": error and service.redact(error)})
 
@@ -111,9 +113,33 @@ def create_app(service: Service, token: str | None, hosts: Collection[str] = ())
     @app.get("/", response_class=HTMLResponse)
     def dashboard() -> Response:
         """Returns the page of `tuner report`, with every trial so far."""
-        return HTMLResponse(service.dashboard(), headers={"Cache-Control": "no-store", "X-Frame-Options": "DENY"})
+        return _page_response(service.dashboard())
+
+    @app.get("/queue", response_class=HTMLResponse)
+    def queue_page() -> Response:
+        """Returns the page that lists the jobs."""
+        return _page_response(pages.queue())
+
+    @app.get("/queue/{id}", response_class=HTMLResponse)
+    def job_page(id: JobId) -> Response:
+        """Returns the page that follows one job."""
+        return _page_response(pages.job(id), 200 if service.jobs.get(id) else 404)
+
+    @app.get("/docs", include_in_schema=False)
+    def docs_page() -> Response:
+        return _page_response(pages.docs(app.openapi()))
+
+    # Only the dashboard uses this, so it is not under /v1.
+    @app.get("/status", include_in_schema=False)
+    def status() -> dict[str, Any]:
+        return service.status()
 
     return app
+
+
+def _page_response(html: str, status: int = 200) -> Response:
+    # In another site's frame, a page's Cancel button could be clicked unknowingly.
+    return HTMLResponse(html, status, {"Cache-Control": "no-store", "X-Frame-Options": "DENY"})
 
 
 def _status_and_message(error: Exception) -> tuple[int, str]:

@@ -58,7 +58,7 @@ def search(
             display.update(job := client.call("GET", path))
     except KeyboardInterrupt:
         # Others may be waiting for the same job.
-        log.warning("Job %d is still running. To stop it, POST to %s%s/cancel.", job["id"], client.url, path)
+        log.warning("Job %d is still running. Watch or cancel it at %s/queue/%d", job["id"], client.url, job["id"])
         raise
     if job["state"] == "cancelled":
         raise TunerError(f"job {job['id']} was cancelled: its finished trials are stored, so run this again to resume")

@@ -22,8 +22,7 @@ from tuner.search.options import Progress
 from tuner.server import protocol
 from tuner.server.catalogue import Catalogue
 from tuner.server.device import DeviceOptions
-from tuner_db import StoreError
-from tuner_db.connection import Database
+from tuner_db import Store, StoreError, format_kv, summarize_error
 from tuner_db.jobs import Job, JobQueue
 
 log = logging.getLogger(__name__)
@@ -33,6 +32,7 @@ LEASE_S = 20.0
 MAX_WAIT_S = 24 * 24 * 3600
 
 _POLL_S = 0.5
+_MAX_MESSAGE_LENGTH = 500
 _HEARTBEAT_S = 0.5
 # A worker kills itself after this fraction of the lease without a stored heartbeat.
 _WATCHDOG_FRACTION = 0.8
@@ -133,7 +133,8 @@ class JobWorker:
 
     def __init__(self, db: str, job: Job, lease_s: float) -> None:
         self._db, self._job, self._lease_s = db, job, lease_s
-        self._jobs = JobQueue(Database(db, create=False))
+        store = Store(db)
+        self._jobs, self._failures = JobQueue(store.database), FailedTrials(store, job)
         self._warnings = WarningCollector()
         self._warnings.lines += job.updates.get("notes", [])
         self._progress: list[dict[str, Any]] = []
@@ -195,7 +196,9 @@ class JobWorker:
 
     def _heartbeat(self) -> None:
         with self._heartbeat_lock:
-            updates = {"progress": [dict(entry) for entry in self._progress], "notes": list(self._warnings.lines)}
+            progress = [dict(entry) for entry in self._progress]
+            failures = self._failures.read({entry["label"]: entry["done"] for entry in progress})
+            updates = {"progress": progress, "failures": failures, "notes": list(self._warnings.lines)}
             now = time.monotonic()
             spent_s = self._job.spent_s + (now - self._started_at if self._started_at else 0)
             if not self._jobs.heartbeat(self._job, spent_s, None if updates == self._stored_updates else updates):
@@ -204,6 +207,33 @@ class JobWorker:
             # The watchdog. SIGALRM has no handler, so it kills this process even if it is stuck in native code.
             deadline = now + _WATCHDOG_FRACTION * self._lease_s
             signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 1e-3))
+
+
+class FailedTrials:
+    """Reads the commonest causes of failure of a job's shapes from the database, while they are being searched."""
+
+    def __init__(self, store: Store, job: Job) -> None:
+        self._store, self._job = store, job
+        self._study_ids: dict[str, int] = {}
+        self._done: dict[str, int] = {}
+        self._causes: dict[str, list[dict[str, Any]]] = {}
+
+    def read(self, done: Mapping[str, int]) -> list[dict[str, Any]]:
+        """Returns the fields of each `schemas.Failure`. `done` has each shape's label, and its trials so far."""
+        changed = [label for label, count in done.items() if count != self._done.get(label, 0)]
+        if any(label not in self._study_ids for label in changed):
+            studies = self._store.summaries(*self._job.kernels, counted=False)
+            self._study_ids = {s.title: s.id for s in studies if s.setup.device == self._job.device and not s.stale}
+        for label in filter(self._study_ids.__contains__, changed):
+            totals = self._store.summary(self._study_ids[label]).totals
+            assert totals
+            self._causes[label] = [
+                {"label": label, "count": each.count, "status": each.status, "phase": each.phase}
+                | {"message": summarize_error(each.message)[:_MAX_MESSAGE_LENGTH], "config": format_kv(each.config)}
+                for each in totals.failures
+            ]
+        self._done = dict(done)
+        return [cause for causes in self._causes.values() for cause in causes]
 
 
 class WarningCollector(logging.Handler):

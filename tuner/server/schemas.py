@@ -32,8 +32,8 @@ class Search(_Request):
     timer: Literal["profiler", "events"] | None = Field(None, description="Refuse the job unless the server uses it")
     effort: Literal["quick", "normal", "thorough"] | None = None
     trials: Count | None = None
-    time_s: Seconds | None = None
-    timeout_s: Seconds = 60.0
+    time_s: Seconds | None = Field(None, description="--time, in seconds")
+    timeout_s: Seconds = Field(60.0, description="--timeout, in seconds")
     exhaustive: bool = False
     settings: dict[Name, Annotated[list[Name], Field(min_length=1)]] = Field({}, description="--set: values as text")
     retry: Literal["failed", "all"] | None = None
@@ -74,10 +74,31 @@ class Progress(BaseModel):
     best_us: float | None
 
 
+class Failure(BaseModel):
+    """One shape's trials that failed for the same cause, in this job or an earlier search."""
+
+    label: str = Field(description="The shape's label in `progress`")
+    count: int
+    status: str = Field(description="wrong, invalid, crash or timeout")
+    phase: str
+    message: str
+    config: str = Field(description="One of the configs that failed")
+
+
+class JobShape(BaseModel):
+    """One shape that a job searches."""
+
+    kernel: str
+    shape: dict[str, Any] = Field(description="With its defaults filled in")
+    count: int
+
+
 class Job(Heading):
     """A job with its progress, and once it has ended its results or its error."""
 
+    shapes: list[JobShape] = Field([], description="The distinct shapes that were submitted")
     progress: list[Progress] = Field([], description="One for each shape that has begun")
+    failures: list[Failure] = Field([], description="Each shape's commonest causes of failed trials, so far")
     notes: list[str] = Field([], description="Warnings")
     results: list[dict[str, Any]] | None = Field(None, description="As `tuner search --json` prints them")
     text: str | None = Field(None, description="As `tuner search` prints them")

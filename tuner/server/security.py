@@ -14,6 +14,8 @@ from tuner.server import protocol
 from tuner.server.protocol import Refused
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+# The paths that another site may link to. They change nothing, and run neither a template nor an export.
+_LINKABLE = re.compile(r"/|/docs|/openapi\.json|/(queue|v1/jobs)(/\d+)?")
 
 
 class RequestGuard:
@@ -27,7 +29,7 @@ class RequestGuard:
         headers = Headers(scope=scope)
         try:
             self._check_host(headers, scope)
-            _check_origin(headers)
+            _check_origin(headers, scope)
             self._check_token(headers)
             unread = [await _read_body(headers, receive)]
         except Refused as refusal:
@@ -69,12 +71,22 @@ class RequestGuard:
             )
 
 
-def _check_origin(headers: Headers) -> None:
-    """Refuses a request that a browser sent on behalf of another site."""
+def _check_origin(headers: Headers, scope: Scope) -> None:
+    """Refuses a request that a browser sent on behalf of another site, unless it follows a link to a page."""
     own = [f"{scheme}://{headers['host'].lower()}" for scheme in ("http", "https")]
-    foreign = headers.get("origin", own[0]).lower() not in own
-    if foreign or headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
-        raise Refused(403, "requests from other sites are refused: type this address into the browser")
+    linkable = scope["method"] == "GET" and _LINKABLE.fullmatch(scope["path"])
+    if headers.get("origin", own[0]).lower() not in own:
+        allowed = False
+    elif "sec-fetch-site" in headers:
+        # A frame has another destination, and a prefetch has a purpose.
+        followed_link = headers.get("sec-fetch-dest") == "document" and "sec-purpose" not in headers
+        allowed = headers["sec-fetch-site"] in ("none", "same-origin") or bool(linkable and followed_link)
+    else:
+        # Over plain HTTP, browsers send Sec-Fetch headers only to loopback. Elsewhere the referrer is all there is.
+        referrer = headers.get("referer", own[0]).lower()
+        allowed = bool(linkable) or any(f"{referrer}/".startswith(f"{each}/") for each in own)
+    if not allowed:
+        raise Refused(403, "another site may only link to this server's pages: open /queue, and use its buttons")
 
 
 def _request_token(headers: Headers) -> bytes:

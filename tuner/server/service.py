@@ -13,7 +13,7 @@ from typing import Any
 from tuner import api, kernel_names
 from tuner.benchmark.process import ChildProcess, WorkerLost
 from tuner.errors import BadInput, TunerError
-from tuner.server import protocol
+from tuner.server import pages, protocol
 from tuner.server.catalogue import Catalogue
 from tuner.server.device import DeviceOptions
 from tuner.server.job_worker import MAX_WAIT_S, JobDispatcher, WarningCollector
@@ -82,7 +82,7 @@ class Service:
         """Returns a job, or refuses with 404."""
         if job := self.jobs.get(job_id):
             return job
-        raise Refused(404, f"there is no job {job_id}: /v1/jobs lists them")
+        raise Refused(404, f"there is no job {job_id}: /queue and /v1/jobs list them")
 
     def cancel(self, job_id: int) -> Job:
         """Cancels a job if it is still open, kills its worker, and returns the job."""
@@ -121,8 +121,14 @@ class Service:
 
     def dashboard(self) -> str:
         """Returns the HTML page of `tuner report`."""
+        # This is read before the results, so that the page learns of any that are stored in between.
+        status = self.status()
         with self._export_worker() as worker:
-            return worker.dashboard()
+            return worker.dashboard([self.job(job_id) for job_id in status["open_jobs"]], status)
+
+    def status(self) -> dict[str, Any]:
+        """Returns the database's revision and the open jobs' ids, which tell a dashboard if it is out of date."""
+        return {"revision": self._store.revision(), "open_jobs": [job.id for job in self.jobs.open()]}
 
     def redact(self, message: str) -> str:
         """Removes the database's URL, which may hold a password, from a message for a client."""
@@ -181,9 +187,9 @@ class ExportWorker:
     def __init__(self, db: str) -> None:
         self._db = db
 
-    def dashboard(self) -> str:
+    def dashboard(self, open_jobs: Sequence[Job], status: Mapping[str, Any]) -> str:
         """Returns the HTML page of `tuner report`."""
-        return api.report(db=self._db)
+        return pages.dashboard(self._db, open_jobs, status)
 
     def export(self, request: Mapping[str, Any], device: str, specs: Mapping[str, str]) -> dict[str, Any]:
         """Builds a table, and checks its rows on `device`. An error is returned, with the warnings that led to it."""
