@@ -57,26 +57,35 @@ def site(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab(site):
+    """The tests share one tab, because each new window costs seconds. It is logged in, and reaches no other host."""
     rules = f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with sync_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=[rules, "--no-proxy-server"])
+        context = playwright.chromium.launch_persistent_context(
+            site.folder / "profile",
+            executable_path=CHROMIUM,
+            args=[rules, "--no-proxy-server", "--disable-gpu"],
+            viewport={"width": 1024, "height": 768},
+            http_credentials={"username": "any", "password": TOKEN},
+            base_url=site.url,
+        )
+        expect.set_options(timeout=60_000)
+        errors, urls = [], []
+        context.on("weberror", lambda error: errors.append(error.error))
+        context.on("console", lambda line: "Content Security Policy" in line.text and errors.append(line.text))
+        context.on("request", lambda request: urls.append(request.url))
+        yield context.pages[0], errors, urls
+        expect.set_options(timeout=None)
+        context.close()
 
 
 @pytest.fixture
-def page(browser, site):
-    expect.set_options(timeout=60_000)
-    login = {"username": "any", "password": TOKEN}
-    context = browser.new_context(viewport={"width": 1024, "height": 768}, http_credentials=login, base_url=site.url)
-    errors, urls = [], []
-    context.on("weberror", lambda error: errors.append(error.error))
-    context.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
-    context.on("request", lambda request: urls.append(request.url))
-    yield (page := context.new_page())
+def page(tab, site):
+    page, errors, urls = tab
+    yield page
     for job in site.service.jobs.open():
         site.service.cancel(job.id)
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    context.close()
     assert errors == []
     assert [url for url in urls if f":{site.port}/" not in url or "sesame" in url] == []
 
@@ -98,14 +107,16 @@ def test_a_job_is_watched_from_submission_to_download(site, page):
     assert page.url == f"{site.url}/queue/{job}"
 
     dashboard = page.context.new_page()
-    dashboard.goto(page.get_by_role("link", name="View in the dashboard").evaluate("link => link.href"))
+    dashboard.goto(page.locator("#progress").get_by_role("link", name="gated n=8").evaluate("link => link.href"))
     text = dashboard.inner_text("main")
     assert "gated n=8" in text and "in progress" in text and "again" not in text
+    assert dashboard.inner_text("#title").startswith("gated n=8 on cpu") and "does not have" not in text
     assert not dashboard.is_visible("#newer")
 
     (site.folder / "8").touch()
     expect(page.locator("#state")).to_have_text("done")
-    assert "3 ok, 1 " in page.inner_text("#results")
+    assert "3 ok, 1 invalid" in page.inner_text("#results")
+    assert page.locator("#results").get_by_role("link").evaluate("link => link.hash") == "#shape=gated+n%3D8&on=cpu"
     table = json.loads(download(page, page.get_by_role("button", name="table.json")).path().read_text())
     (result,) = site.service.job(job).result["results"]
     assert [(row["shape"], row["config"]["N"]) for row in table["rows"]] == [({"n": 8}, result["best"]["config"]["N"])]
@@ -119,6 +130,7 @@ def test_a_job_is_watched_from_submission_to_download(site, page):
     file = download(dashboard, dashboard.get_by_role("button", name="Download"))
     assert file.suggested_filename == "table.py"
     assert [row["shape"] for row in runpy.run_path(file.path())["ROWS"]] == [{"n": 8}]
+    dashboard.close()
 
 
 def test_a_queued_and_a_running_job_are_cancelled(site, page):

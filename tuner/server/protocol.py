@@ -53,6 +53,7 @@ def job_result(found: Sequence[results.SearchResult]) -> dict[str, Any]:
     error = results.search_error(found)
     return {
         "results": [result.to_dict() for result in found],
+        "labels": [result.summary.title for result in found],
         "text": results.format_results(found),
         "error": error,
         "exit_status": TunerError.exit_status if error else 0,

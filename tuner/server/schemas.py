@@ -101,6 +101,7 @@ class Job(Heading):
     failures: list[Failure] = Field([], description="Each shape's commonest causes of failed trials, so far")
     notes: list[str] = Field([], description="Warnings")
     results: list[dict[str, Any]] | None = Field(None, description="As `tuner search --json` prints them")
+    labels: list[str] = Field([], description="Each result's label, as in `progress`. Empty in older jobs")
     text: str | None = Field(None, description="As `tuner search` prints them")
     error: str | None = None
     exit_status: int | None = Field(None, description="What a local search would exit with, once the job ends")

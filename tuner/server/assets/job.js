@@ -4,10 +4,14 @@ const JOB_ID = JSON.parse(byId("data").textContent);
 
 const timeColumn = (head, us) => ({ head, width: 110, style: "number", cell: (row) => (us(row) ? micros(us(row)) : null) });
 
+// Links to a shape in the dashboard. A label that cuts a long value short does not identify its shape there.
+const shapeLink = (label, device) =>
+  label.includes("...") ? breakable(label) : element("a", { href: `./#${new URLSearchParams({ shape: label, on: device })}` }, breakable(label));
+
 function progressTable(job) {
   const trials = (shape) => [job.state === "running" ? progressBar(shape) : null, trialCount(shape)];
   return plainTable("progress", [
-    { head: "Kernel and shape", cell: (shape) => breakable(shape.label) },
+    { head: "Kernel and shape", cell: (shape) => shapeLink(shape.label, job.device) },
     { head: "Progress", width: 260, cell: trials },
     { ...timeColumn("Best so far (µs)", (shape) => shape.best_us), width: 140 },
   ], job.progress);
@@ -15,17 +19,19 @@ function progressTable(job) {
 
 function resultsTable(job) {
   const tally = (result) => Object.entries(result.trials).filter(([, count]) => count).map(([status, count]) => `${count} ${status}`);
+  const name = ({ label, kernel, shape, sample, device }) =>
+    label ? shapeLink(label, device) : breakable(shapeName({ kernel, shape: { ...shape, ...sample } }));
   return plainTable("results", [
-    { head: "Kernel and shape", cell: (result) => breakable(shapeName({ kernel: result.kernel, shape: { ...result.shape, ...result.sample } })) },
+    { head: "Kernel and shape", cell: name },
     { head: "Best config", cell: (result) => (result.best ? breakable(keyValues(result.best.config)) : element("span", { className: "bad" }, "no correct config")) },
     { head: "Trials", width: 130, cell: (result) => tally(result).join(", ") },
     timeColumn("Default (µs)", (result) => result.default.us),
     timeColumn("Best (µs)", (result) => result.best?.us),
-  ], job.results);
+  ], job.results.map((result, index) => ({ ...result, label: job.labels[index] })));
 }
 
 const failuresTable = (job) => plainTable("causes", [
-  { head: "Kernel and shape", width: 240, cell: (failure) => breakable(failure.label) },
+  { head: "Kernel and shape", width: 240, cell: (failure) => shapeLink(failure.label, job.device) },
   { head: "Trials", width: 170, cell: (failure) => `${failure.count} ${failure.status} at ${failure.phase}` },
   { head: "Cause", cell: (failure) => [element("p", {}, failure.message), element("small", {}, "Such as ", breakable(failure.config))] },
 ], job.failures);
