@@ -25,8 +25,12 @@ class Comparison:
 
     def rows(self) -> list[dict[str, Any]]:
         """Returns one row of JSON data per shape, with the worst regressions first."""
-        rows = [_row(old, new) for old, new in self.pairs()]
-        return sorted(rows, key=lambda row: (VERDICTS.index(row["verdict"]), -(row["change"] or 0)))
+        return [row for _, row in self.pairs_with_rows()]
+
+    def pairs_with_rows(self) -> list[tuple[tuple[StudySummary | None, StudySummary | None], dict[str, Any]]]:
+        """Returns each of `pairs` with its row, in the order of `rows`."""
+        found = [(pair, _row(*pair)) for pair in self.pairs()]
+        return sorted(found, key=lambda each: (VERDICTS.index(each[1]["verdict"]), -(each[1]["change"] or 0)))
 
     def pairs(self) -> list[tuple[StudySummary | None, StudySummary | None]]:
         """Returns each shape's study before and after. One of them is None if the shape is on one side only."""
