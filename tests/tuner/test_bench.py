@@ -1,4 +1,5 @@
 import json
+import types
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch
 from tests.support import ROOT, search_on, tuner
 from tests.tuner import fake_xpu
 from tuner import bench
+from tuner.benchmark import timing
 from tuner.benchmark.interface import PeakRates
 from tuner.benchmark.local import LocalSession
 from tuner.cli import display
@@ -81,3 +83,16 @@ def test_a_search_for_ratios_times_the_peers_once(tmp_path, monkeypatch):
 def test_bad_requests(name, words):
     result = tuner("bench", "--suite", name, "--device", "cpu")
     assert (result.exit_code, words in result.stderr) == (2, True)
+
+
+def test_each_dtypes_peak_is_timed_under_its_own_precision(monkeypatch):
+    monkeypatch.setattr(timing, "_PEAK_MATMUL_SIZE", 32)
+    monkeypatch.setattr(timing, "_PEAK_COPY_BYTES", 64)
+
+    def time(call, runs, _):
+        is_fp32 = call().dtype == torch.float32
+        return [1 if not is_fp32 else 2 if torch.get_float32_matmul_precision() == "high" else 4] * runs
+
+    rates = timing.measure_peak_rates(types.SimpleNamespace(torch_device="cpu", time=time))
+    assert (rates.tflops / rates.tflops_tf32, rates.tflops / rates.tflops_fp32) == (2, 4 * 2**3)
+    assert torch.get_float32_matmul_precision() == "highest"

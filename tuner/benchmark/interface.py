@@ -43,6 +43,8 @@ class PeakRates:
     tflops: float  # of a large bf16 matmul
     gb_per_s: float  # of a large copy, counting reads and writes
     tflops_8bit: float = 0.0  # of an fp8 matmul, where torch has one for the device
+    tflops_fp32: float = 0.0
+    tflops_tf32: float = 0.0  # of an fp32 matmul that may round to TF32
 
 
 class Benchmarker(Protocol):

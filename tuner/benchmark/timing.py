@@ -1,9 +1,10 @@
 """Timing procedures on top of a device's timer: fair comparisons of several calls, and the device's peak rates."""
 
+import contextlib
 import dataclasses
 import random
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -60,8 +61,15 @@ def measure_peak_rates(device: Device) -> PeakRates:
         # The first half is dropped, because a GPU that was idle cannot sustain its first speed.
         return statistics.median(device.time(call, 2 * _PEAK_RUNS, lambda: None)[_PEAK_RUNS:])
 
-    def tflops(call: Call) -> float:
-        return 2 * _PEAK_MATMUL_SIZE**3 / us(call) / 1e6
+    def tflops(call: Call, size: int = _PEAK_MATMUL_SIZE) -> float:
+        return 2 * size**3 / us(call) / 1e6
+
+    def fp32_tflops(*, tf32: bool) -> float:
+        # True fp32 is over ten times slower than bf16, so it is timed on smaller matrices.
+        size = _PEAK_MATMUL_SIZE if tf32 else _PEAK_MATMUL_SIZE // 2
+        x, w = a[:size, :size].float(), b[:size, :size].float()
+        with _tf32_allowed(tf32, x.device):
+            return tflops(lambda: x @ w.T, size)
 
     size = _PEAK_MATMUL_SIZE, _PEAK_MATMUL_SIZE
     a, b = (torch.randn(size, dtype=torch.bfloat16, device=device.torch_device) for _ in range(2))
@@ -72,5 +80,19 @@ def measure_peak_rates(device: Device) -> PeakRates:
         x, w, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), source.new_ones(())
         fp8 = tflops(lambda: torch._scaled_mm(x, w.T, one, one, out_dtype=torch.bfloat16))
     except (RuntimeError, ValueError):
-        return rates
-    return dataclasses.replace(rates, tflops_8bit=fp8)
+        fp8 = 0.0
+    return dataclasses.replace(
+        rates, tflops_8bit=fp8, tflops_tf32=fp32_tflops(tf32=True), tflops_fp32=fp32_tflops(tf32=False)
+    )
+
+
+@contextlib.contextmanager
+def _tf32_allowed(allowed: bool, device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
+        if device.type == "xpu":
+            restore.callback(setattr, torch.backends.mkldnn, "allow_tf32", torch.backends.mkldnn.allow_tf32)
+            torch.backends.mkldnn.allow_tf32 = allowed  # type: ignore[assignment]
+        else:
+            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high" if allowed else "highest")
+        yield
