@@ -1,9 +1,10 @@
 """`tuner report`: reads the results, and those to compare them with, and renders them."""
 
+import contextlib
 import os
 
 from tuner.errors import BadInput, unknown_name
-from tuner_db import Store, StudySummary, redact_url
+from tuner_db import Store, Study, StudySummary, redact_url
 from tuner_reports import Comparison, Served, render, tabulate
 
 
@@ -14,18 +15,45 @@ def render_report(
 
     `served` is what a server adds to the html page.
     """
-    with Store(_database_to_show(db, before, after)) as store:
-        studies = store.summaries(counted=form != "html" or bool(before))
-        comparison = _comparison(db, studies, before, after) if before else None
+    with _Databases() as databases:
+        shown = _database_to_show(db, before, after)
+        studies = databases.summaries(shown, counted=form != "html" or bool(before))
+        comparison = _comparison(databases, db, studies, before, after) if before else None
         if form != "html":
             return tabulate(studies, form, comparison)
-        return render(studies, store.screenings(), comparison, store.study, served)
+        store = databases.store(shown)
+        if comparison:
+            return render(studies, (), comparison, databases.study, served)
+        return render(studies, store.screenings(), None, databases.study, served, store.workloads())
 
 
 def read_comparison(db: str, before: str, after: str | None = None) -> Comparison:
     """Return the comparison that `render_report` shows for these arguments."""
-    with Store(_database_to_show(db, before, after)) as store:
-        return _comparison(db, store.summaries(), before, after)
+    with _Databases() as databases:
+        return _comparison(databases, db, databases.summaries(_database_to_show(db, before, after)), before, after)
+
+
+class _Databases(contextlib.ExitStack):
+    """Keeps a report's databases open, so that each summary's trials can be read from the one that it came from."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stores: dict[str, Store] = {}
+        # By the summary's identity as an object. It is kept, so that no other object can get that identity.
+        self._origins: dict[int, tuple[Store, StudySummary]] = {}
+
+    def store(self, location: str) -> Store:
+        if location not in self._stores:
+            self._stores[location] = self.enter_context(Store(location))
+        return self._stores[location]
+
+    def summaries(self, location: str, counted: bool = True) -> list[StudySummary]:
+        found = (store := self.store(location)).summaries(counted=counted)
+        self._origins |= {id(study): (store, study) for study in found}
+        return found
+
+    def study(self, summary: StudySummary) -> Study:
+        return self._origins[id(summary)][0].study(summary.id)
 
 
 def _database_to_show(db: str, before: str | None, after: str | None) -> str:
@@ -35,10 +63,12 @@ def _database_to_show(db: str, before: str | None, after: str | None) -> str:
     return db
 
 
-def _comparison(db: str, studies: list[StudySummary], before: str, after: str | None) -> Comparison:
-    old = _studies_named(studies, before)
+def _comparison(
+    databases: _Databases, db: str, studies: list[StudySummary], before: str, after: str | None
+) -> Comparison:
+    old = _studies_named(databases, studies, before)
     if after:
-        return Comparison(redact_url(before), old, redact_url(after), _studies_named(studies, after))
+        return Comparison(redact_url(before), old, redact_url(after), _studies_named(databases, studies, after))
     taken = set(map(id, old))
     if not (rest := [study for study in studies if not study.stale and id(study) not in taken]):
         raise BadInput(
@@ -58,7 +88,7 @@ def _exists(name: str) -> bool:
     return "://" in name or os.path.isfile(os.path.expanduser(name))
 
 
-def _studies_named(studies: list[StudySummary], name: str) -> list[StudySummary]:
+def _studies_named(databases: _Databases, studies: list[StudySummary], name: str) -> list[StudySummary]:
     wanted = name.lower()
     if found := [study for study in studies if study.setup.device.lower() == wanted and not study.stale]:
         return found
@@ -67,5 +97,4 @@ def _studies_named(studies: list[StudySummary], name: str) -> list[StudySummary]
     if not _is_database(name):
         known = [study.setup.device for study in studies] + [study.setup.triton for study in studies]
         raise unknown_name("device, Triton version or database", redact_url(name), known)
-    with Store(name) as store:
-        return [study for study in store.summaries() if not study.stale]
+    return [study for study in databases.summaries(name) if not study.stale]

@@ -22,6 +22,7 @@ WorkloadKind = Literal["program", "model", "file"]
 _DEFAULT_LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 3}
 _MAX_SAMPLE_TEXT = 20
 _MAX_FAILURES = 5
+_PEAK_FIELDS = {"bf16": "tflops", "8-bit": "tflops_8bit", "fp32": "tflops_fp32", "tf32": "tflops_tf32"}
 
 
 @dataclass(frozen=True)
@@ -222,7 +223,7 @@ class StudySummary:
     totals: Totals | None  # None if the reader did not ask for them
     rebenchmark: Rebenchmark | None
     work: dict[str, float] | None = None  # "flops" and "bytes" per call, if the template gives them
-    ceilings: dict[str, float] | None = None  # the device's measured peak "tflops", "tflops_8bit" and "gb_per_s"
+    ceilings: dict[str, float] | None = None  # the device's measured peak "gb_per_s", and TFLOP/s by dtype
     peer_times: PeerTimes | None = None
 
     def trial(self, config: Config) -> Trial | None:
@@ -259,15 +260,16 @@ class StudySummary:
     @property
     def limits(self) -> dict[str, float] | None:
         """The device's peak "tflops" for this shape's dtype and its peak "gb_per_s", if they were measured."""
-        if not self.ceilings:
-            return None
-        compute = "tflops_8bit" if self.has_8bit_ceiling else "tflops"
-        return {"tflops": self.ceilings[compute], "gb_per_s": self.ceilings["gb_per_s"]}
+        tflops = (self.ceilings or {}).get(_PEAK_FIELDS.get(self.peak_dtype, ""))
+        return {"tflops": tflops, "gb_per_s": self.ceilings["gb_per_s"]} if self.ceilings and tflops else None
 
     @property
-    def has_8bit_ceiling(self) -> bool:
-        """Whether the shape has an 8-bit dtype and the device's 8-bit peak was measured."""
-        return self.shape.get("dtype") in ("fp8", "int8") and bool((self.ceilings or {}).get("tflops_8bit"))
+    def peak_dtype(self) -> str:
+        """The dtype whose compute peak applies. fp16 has that of bf16, as do 8 bits on a device with no fp8 matmul."""
+        dtype = str((self.key_rules["defaults"] | self.shape).get("dtype", "bf16"))
+        if dtype in ("fp8", "int8") and (self.ceilings or {}).get("tflops_8bit"):
+            return "8-bit"
+        return dtype if dtype in ("fp32", "tf32", "fp64") else "bf16"
 
     @property
     def key(self) -> dict[str, Any]:

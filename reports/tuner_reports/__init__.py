@@ -2,7 +2,9 @@
 
 summary     one row of figures per shape
 details     one shape's trials, knob importance and failures
+workloads   a program's or a model's shapes, with their call counts and times
 comparison  what changed between two sets of results
+page_data   collects those for the dashboard, with a lasting link for each shape
 page        embeds that data in one HTML file, where the scripts in `assets/` draw it
 tabular     the summary or a comparison as CSV, Markdown or JSON
 codegen     `triton.Config(...)` source, which exported tables use too

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tuner_db import Screened, Screening, Study, Trial, canonical, format_kv, summarize_error
+from tuner_db import Finalist, Screened, Screening, Study, Trial, canonical, format_kv, summarize_error
 from tuner_reports.codegen import literal, triton_config
 
 _MAX_EXAMPLES = 20
@@ -23,7 +23,7 @@ def of_study(study: Study) -> dict[str, Any]:
     """
     trials, best, default = study.trials, study.best, study.rebenchmark.default if study.rebenchmark else None
     configs = [trial.config for trial in trials]
-    knobs = _knobs(configs)
+    knobs, finalists = _knobs(configs), study.rebenchmark.finalists if study.rebenchmark else []
     winner = study.trial(best.config) if best else None
     indices = {name: {value: index for index, value in enumerate(values)} for name, values in knobs.items()}
     return {
@@ -40,6 +40,7 @@ def of_study(study: Study) -> dict[str, Any]:
         },
         "winner": configs.index(best.config) if best else None,
         "default": configs.index(default) if default is not None and default in configs else None,
+        "runner_up_us": min((each.us for each in finalists[1:] if _is_correct(study, each)), default=None),
         "importance": importance(trials, winner) if winner else [],
         "grf": grf_pairs((trial.config, trial.outcome.us) for trial in trials),
         "pinned": _config_source(winner) if winner else "",
@@ -103,6 +104,10 @@ def reproduce_command(study: Study, trial: Trial) -> str:
     words += ["--seed", str(outcome.kernel_metadata["seed"])] if outcome.kernel_metadata.get("seed") else []
     words += ["--timeout", f"{outcome.timeout_s:g}"] if outcome.status == "timeout" and outcome.timeout_s else []
     return shlex.join(words)
+
+
+def _is_correct(study: Study, finalist: Finalist) -> bool:
+    return (trial := study.trial(finalist.config)) is not None and trial.outcome.status == "ok"
 
 
 def _knobs(configs: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:

@@ -3,16 +3,16 @@
 import html
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import resources
 from string import Template
-from typing import Any
 
-from tuner_db import Screened, Screening, Study, StudySummary
-from tuner_reports import details, summary
+from tuner_db import Screened, Screening, Study, StudySummary, Workload
+from tuner_reports import details
 from tuner_reports.comparison import Comparison
+from tuner_reports.page_data import page_data
 
-_SCRIPTS = ("dom.js", "charts.js", "overview.js", "shape.js", "main.js")
+_SCRIPTS = ("dom", "view", "table", "charts", "overview", "changes", "workload", "shape", "main")
 
 
 @dataclass(frozen=True)
@@ -28,26 +28,20 @@ def render(
     studies: Sequence[StudySummary],
     screenings: Sequence[tuple[Screening, Sequence[Screened]]] = (),
     comparison: Comparison | None = None,
-    read_study: Callable[[int], Study] | None = None,
+    read_study: Callable[[StudySummary], Study] | None = None,
     served: Served | None = None,
+    workloads: Sequence[Workload] = (),
 ) -> str:
-    """Returns the dashboard's HTML. Where `studies` are summaries, `read_study` gives each one's trials by its id."""
+    """Returns the dashboard's HTML. Where `studies` are summaries, `read_study` gives each one's trials.
+
+    With a comparison, the page holds the studies that it compares, in place of `studies`.
+    """
     # Imported here, because every export imports this package.
     from plotly.offline import get_plotlyjs
 
-    def entry(study: StudySummary) -> dict[str, Any]:
-        # One study's trials are in memory at a time.
-        whole = replace(read_study(study.id), ceilings=study.ceilings, stale=study.stale) if read_study else study
-        assert isinstance(whole, Study)
-        marks = whole.marks + ["in progress"] * bool(served and not whole.best and served.in_progress(whole))
-        return summary.row(whole) | {"marks": marks, "details": details.of_study(whole)}
-
-    data = {
-        "studies": [entry(study) | {"id": n} for n, study in enumerate(summary.with_ceilings(studies))],
-        "screenings": [details.of_screening(*each) for each in screenings],
-        "changes": comparison
-        and {"before": comparison.before_name, "after": comparison.after_name, "rows": comparison.rows()},
-    }
+    in_progress = served.in_progress if served else None
+    data = page_data(studies, comparison, workloads, read_study, in_progress)
+    data["screenings"] = [details.of_screening(*each) for each in screenings]
     links = served.links if served else {}
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
@@ -56,7 +50,7 @@ def render(
         plotly=get_plotlyjs(),
         # Escape "<", so that stored text cannot close the script element.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
-        script="\n".join([*map(_asset, _SCRIPTS), served.script if served else ""]),
+        script="\n".join([*(_asset(f"{name}.js") for name in _SCRIPTS), served.script if served else ""]),
     )
 
 

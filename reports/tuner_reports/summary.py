@@ -1,5 +1,6 @@
-"""Each shape's summary: its speedup over the default and the vendor kernels, and its share of the device's peak."""
+"""Each shape's summary: its speedup over the default and the baselines, and its share of the device's peak."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,7 @@ def row(study: StudySummary) -> dict[str, Any]:
         "best": time_interval(best),
         "default": time_interval(default),
         "gain": ratio(default, best) if best and default else None,
-        "peers": _peers(study),
+        "peers": peers(study),
         "rates": _rates(study),
         "config": format_kv(best.config) if best else "",
         "counts": study.counts,
@@ -27,15 +28,18 @@ def row(study: StudySummary) -> dict[str, Any]:
 
 
 def with_ceilings(studies: Sequence[StudySummary]) -> list[StudySummary]:
-    """Gives each study its device's peak rates, which are stored only with the kernel whose search measured them."""
+    """Gives all of a device's studies the same peak rates: of each, the highest that a current setup measured.
 
-    def device_key(study: StudySummary) -> tuple[str, str]:
-        return study.setup.device, study.setup.variant
-
-    known = {
-        device_key(study): study.ceilings for study in sorted(studies, key=lambda s: not s.stale) if study.ceilings
-    }
-    return [replace(study, ceilings=study.ceilings or known.get(device_key(study))) for study in studies]
+    Each kernel's search measures its own, which differ by several percent. A stale setup's are used for want of others.
+    """
+    measured: dict[tuple[str, str], dict[str, tuple[bool, float]]] = defaultdict(dict)
+    for study in studies:
+        known = measured[study.setup.device, study.setup.variant]
+        for name, rate in (study.ceilings or {}).items():
+            if rate:
+                known[name] = max(known.get(name, (False, 0.0)), (not study.stale, rate))
+    peaks = {device: {name: rate for name, (_, rate) in known.items()} for device, known in measured.items()}
+    return [replace(study, ceilings=peaks[study.setup.device, study.setup.variant] or None) for study in studies]
 
 
 def time_interval(finalist: Finalist | None) -> list[float] | None:
@@ -49,7 +53,7 @@ def ratio(theirs: Finalist, ours: Finalist) -> dict[str, Any]:
     return {"value": theirs.us / ours.us, "low": low, "high": high, "significant": not low <= 1 <= high}
 
 
-def _peers(study: StudySummary) -> list[dict[str, Any]]:
+def peers(study: StudySummary) -> list[dict[str, Any]]:
     """Returns the peers' times, fastest first, provided that they were measured beside the current winner."""
     measured, best = study.peer_times, study.best
     if not (measured and best and measured.ours.config == best.config):
@@ -73,5 +77,5 @@ def _rates(study: StudySummary) -> dict[str, Any] | None:
         return None
     flops, bytes_moved, rates = study.work["flops"], study.work["bytes"], study.rates(study.best.us)
     share = max(rates[name] / limits[name] for name in rates) if (limits := study.limits) else None
-    peaks = {"ceilings": limits, "ceilings_8bit": study.has_8bit_ceiling}
+    peaks = {"ceilings": limits, "peak": study.peak_dtype}
     return rates | peaks | {"flops": flops, "intensity": flops / bytes_moved, "share": share}

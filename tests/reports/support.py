@@ -3,7 +3,7 @@
 import dataclasses
 
 from tests.support import NO_RULES, SETUP, store_winner
-from tuner_db import Finalist, Outcome, PeerTimes, Rebenchmark, Screened, Screening, Store
+from tuner_db import Finalist, Outcome, PeerTimes, Rebenchmark, Screened, Screening, ShapeCalls, Store, Workload
 
 HOSTILE = "=</script><img src=x onerror=alert(1)>|<a href='//x'>&amp;"
 
@@ -46,6 +46,17 @@ def fill(db):
     return db
 
 
+def called(db):
+    """Adds workloads to the database of `fill`. The program's fastest own config is not the default."""
+    own = [tiles(32, 32), tiles(32, 64), tiles(64, 64, "128")]
+    calls = [ShapeCalls("gemm", {"m": 64}, 1000, own), ShapeCalls("gemm", {"m": 128}, 100), ShapeCalls("norm", {}, 7)]
+    with Store(str(db)) as store:
+        store.record_workload(Workload("model", "llama", "cpu", [ShapeCalls("attn", {"s": 8}, 32)]))
+        store.record_workload(Workload("program", "python train.py", "Card B", [ShapeCalls("gemm", {"m": 64}, 3)]))
+        store.record_workload(Workload("program", "python train.py", "Card A", calls))
+    return db
+
+
 def rated(db, ceilings):
     """A bf16 and an fp8 GEMM, and another kernel that has no ceilings of its own. Each runs at 300 TFLOP/s."""
     for kernel, dtype in (("gemm", "bf16"), ("gemm", "fp8"), ("other", "bf16")):
@@ -62,4 +73,5 @@ def hostile(db):
     with Store(str(db)) as store:
         store.record(study, {HOSTILE: 2}, Outcome("crash", "run", HOSTILE))
         store.record_work(study, {"flops": 1, "bytes": 1})
+        store.record_workload(Workload("file", HOSTILE, HOSTILE, [ShapeCalls(HOSTILE, {HOSTILE: HOSTILE}, 2)]))
     return db

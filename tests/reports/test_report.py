@@ -1,17 +1,19 @@
 """The data behind the page, the tables, and comparisons."""
 
 import csv
+import dataclasses
 import io
 import shlex
 
 import pytest
 
-from tests.reports.support import HOSTILE, fill, hostile, rated, timed
+from tests.reports.support import HOSTILE, fill, hostile, rated, tiles, timed
 from tests.support import NO_RULES, SETUP, store_winner, tuner, tuner_json
 from tests.tuner.test_search import FAULTY, SMALL
 from tuner.dashboard import render_report
-from tuner_db import Outcome, PeerTimes, Store, Trial
-from tuner_reports import Served, details, summary
+from tuner_db import Outcome, PeerTimes, ShapeCalls, Store, Trial
+from tuner_reports import Served, details, summary, workloads
+from tuner_reports.page_data import page_data
 
 
 @pytest.fixture
@@ -59,8 +61,8 @@ def test_peer_times_of_an_earlier_winner_are_not_shown(db):
 def test_an_fp8_shape_is_judged_against_the_8bit_ceiling_where_there_is_one(tmp_path, more, ceiling):
     with Store(str(rated(tmp_path / "t.db", more))) as store:
         bf16, fp8 = store.study(1), store.study(2)
-    assert (bf16.has_8bit_ceiling, bf16.limits) == (False, {"tflops": 250, "gb_per_s": 1000})
-    assert (fp8.has_8bit_ceiling, fp8.limits) == (ceiling == 500, {"tflops": ceiling, "gb_per_s": 1000})
+    assert (bf16.peak_dtype, bf16.limits) == ("bf16", {"tflops": 250, "gb_per_s": 1000})
+    assert (fp8.peak_dtype == "8-bit", fp8.limits) == (ceiling == 500, {"tflops": ceiling, "gb_per_s": 1000})
     assert summary.row(fp8)["rates"]["share"] == 300 / ceiling
 
 
@@ -69,6 +71,56 @@ def test_ceilings_hold_for_every_kernel_on_their_device_and_no_other(tmp_path):
     with Store(str(tmp_path / "t.db")) as store:
         found = {(s.setup.kernel, s.setup.device): bool(s.limits) for s in summary.with_ceilings(store.studies())}
     assert found == {("gemm", "Card A"): True, ("other", "Card A"): True, ("gemm", "Card B"): False}
+
+
+def test_a_device_has_one_peak_for_each_dtype(tmp_path):
+    measured = [
+        ("old", "bf16", {"tflops": 900, "tflops_tf32": 300}),
+        ("a", "fp16", {"tflops": 671}),
+        ("b", "bf16", {"tflops": 728, "tflops_tf32": 0}),
+        ("c", "tf32", {"tflops": 690}),
+        ("d", "fp32", {"tflops": 690}),
+    ]
+
+    def peaks():
+        with Store(str(db)) as store:
+            found = summary.with_ceilings(store.summaries())
+        return [study.limits and study.limits["tflops"] for study in found if not study.stale]
+
+    for name, dtype, ceilings in measured:
+        setup = dataclasses.replace(SETUP, kernel=name.replace("old", "a"), driver=name)
+        store_winner(db := tmp_path / "t.db", {"dtype": dtype}, {"B": 1}, **vars(setup))
+        with Store(str(db)) as store:
+            store.record_ceilings(setup, ceilings | {"gb_per_s": 1000})
+    assert peaks() == [728, 728, 300, None]
+    with Store(str(db)) as store:
+        store.record_ceilings(setup, {"tflops": 690, "tflops_fp32": 50, "gb_per_s": 1000})
+    assert peaks() == [728, 728, 300, 50]
+
+
+@pytest.mark.parametrize(
+    ("own", "before"),
+    [
+        ([], 20),
+        ([tiles(32, 32), tiles(64, 64, "128")], 15),
+        ([tiles(32, 32), tiles(64, 64)], 10),
+        ([tiles(32, 64), tiles(1, 1)], None),
+    ],
+)
+def test_a_saving_is_counted_from_the_programs_fastest_correct_config(db, own, before):
+    with Store(str(db)) as store:
+        row = workloads.row(ShapeCalls("gemm", {"m": 64}, 5, own), store.study(1))
+    assert (row["before"], row["after"]) == (before, 10)
+
+
+def test_shapes_with_the_same_title_have_their_own_links(tmp_path):
+    for last in "12":
+        store_winner(
+            tmp_path / "t.db", {"lengths": "9/" * 20 + last}, {"B": 1}, rules=NO_RULES | {"sample": ["lengths"]}
+        )
+    with Store(str(tmp_path / "t.db")) as store:
+        first, second = page_data(store.studies(), None, (), None, None)["studies"]
+    assert first["shape"] == second["shape"] and first["link"] != second["link"]
 
 
 def test_stored_text_is_no_formula_and_no_markup(tmp_path):

@@ -1,7 +1,7 @@
 // Colours, axes and drawing helpers that all charts share.
 
 // Okabe and Ito's colour-blind safe palette. Each colour has one meaning across the page.
-const BEST = "#0072B2", NEAR = "#56B4E9", DEFAULT = "#E69F00", PEER = "#CC79A7", FAILED = "#D55E00";
+const BEST = "#0072B2", NEAR = "#56B4E9", DEFAULT = "#E69F00", BASELINE = "#CC79A7", FAILED = "#D55E00";
 const TRIAL = "#9AA3AB", INK = "#1C2329";
 const ROOFS = [BEST, "#009E73", INK, NEAR];
 const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "cross", "star"];

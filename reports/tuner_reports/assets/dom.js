@@ -1,4 +1,4 @@
-// Helpers for DOM elements, number formats and sortable tables. Stored text is only inserted as text nodes, never as HTML.
+// Helpers for DOM elements and number formats. Stored text is only inserted as text nodes, never as HTML.
 
 const byId = (id) => document.getElementById(id);
 
@@ -29,12 +29,10 @@ const micros = (us) => fixed(us, us < 100 ? 2 : 1);
 const withInterval = (time) =>
   time && [micros(time[0]), element("small", {}, ` ±${fixed((50 * (time[2] - time[1])) / time[0], 1)}%`)];
 
-const scrollHint = (id, count) => (byId(id).scrollHeight > byId(id).clientHeight ? `Scroll the table for all ${plural(count, "shape")}.` : null);
-
-function setOptions(id, options) {
-  const kept = byId(id).value;
+// Fills a menu and selects `chosen`, or else its first option.
+function setOptions(id, options, chosen) {
   fill(id, options.map(([value, label]) => element("option", { value }, label)));
-  if (options.some(([value]) => String(value) === kept)) byId(id).value = kept;
+  byId(id).selectedIndex = Math.max(options.findIndex(([value]) => value === chosen), 0);
 }
 
 // Returns a code block with a Copy button.
@@ -51,24 +49,4 @@ function copyable(text) {
     button.textContent = copied ? "Copied" : "Selected";
   };
   return element("div", { className: "copy" }, block, button);
-}
-
-// Draws a sortable table. A column has a `head`, a `cell(row)`, and a `key(row)` to sort by. Rows with no key sort last.
-function table(id, columns, rows, sortedBy = null, direction = 1) {
-  const keyed = rows.map((row) => [sortedBy?.key(row) ?? null, row]);
-  const order = (a, b) => (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b);
-  keyed.sort(([a], [b]) => (a === null || b === null ? (a === null) - (b === null) : direction * order(a, b)));
-  const heads = columns.map((column) => {
-    const onclick = () => table(id, columns, rows, column, column === sortedBy ? -direction : 1);
-    const head = element("th", { className: column.style ?? "" }, element("button", { onclick }, column.head));
-    if (column === sortedBy) head.setAttribute("aria-sort", direction > 0 ? "ascending" : "descending");
-    return head;
-  });
-  const lines = keyed.map(([, row]) => {
-    const cells = columns.map((column) => element("td", { className: column.style ?? "" }, column.cell(row)));
-    const line = element("tr", { className: String(row.id) === byId("shape").value ? "chosen" : "" }, cells);
-    line.dataset.id = row.id ?? "";
-    return line;
-  });
-  fill(id, element("table", {}, element("thead", {}, element("tr", {}, heads)), element("tbody", {}, lines)));
 }

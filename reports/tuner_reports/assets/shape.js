@@ -11,7 +11,7 @@ function showStudy(row) {
   }));
   const timed = trials.filter((trial) => trial.us);
   fill("title", `${nameOf(row)} on ${row.device}`, marks(row));
-  fill("versions", row.versions);
+  fill("versions", `${row.versions}. `, studyLink(row, "Link to this shape"));
   fill("verdict", verdictOf(row));
   fill("rates", hasRates(row) ? `${ratesOf(row)}.` : null);
   fill("pinned", row.best && copyable(details.pinned));
@@ -22,15 +22,21 @@ function showStudy(row) {
 
 function verdictOf(row) {
   if (inProgress(row)) return "This shape has no winner yet: its job has not finished.";
-  if (!row.best) return row.counts.ok ? "This search did not finish: run it again." : "No config was correct.";
+  if (!row.best) return row.counts.ok || !failedIn(row) ? "This search has not finished. If it was stopped, run it again." : "No config was correct.";
   const against = (name, time, ratio) => `${ratio.significant ? times(ratio.value) : "tied with"} ${name} (${micros(time[0])} µs)`;
   const peers = row.peers.map((peer) => against(peer.name, peer.time, peer.ratio));
   return [
     element("b", {}, `${micros(row.best[0])} µs`),
-    !row.gain ? ". The default failed." : row.details.winner === row.details.default ? ": nothing beat the default in the re-benchmark."
+    !row.gain ? ". The default failed." : row.details.winner === row.details.default ? whyDefault(row)
       : `: ${against("the default", row.default, row.gain)}.`,
-    peers.length ? ` Timed beside the vendor kernels it took ${micros(row.peers[0].ours[0])} µs: ${peers.join(", ")}.` : null,
+    peers.length ? ` Timed beside the baselines it took ${micros(row.peers[0].ours[0])} µs: ${peers.join(", ")}.` : null,
   ];
+}
+
+function whyDefault({ best, details: { runner_up_us: other } }) {
+  if (other === null) return ": the default won, with no other config in the re-benchmark.";
+  if (other >= best[0]) return ": nothing beat the default in the re-benchmark.";
+  return `: the default was kept. Another config took ${micros(other)} µs, but a gain must be over 1% and beyond the noise.`;
 }
 
 // Returns scatter traces of all trials, with the default and the winner highlighted.
@@ -57,7 +63,8 @@ function drawConvergence(row, trials, timed) {
     const steps = trials.slice(timed[0].index).map((trial) => [x(trial), (best = Math.min(best, trial.us ?? Infinity))]);
     const line = { ...points("best so far", BEST, steps), mode: "lines", hoverinfo: "skip", line: { shape: "hv", color: BEST, width: 1.5 } };
     draw(id, withMarks(title, row), [line, ...trialPoints(details, shown, x)], {
-      xaxis: axis(unit), yaxis: logAxis("time (µs)", shown.map((trial) => trial.us)),
+      // The legend takes two lines in a narrow window.
+      margin: { l: 10, r: 14, t: 80, b: 10 }, xaxis: axis(unit), yaxis: logAxis("time (µs)", shown.map((trial) => trial.us)),
     });
   };
   history("by-trial", "By trial", "trials", (trial) => trial.index + 1);
@@ -95,15 +102,20 @@ function drawTiles(row, timed) {
     const line = cells[down.at[index]];
     line[across.at[index]] = Math.min(line[across.at[index]] ?? Infinity, us);
   }
+  const [x, y] = [across, down].map((knob) => knob.at[row.details.winner]);
+  const outline = { type: "rect", x0: x - 0.5, x1: x + 0.5, y0: y - 0.5, y1: y + 0.5, line: { color: BEST, width: 3 } };
+  const text = cells.map((line) => line.map((us) => (us ? micros(us) : "")));
+  text[y][x] = `★ ${text[y][x]}`;
+  // Every colour of the scale is light, so that dark text can be read on it.
   const heat = {
     type: "heatmap", x: across.values.map(escapeHtml), y: down.values.map(escapeHtml), xgap: 2, ygap: 2, hoverinfo: "skip",
-    z: cells.map((line) => line.map((us) => us && us / fastest)), zmin: 1, zmax: 2, colorscale: [[0, BEST], [0.3, "#A9D6F2"], [1, "#F1F3F5"]],
-    text: cells.map((line) => line.map((us) => (us ? micros(us) : ""))), texttemplate: "%{text}",
+    z: cells.map((line) => line.map((us) => us && us / fastest)), zmin: 1, zmax: 2, colorscale: [[0, "#9AD0F2"], [0.3, "#D6ECFA"], [1, "#F1F3F5"]],
+    text, texttemplate: "%{text}", textfont: { color: INK },
     colorbar: { title: { text: "relative to the best", side: "right" }, thickness: 10, outlinewidth: 0, tickvals: [1, 1.5, 2], ticktext: ["1x", "1.5x", "≥2x"] },
   };
   const category = (knob) => axis(escapeHtml(knob.name), { type: "category", showgrid: false });
-  draw("tiles", withMarks("The best time in each cell (µs); blank where none ran", row), [heat], {
-    margin: { l: 10, r: 10, t: 40, b: 10 }, xaxis: category(across), yaxis: category(down),
+  draw("tiles", withMarks("Best time in each cell (µs); ★ holds the winner", row), [heat], {
+    margin: { l: 10, r: 10, t: 40, b: 10 }, xaxis: category(across), yaxis: category(down), shapes: [outline],
   });
 }
 
