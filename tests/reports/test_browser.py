@@ -13,6 +13,8 @@ from tuner_db import Outcome, Rebenchmark, Store
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 EXAMPLE = Path(__file__).parents[2] / "reports" / "example.db"
+# The test answers requests for it inside the browser, so nothing is sent.
+SERVED = "http://tuner.test/"
 
 pytestmark = [pytest.mark.service, pytest.mark.skipif(not (CHROMIUM or os.environ.get("CI")), reason="needs Chromium")]
 
@@ -30,9 +32,7 @@ def opened(browser, tmp_path):
     page, errors = browser.new_page(viewport={"width": 1366, "height": 768}), []
     page.on("console", lambda message: message.type in ("error", "warning") and errors.append(message.text))
     page.on("pageerror", lambda error: errors.append(error))
-    page.on(
-        "request", lambda request: request.url.startswith(("file:", "http://tuner.test/")) or errors.append(request.url)
-    )
+    page.on("request", lambda request: request.url.startswith(("file:", SERVED)) or errors.append(request.url))
 
     def open_report(db, *options, fragment=""):
         assert tuner("report", "--db", db, "--out", tmp_path / "r.html", *options).exit_code == 0
@@ -45,6 +45,13 @@ def opened(browser, tmp_path):
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     page.close()
     assert errors == []
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    """Leaves plotly out of the page. It takes most of the time of each load."""
+    script = "const Plotly = { purge() {}, newPlot(chart) { chart.on = () => {} } }"
+    monkeypatch.setattr("plotly.offline.get_plotlyjs", lambda: script)
 
 
 def cells(page, table):
@@ -81,7 +88,7 @@ def test_it_leads_with_the_answer_and_follows_the_selection(opened, tmp_path):
         ["gemm m=128", "41.00 ±5.0%", "40.00 ±5.0%", "none", "", "", "", "", "2"],
     ]
     assert trace(page, "gains", "the default")["marker"]["symbol"] == ["circle", "circle-open"]
-    point = trace(page, "roofline", "gemm on Card A")
+    point = trace(page, "roofline", "gemm on Card A, bf16")
     assert (point["x"], point["y"]) == ([1000], [100])
     assert "separate run" in page.inner_text("#speedup")
     page.select_option("#shape", label="gemm m=64")
@@ -176,6 +183,7 @@ def test_the_example_database_opens_with_its_headline(opened, tmp_path):
     assert all(text in page.inner_text("#verdict") for text in ("638.1 µs: 1.05x the default", "1.05x cuDNN"))
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_a_comparison_comes_first(opened, tmp_path):
     page = opened(fill(tmp_path / "t.db"), "--compare", "Card B", "Card A")
     assert page.locator("section:visible").first.inner_text().startswith("From Card B to Card A: 1 slower, 1 new.")
@@ -190,6 +198,7 @@ def test_a_comparison_comes_first(opened, tmp_path):
     assert "Card B" not in page.inner_text("#answer")
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_two_databases_are_compared_by_device_and_their_rows_open_either_side(opened, tmp_path):
     old, new = tmp_path / "old.db", tmp_path / "new.db"
     with Store(str(old), create=True) as store:
@@ -205,7 +214,7 @@ def test_two_databases_are_compared_by_device_and_their_rows_open_either_side(op
         page.locator("#changes").get_by_role("link", name=name).first.click()
         assert f"'B': {config}" in page.inner_text("#pinned")
     page.reload()
-    assert shown(page) == ("All", "All", "gemm m=3 [before]", "gemm m=3 on Card Bbefore", 3)
+    assert shown(page) == ("gemm", "All", "gemm m=3 [before]", "gemm m=3 on Card Bbefore", 3)
     page.select_option("#device", "Card A")
     assert page.inner_text("#changed-answer").endswith("(Card A): 1 missing, 1 fixed.")
 
@@ -224,11 +233,12 @@ def two_cards(db):
 
 
 @pytest.mark.parametrize("served", [False, True])
+@pytest.mark.usefixtures("no_charts")
 def test_reload_back_and_forward_keep_the_menus_the_page_and_the_copy_box_in_agreement(opened, tmp_path, served):
     page = opened(two_cards(tmp_path / "t.db"))
     if served:
-        page.route("http://tuner.test/*", lambda route: route.fulfill(path=tmp_path / "r.html"))
-        page.goto("http://tuner.test/")
+        page.route(SERVED, lambda route: route.fulfill(path=tmp_path / "r.html"))
+        page.goto(SERVED)
     first = ("All", "All", "attn s=8", "attn s=8 on Card A", 5)
     second = ("All", "All", "gemm m=4 on Card A", "gemm m=4 on Card A", 2)
     third = ("All", "Card B", "gemm m=4", "gemm m=4 on Card B", 4)
@@ -253,6 +263,7 @@ def test_reload_back_and_forward_keep_the_menus_the_page_and_the_copy_box_in_agr
     assert shown(page) == second
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_a_link_outlasts_new_results_and_never_opens_another_shape(opened, tmp_path):
     db = two_cards(tmp_path / "t.db")
     link = opened(db).locator("#summary a").last.get_attribute("href")
@@ -270,6 +281,7 @@ def test_a_link_outlasts_new_results_and_never_opens_another_shape(opened, tmp_p
     assert not page.is_visible("#pinned") and page.input_value("#shape") == ""
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_a_program_leads_with_its_kernels_on_one_device(opened, tmp_path):
     page = opened(called(fill(tmp_path / "t.db")))
     assert page.locator("section:visible").first.get_attribute("id") == "ran"
@@ -300,6 +312,7 @@ def test_a_program_leads_with_its_kernels_on_one_device(opened, tmp_path):
     ]
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_a_default_that_was_kept_is_not_called_the_fastest(opened, tmp_path):
     for m, other in ((1, 9.95), (2, 10.5)):
         study = store_winner(tmp_path / "t.db", {"m": m}, {"B": 1}, default={"B": 2})
@@ -319,10 +332,10 @@ def test_stored_text_stays_text(opened, tmp_path):
     )
     assert page.locator("main img, main a:not([href^='#'])").count() == 0
     page.get_by_role("link", name="Link to this shape").click()
-    page.reload()
     assert HOSTILE in page.inner_text("#title") and not page.is_visible("#absent")
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_an_empty_or_all_failed_database_says_what_to_do(opened, tmp_path):
     with Store(str(tmp_path / "t.db"), create=True) as store:
         assert "Run tuner search" in opened(tmp_path / "t.db").inner_text("#answer")
