@@ -164,6 +164,8 @@ class JobWorker:
             Entry(specs[each["kernel"]], loaded[each["kernel"]], each["shape"], each["count"])
             for each in request.pop("shapes")
         ]
+        for entry in entries:
+            entry.workloads["file", f"job {self._job.id}"] = entry.count
         time_s = request.pop("time_s")
         self._started_at = time.monotonic()
         found = api.search(
