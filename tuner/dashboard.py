@@ -7,6 +7,9 @@ from tuner.errors import BadInput, unknown_name
 from tuner_db import Store, Study, StudySummary, redact_url
 from tuner_reports import Comparison, Served, render, tabulate
 
+# Each of a server's jobs can add one.
+_MAX_WORKLOADS = 100
+
 
 def render_report(
     db: str, form: str, before: str | None = None, after: str | None = None, served: Served | None = None
@@ -24,7 +27,7 @@ def render_report(
         store = databases.store(shown)
         if comparison:
             return render(studies, (), comparison, databases.study, served)
-        return render(studies, store.screenings(), None, databases.study, served, store.workloads())
+        return render(studies, store.screenings(), None, databases.study, served, store.workloads(_MAX_WORKLOADS))
 
 
 def read_comparison(db: str, before: str, after: str | None = None) -> Comparison:

@@ -148,11 +148,11 @@ class Store:
             values = identity | {"calls": list(map(vars, workload.calls)), "searched_at": time.time()}
             self._write(self._upsert(WorkloadRow, {"key": self._key(identity)}, values))
 
-    def workloads(self) -> list[Workload]:
-        """Returns the workloads, with the one searched last first."""
+    def workloads(self, limit: int | None = None) -> list[Workload]:
+        """Returns the workloads, or the latest `limit` of them, with the one searched last first."""
         if not self.database.has_workloads:
             return []
-        query = sa.select(WorkloadRow).order_by(WorkloadRow.searched_at.desc(), WorkloadRow.key)
+        query = sa.select(WorkloadRow).order_by(WorkloadRow.searched_at.desc(), WorkloadRow.key).limit(limit)
         rows = self.database.run(lambda connection: connection.execute(query).all(), write=False)
         return [Workload(row.kind, row.name, row.device, parse_calls(row.calls)) for row in rows]
 

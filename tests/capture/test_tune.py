@@ -69,6 +69,8 @@ def test_every_kind_of_kernel_is_tuned_and_pinned(on, monkeypatch, tmp_path):
             (16, 32, 64), "ok"
         )
         assert all(study.trial(study.best.config).stress_tested for study in store.studies())
+        (workload,) = store.workloads()
+        assert workload.name.endswith(" census.py") and len(workload.calls) == len(expected) + 1
 
     used = json.loads(pin(*census()).stdout)
     for case, name in (("dissenters", "buggy"), ("descriptors_and_pre_hook", "descriptor")):

@@ -30,6 +30,8 @@ def stored(db):
 def test_a_workload_replaces_the_one_of_its_name_and_device(db):
     others = [workload(2, name=",".join(str(n * n) for n in range(2000))), workload(3, device="Card B")]
     assert stored(record(db, workload(1), *others, workload(2**40))) == [workload(2**40), *reversed(others)]
+    with Store(db) as store:
+        assert store.workloads(1) == [workload(2**40)]
 
 
 @pytest.mark.parametrize("released", [True, False])

@@ -75,6 +75,7 @@ def test_it_leads_with_the_answer_and_follows_the_selection(opened, tmp_path):
 
     page.select_option("#kernel", "attn")
     assert all("interpreter" in page.inner_text(part) for part in ("#answer", "#summary", "#title", "#notes"))
+    assert page.inner_text("#answer") == "On cpu, tuning found a correct config for 1 shape. interpreter"
     assert "[interpreter]" in page.text_content("#by-trial")
     assert not page.is_visible("#peak")
     page.select_option("#kernel", "gemm")
@@ -298,7 +299,7 @@ def test_a_program_leads_with_its_kernels_on_one_device(opened, tmp_path):
     ]
     assert cells(page, "ran-kernels") == [
         ["gemm", "2", "1,100", "19.00 ms", "14.00 ms", "100%", "5.00 ms 26.3%", "2.00 ms 1 shape", "1"],
-        ["norm", "1", "7", "", "", "no winner", "", "", ""],
+        ["norm", "1", "7", "", "", "no result", "", "", ""],
     ]
     page.select_option("#device", "Card B")
     assert page.inner_text("#ran-answer").endswith(

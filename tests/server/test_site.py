@@ -50,7 +50,7 @@ def site(tmp_path_factory):
         client = Client(f"http://127.0.0.1:{port}")
 
         def submit(*sizes):
-            shapes = [{"kernel": "gated", "shape": {"n": n}} for n in sizes]
+            shapes = [{"kernel": "gated", "shape": {"n": n}, "count": 3} for n in sizes]
             return client.call("POST", "/v1/jobs", {"shapes": shapes, "exhaustive": True})["id"]
 
         yield types.SimpleNamespace(url=client.url, port=port, service=service, folder=folder, submit=submit)
@@ -126,6 +126,7 @@ def test_a_job_is_watched_from_submission_to_download(site, page):
     with dashboard.expect_navigation():
         dashboard.get_by_role("button", name="Reload").click()
     assert "in progress" not in dashboard.inner_text("main") and "µs" in dashboard.inner_text("#verdict")
+    assert dashboard.inner_text("#ran-answer").startswith(f"job {job} on ")
     dashboard.get_by_role("link", name="Jobs").click()
     file = download(dashboard, dashboard.get_by_role("button", name="Download"))
     assert file.suggested_filename == "table.py"

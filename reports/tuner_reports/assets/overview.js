@@ -53,12 +53,14 @@ function headlineOf(device, rows) {
   const counted = rows.filter((row) => row.best), noWinner = rows.length - counted.length;
   const gains = counted.filter((row) => row.gain).map((row) => gainOf(row.gain)), faster = gains.filter((gain) => gain > 1).length;
   const strong = (ratios) => element("b", {}, times(geomean(ratios)));
-  const baselines = counted.map(baselineOf).filter(Boolean), names = unique(baselines.map((each) => each.name));
+  const baselines = counted.filter((row) => !row.marks.includes("interpreter")).map(baselineOf).filter(Boolean), names = unique(baselines.map((each) => each.name));
   const ratios = baselines.map((each) => gainOf(each.ratio));
   const tally = `: ahead on ${ratios.filter((ratio) => ratio > 1).length}, behind on ${ratios.filter((ratio) => ratio < 1).length}`;
   return [
     `On ${device}, `,
-    faster ? [`tuning sped up ${faster} of ${plural(counted.length, "shape")}: `, strong(gains),
+    // A mean of the interpreter's speedups would say nothing about a GPU.
+    counted.some((row) => row.marks.includes("interpreter")) ? `tuning found a correct config for ${plural(counted.length, "shape")}. `
+      : faster ? [`tuning sped up ${faster} of ${plural(counted.length, "shape")}: `, strong(gains),
       ` the speed of the default configs (geomean of all; at most ${times(Math.max(...gains))}). `]
       : gains.length ? `no config beat the default beyond the noise, on ${plural(counted.length, "shape")}. `
       : counted.length ? `tuning found a correct config for ${plural(counted.length, "shape")}, where the default fails. ` : null,

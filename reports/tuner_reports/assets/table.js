@@ -3,7 +3,7 @@
 const tables = new Map();
 const sortName = (column) => column.head.toLowerCase().replace(/\(.*\)/, "").match(/[a-z]+/g).join("-");
 const numberColumn = (head, key, cell) => ({ head, key, cell, style: "number" });
-const scrollHint = (id, count) => (byId(id).scrollHeight > byId(id).clientHeight ? `Scroll the table for all ${plural(count, "shape")}.` : null);
+const scrollHint = (id, count) => (byId(id).scrollHeight > byId(id).clientHeight ? `Scroll the table for all ${plural(count, "row")}.` : null);
 
 // Draws a table. A column has a `head`, a `cell(row)`, and a `key(row)` to sort by. Rows with no key sort last.
 // A row's `id` is that of its study, if it has one.

@@ -36,7 +36,8 @@ function showWorkload(workload, kernel) {
   if (!show("ran", workload)) return;
   const shapes = workload.shapes.filter((row) => matches(kernel, row.kernel)), total = totalOf(shapes);
   const interpreted = shapes.some((row) => DATA.studies[row.id]?.marks.includes("interpreter"));
-  const subject = [shapes.length < workload.shapes.length ? `${kernel} in ` : null, code(workload.name), ` on ${workload.device}`];
+  const subject = [shapes.length < workload.shapes.length ? `${kernel} in ` : null, code(workload.name), ` on ${workload.device}`,
+    workload.kind === "model" && total.timed.length ? ", summed over all its token counts" : null];
   fill("ran-answer", total.timed.length ? savingOf(total, subject)
     : [subject, `: ${plural(total.calls, "call")} of ${plural(shapes.length, "shape")}. `,
       interpreted ? "Interpreter times say nothing about a GPU, so they are not added up." : "None of them has a current winner."]);
@@ -51,6 +52,7 @@ function showWorkload(workload, kernel) {
 
   const kernels = [...Map.groupBy(shapes, (row) => row.kernel)].map(([name, members]) => ({ name, ...totalOf(members) }));
   const sort = total.timed.length ? "-tuned" : "-calls", figures = figureColumns(total);
+  fill("ran-title", total.timed.length ? "Which kernels take the time?" : "Which kernels are called?");
   table("ran-kernels", [
     { head: "Kernel", key: (row) => row.name, cell: (row) => row.name, style: "name" },
     numberColumn("Shapes", (row) => row.shapes.length, (row) => fixed(row.shapes.length, 0)), ...figures,
@@ -84,7 +86,8 @@ function baselineFinding({ compared, behind, lead }) {
 }
 
 function wrongFinding({ shapes, wrong, ownWrong }, kind) {
-  if (!wrong) return shapes.some((row) => row.id !== null) ? "No config that was tried gave a wrong result." : null;
+  const searched = shapes.filter((row) => row.id !== null).length;
+  if (!wrong) return searched ? `No config was found wrong on the ${plural(searched, "shape")} with results.` : null;
   const own = kind === "program" ? "the program's own" : "the default";
   const affected = shapes.filter((row) => row.wrong).sort((a, b) => b.own_wrong.length - a.own_wrong.length);
   const remark = (row) => (row.own_wrong.length ? [`${own} `, code(row.own_wrong[0]), row.wrong > 1 ? `, and ${row.wrong - 1} more` : null] : plural(row.wrong, "config"));
@@ -101,7 +104,7 @@ function figureColumns(total) {
     numberColumn("Calls", (row) => row.calls, (row) => fixed(row.calls, 0)),
     time("Before", "before"),
     time("Tuned", "after"),
-    timed && numberColumn("Share of time", (row) => row.after, (row) => (row.after ? share(row) : "no winner")),
+    timed && numberColumn("Share of time", (row) => row.after, (row) => (row.after ? share(row) : row.shapes.some((each) => each.id !== null) ? "no winner" : "no result")),
     timed && numberColumn("Saved", (row) => row.saved, (row) =>
       row.after && (row.saved ? [duration(row.saved), element("small", {}, ` ${smallPercent(row.saved / row.before, 1)}`)] : "none")),
     total.behind.length && numberColumn("Baseline ahead by", (row) => row.lead || null,
