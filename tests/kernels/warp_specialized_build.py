@@ -32,7 +32,8 @@ def check_op(op, args, kwargs, consumers, folder):
     built = []
     with intercepted(lambda kernel, _, run: built.append(run(warmup=True))):
         op(*args, **kwargs)
-    check_binary(*built, consumers, folder)
+    (attention,) = (each for each in built if each.name != "zero_unused_rows_kernel")
+    check_binary(attention, consumers, folder)
     expected = record(op, args, kwargs, planned=False)
     for _ in range(3):
         with ordinary_calls() as seen:
