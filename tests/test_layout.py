@@ -96,7 +96,9 @@ def test_start_up_imports_neither_the_server_nor_the_http_client():
 
 
 def test_the_runtime_imports_transformers_only_when_asked_to_register():
-    at_the_top = re.compile(r"^(from|import) (transformers|.*\btransformers_(attention|compiled|mask|sdpa)\b)", re.MULTILINE)
+    at_the_top = re.compile(
+        r"^(from|import) (transformers|.*\btransformers_(attention|compiled|mask|sdpa)\b)", re.MULTILINE
+    )
     found = {path.name for path in (ROOT / "kernels").rglob("*.py") if at_the_top.search(path.read_text())}
     assert found == {f"transformers_{name}.py" for name in ("attention", "compiled", "mask", "sdpa")}
 
