@@ -343,6 +343,8 @@ class ShapeCalls:
     count: int
     # The configs that a captured program chooses from without tuning. Empty where that is the template's default.
     own_configs: list[Config] = field(default_factory=list)
+    # A captured kernel's version, since two programs may have different kernels of one name. Empty for the current one.
+    template: str = ""
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def page_data(
         is_before, is_open = id(study) in before, bool(in_progress and not whole.best and in_progress(whole))
         marks = whole.marks + ["before"] * is_before + ["in progress"] * is_open
         own = {"id": index, "link": _link(study, is_before), "marks": marks, "details": details.of_study(whole)}
-        entries.append(summary.row(whole) | own)
+        entries.append(summary.row(whole) | own | {"setup_digest": _digest(vars(study.setup))})
         for row, calls in waiting[index]:
             row |= workload_data.row(calls, whole)
 

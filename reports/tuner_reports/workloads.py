@@ -8,16 +8,23 @@ from tuner_reports import summary
 
 
 def study_finder(studies: Sequence[StudySummary]) -> Callable[[str, ShapeCalls], int | None]:
-    """Returns a function that gives the index of a shape's current study on a device, or None if it has none."""
-    current = {index: study for index, study in enumerate(studies) if not study.stale}
+    """Returns a function that gives the index of a shape's study on a device, or None if it has none.
+
+    That is the current study, or for a captured kernel the latest one of its version, even if that is stale.
+    """
+    oldest_first = sorted(enumerate(studies), key=lambda each: (not each[1].stale, each[1].id))
     # A shape that was stored before the template gained a key has that key's default value.
-    defaults = {(study.setup.device, study.setup.kernel): study.key_rules["defaults"] for study in current.values()}
+    defaults = {(study.setup.device, study.setup.kernel): study.key_rules["defaults"] for _, study in oldest_first}
 
     def identity(device: str, kernel: str, shape: dict[str, Any]) -> tuple[str, str, str]:
         return device, kernel, canonical(defaults.get((device, kernel), {}) | shape)
 
-    indices = {identity(s.setup.device, s.setup.kernel, s.shape): index for index, s in current.items()}
-    return lambda device, calls: indices.get(identity(device, calls.kernel, calls.shape))
+    indices = {
+        (identity(s.setup.device, s.setup.kernel, s.shape), version): index
+        for index, s in oldest_first
+        for version in ([s.setup.template] if s.stale else [s.setup.template, ""])
+    }
+    return lambda device, calls: indices.get((identity(device, calls.kernel, calls.shape), calls.template))
 
 
 def row(calls: ShapeCalls, study: Study | None = None) -> dict[str, Any]:

@@ -277,7 +277,11 @@ def test_a_link_outlasts_new_results_and_never_opens_another_shape(opened, tmp_p
     page.select_option("#shape", label="gemm m=4 on Card B [stale]")
     page.reload()
     assert shown(page)[-1] == 4
+    assert not page.is_visible("#absent")
+    page.evaluate("location.hash = 'shape=gemm+m=4&on=Card+B&setup=before'")
+    page.get_by_text("an earlier result of this shape").wait_for()
     page.evaluate("location.hash = 'shape=gemm+m=9&on=Card+B&device=Card+C'")
+    page.get_by_text("device Card C").wait_for()
     assert page.get_by_role("alert").inner_text().endswith("device Card C; shape gemm m=9 on Card B.")
     assert not page.is_visible("#pinned") and page.input_value("#shape") == ""
 

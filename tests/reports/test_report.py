@@ -113,6 +113,16 @@ def test_a_saving_is_counted_from_the_programs_fastest_correct_config(db, own, b
     assert (row["before"], row["after"]) == (before, 10)
 
 
+def test_two_programs_with_kernels_of_one_name_each_get_their_own_result(tmp_path):
+    for version, block in (("a", 128), ("b", 512)):
+        store_winner(tmp_path / "t.db", {"n": 1}, {"B": block}, template=version)
+    with Store(str(tmp_path / "t.db")) as store:
+        studies = store.studies()
+    find = workloads.study_finder(studies)
+    found = [find(SETUP.device, ShapeCalls(SETUP.kernel, {"n": 1}, 1, template=each)) for each in ("a", "b", "", "c")]
+    assert [None if index is None else studies[index].best.config["B"] for index in found] == [128, 512, 512, None]
+
+
 def test_shapes_with_the_same_title_have_their_own_links(tmp_path):
     for last in "12":
         store_winner(

@@ -13,10 +13,11 @@ def record(store: Store, entries: Sequence[Entry], device: str, hardware: Hardwa
     """Store the workloads that the entries came from, for one model of device."""
     calls: dict[WorkloadName, list[ShapeCalls]] = defaultdict(list)
     for entry in entries:
-        template = entry.template
-        own = template.own_configs(entry.shape, hardware) if isinstance(template, ConsensusTemplate) else []
+        template, own, version = entry.template, [], ""
+        if isinstance(template, ConsensusTemplate):
+            own, version = template.own_configs(entry.shape, hardware), template.version
         for workload, count in entry.workloads.items():
-            calls[workload].append(ShapeCalls(template.name, entry.shape, count, own))
+            calls[workload].append(ShapeCalls(template.name, entry.shape, count, own, version))
     for (kind, name), found in calls.items():
         # A file with no counts is only a list of shapes.
         if kind != "file" or any(each.count > 1 for each in found):

@@ -31,6 +31,9 @@ function drawView() {
   // A link to a shape that is not here must not show another shape's config.
   const study = view.shape ? studyOf(view, rows) : rows[0], label = labeller(rows);
   if (view.shape && !study) absent.push(`shape ${view.shape}${view.on ? ` on ${view.on}` : ""}`);
+  if (study && view.setup && ![study.link.setup, study.setup_digest].includes(view.setup)) {
+    absent.push("an earlier result of this shape (the one below is another)");
+  }
   setOptions("shape", [...(study ? [] : [["", "None"]]), ...rows.map((row) => [row.id, label(row)])], study?.id);
 
   const screenings = DATA.screenings.filter((each) => matches(kernel, each.kernel));

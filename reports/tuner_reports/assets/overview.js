@@ -45,7 +45,8 @@ function showHeadline(rows) {
   }
   // Interpreter and stale results enter the headline only if there are no others.
   const noWinner = rows.filter((row) => !row.best && !row.marks.includes("stale") && !inProgress(row));
-  const counted = [...(unmarked.length ? unmarked : withWinner), ...noWinner];
+  const current = withWinner.filter((row) => !row.marks.includes("stale"));
+  const counted = [...[unmarked, current, withWinner].find((each) => each.length), ...noWinner];
   fill("answer", [...Map.groupBy(counted, (row) => row.device)].map(([device, own]) => element("p", {}, headlineOf(device, own))));
 }
 
