@@ -6,6 +6,7 @@ import logging
 import math
 import random
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import as_completed
 from dataclasses import dataclass, field
@@ -32,6 +33,9 @@ from tuner_kernels.template import Config, Shape, Template
 from tuner_kernels.version import template_version
 
 log = logging.getLogger(__name__)
+
+# In a result's `kernel_metadata`: the `Usage` fields of each launch but the main one, by the kernel's name.
+OTHER_KERNELS = "other_kernels"
 
 
 @dataclass(frozen=True)
@@ -78,8 +82,10 @@ def run(options: ScreenOptions, progress: Progress) -> list[Screened]:
         }
         unknown = [config for config in configs if canonical(config) not in known]
         for screened in compile_configs(pool, unknown, options.timeout_s, progress):
-            store.record_screened(screening, screened)
-            known[canonical(screened.config)] = screened
+            # Only a baseline keeps the other kernels.
+            main: Any = {name: value for name, value in screened.kernel_metadata.items() if name != OTHER_KERNELS}
+            known[canonical(screened.config)] = dataclasses.replace(screened, kernel_metadata=main)
+            store.record_screened(screening, known[canonical(screened.config)])
     return [known[canonical(config)] for config in configs]
 
 
@@ -135,12 +141,21 @@ class ScreenWorker:
         return self._version
 
     def screen(self, config: Config) -> Outcome:
-        """Compiles a config. The outcome's `kernel_metadata` has the `Usage` fields of the main kernel."""
-        built: list[tuple[dict[str, Any], Usage]] = []
+        """Compiles a config. The outcome's `kernel_metadata` has the `Usage` fields of the main kernel.
+
+        If `launch` starts more kernels, it also has `OTHER_KERNELS`.
+        """
+        built: list[tuple[dict[str, Any], str]] = []
+        usages: dict[str, Usage] = {}
+        launches: Counter[str] = Counter()
 
         def build(kernel: Any, kwargs: dict[str, Any], launch: functools.partial[Any]) -> None:
+            launches[name := kernel.fn.__name__] += 1
+            if launches[name] > 1:
+                name += f" (launch {launches[name]})"
             try:
-                built.append((kwargs, self._target.build(kernel, launch)))
+                usages[name] = self._target.build(kernel, launch)
+                built.append((kwargs, name))
             except Exception as error:
                 check_toolchain(error, kernel, lambda: self._target.build(kernel, launch))
                 raise
@@ -155,8 +170,12 @@ class ScreenWorker:
             return Outcome("invalid", "compile", describe_launch_error(error, config))
         if not built:
             return Outcome("invalid", "compile", "`launch` started no Triton kernel")
-        problem = shared_memory_error(max(usage.shared for _, usage in built), self._target.hardware.shared_bytes)
-        metadata: Any = dataclasses.asdict(main_launch(built, config)[1])
+        problem = shared_memory_error(
+            max(usage.shared for usage in usages.values()), self._target.hardware.shared_bytes
+        )
+        metadata: Any = dataclasses.asdict(usages.pop(main_launch(built, config)[1]))
+        if usages:
+            metadata[OTHER_KERNELS] = {name: dataclasses.asdict(usage) for name, usage in usages.items()}
         return Outcome(
             "invalid" if problem else "ok",
             "compile",

@@ -5,16 +5,23 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support import ROOT, tuner, tuner_json
 from tuner import screen
+from tuner.backends import choose_target
+from tuner.backends.base import Usage
 from tuner_db import Screened
 
 SUBJECT = "--kernel", "double.py:double", "--shape", "1024", "--target", "cuda:90"
 CHECK = "screen", "--baseline", "b.json"
 USAGE = {"shared": 0, "regs": 32, "spills": 0, "matrix_unit": True, "block_loads": True}
+
+
+def others(**kernels):
+    return {"other_kernels": {name: USAGE | figures for name, figures in kernels.items()}}
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +75,14 @@ def check(*options):
         ({"spills": 100}, {"block_loads": False}, 1, ("worse", "lost block loads")),
         ({}, {"matrix_unit": False}, 1, ("worse", "lost matrix instructions")),
         ({"block_loads": False}, {}, 0, ("better", "gained block loads")),
+        (others(b={}), others(b={"spills": 8}), 1, ("worse", "b: spills went from 0 to 8 B")),
+        ({"spills": 99} | others(b={}), others(b={"block_loads": False}), 1, ("worse", "b: lost block loads")),
+        (others(b={"spills": 8}), others(b={}), 0, ("better", "b: spills went from 8 to 0 B")),
+        ({}, others(added={"spills": 8}), 1, ("worse", "added: spills went from 0 to 8 B")),
+        (others(b={"spills": 8}), others(added={"matrix_unit": False}, b={"spills": 8}), 0, None),
+        (others(b={"spills": 8}), others(renamed={"spills": 8}), 0, None),
+        (others(b={}), others(renamed={"matrix_unit": False}), 1, ("worse", "renamed: lost matrix instructions")),
+        (others(removed={}), {}, 0, None),
         ({}, "too large", 1, ("failed", "too large")),
         ("too large", "too large", 0, ("skipped", "too large")),
         ("too large", {}, 0, ("better", "it now compiles and fits")),
@@ -140,6 +155,9 @@ def test_comparing_nothing_fails_and_a_broken_kernel_is_not_written(compiled):
         (None, ("screen", *SUBJECT, "--baseline", "double.py", "--update"), "is not a baseline"),
         (('"spills": 0', '"spills": "0"'), CHECK, "config 1 of screening 1 has no valid 'spills'"),
         (('"spills": 0', '"spills": null'), CHECK, "neither results nor an error"),
+        (('"error"', '"other_kernels": [], "error"'), CHECK, "no valid 'other_kernels'"),
+        (('"error"', '"other_kernels": {"b": {}}, "error"'), CHECK, "kernel 'b' in config 1"),
+        (('"screenings": [', '"screenings": [], "unused": ['), CHECK, "has no screenings: add one"),
         (('"screen_baseline": 1', '"screen_baseline": 2'), CHECK, "upgrade it"),
         (("double.py", "moved.py"), CHECK, "cannot screen moved.py:double n=1024 for cuda:90 of b.json"),
     ],
@@ -153,6 +171,22 @@ def test_bad_input_is_one_line_and_changes_no_file(compiled, change, args, words
     (line,) = result.stderr.splitlines()
     assert (result.exit_code, words in line) == (2, True)
     assert {path: path.read_text() for path in Path().glob("*.*")} == files
+
+
+def test_a_baseline_alone_has_the_other_launches(compiled, monkeypatch):
+    edit("double.py", "    return out", "    double_kernel[(1,)](x, out, 1, 64)\n    return out")
+    usages = iter([Usage(**USAGE), Usage(**USAGE | {"spills": 8})])
+    target = SimpleNamespace(hardware=choose_target("cuda:90").hardware, open=lambda: None)
+    target.build = lambda *_: next(usages)
+    worker = screen.ScreenWorker("double.py:double", {"n": 1024}, target)
+    compiled[128] = worker.screen({"BLOCK": 128, "num_warps": 4}).kernel_metadata
+    assert compiled[128] == USAGE | others(**{"double_kernel (launch 2)": {"spills": 8}})
+
+    pool = SimpleNamespace(call=lambda work: work(worker))
+    monkeypatch.setattr(screen, "compile_pool", lambda *_: contextlib.nullcontext(pool))
+    for _ in ("compiled", "stored"):
+        (row,) = tuner_json("screen", *SUBJECT, "--trials", 1)
+        assert row.keys() == {"config", "error", *USAGE}
 
 
 @pytest.mark.service

@@ -5,6 +5,7 @@ The database is not used: a built-in's stored results are keyed by a version tha
 
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ FAILING = ("failed", "worse", "missing")
 VERDICTS = (*FAILING, "better", "same", "skipped")
 _FEATURES = {"matrix_unit": "matrix instructions", "block_loads": "block loads"}
 
-Row = dict[str, Any]  # a config's result, as `screen --json` prints it
+Row = dict[str, Any]  # a config's result, as `file.Entry.configs` holds it
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,8 @@ def _read(path: Path) -> list[file.Entry]:
 
 
 def _chosen(selection: Selection, entries: list[file.Entry]) -> list[_Current]:
+    if not entries:
+        raise BadInput(f"{selection.path} has no screenings: add one with --kernel, --shape, --target and --update")
     if not (chosen := selection.choose(entries)):
         raise BadInput(f"{selection.path} has no such screening: add it with --kernel, --shape, --target and --update")
     # All are loaded before any is compiled, so that a mistake shows at once.
@@ -178,10 +181,26 @@ def _verdict(old: Row, new: Row | None, slack: float) -> tuple[str, str]:
         return "missing", "the template no longer allows it"
     if new["error"]:
         return "failed", new["error"]
-    for verdict, word, low, high in (("worse", "lost", old, new), ("better", "gained", new, old)):
-        changes = [f"{word} {text}" for name, text in _FEATURES.items() if low[name] and not high[name]]
-        if high["spills"] > (1 + slack) * low["spills"]:
-            changes.append(f"spills went from {old['spills']:,} to {new['spills']:,} B")
-        if changes:
+    kernels = [("", old, new), *_other_kernels(old, new)]
+    for verdict in ("worse", "better"):
+        if changes := [label + text for label, was, now in kernels for text in _changes(was, now, verdict, slack)]:
             return verdict, ", ".join(changes)
     return "same", ""
+
+
+def _changes(old: Row, new: Row, verdict: str, slack: float) -> list[str]:
+    """Returns the ways in which one kernel is "worse", or "better"."""
+    word, low, high = ("lost", old, new) if verdict == "worse" else ("gained", new, old)
+    changes = [f"{word} {text}" for name, text in _FEATURES.items() if low[name] and not high[name]]
+    if high["spills"] > (1 + slack) * low["spills"]:
+        changes.append(f"spills went from {old['spills']:,} to {new['spills']:,} B")
+    return changes
+
+
+def _other_kernels(old: Row, new: Row) -> Iterator[tuple[str, Row, Row]]:
+    """Yields a label and the usage before and after, for each kernel that is now launched beside the main one."""
+    before, after = (row.get(screen.OTHER_KERNELS, {}) for row in (old, new))
+    # Kernels that are on one side only were renamed, and are paired in launch order. Any more are new.
+    gone = (usage for name, usage in before.items() if name not in after)
+    for name, usage in after.items():
+        yield f"{name}: ", before.get(name) or next(gone, usage | {"spills": 0}), usage

@@ -8,6 +8,7 @@ from typing import Any
 
 from tuner.errors import BadInput
 from tuner.files import read_text, write_atomically
+from tuner.screen import OTHER_KERNELS
 from tuner_db import canonical, format_kv
 
 _FORMAT_KEY, _FORMAT = "screen_baseline", 1
@@ -23,6 +24,7 @@ _ROW_TYPES = {
     "block_loads": (bool, _NONE),
     "error": (str, _NONE),
 }
+_KERNEL_TYPES = {"spills": int, "matrix_unit": bool, "block_loads": (bool, _NONE)}
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Entry:
     target: str
     compiler: str
     default: dict[str, Any]  # the template's default config
-    configs: list[dict[str, Any]]  # as `screen --json` prints them
+    configs: list[dict[str, Any]]  # as `screen --json` prints them, with "other_kernels" if there are any
 
     @property
     def title(self) -> str:
@@ -89,6 +91,10 @@ def _entry(fields: Any, where: str) -> Entry:
         _check_fields(row, _ROW_TYPES, f"config {number} of {where}")
         if not row["error"] and None in (row["spills"], row["matrix_unit"]):
             raise ValueError(f"config {number} of {where} has neither results nor an error")
+        if not isinstance(others := row.get(OTHER_KERNELS, {}), dict):
+            raise ValueError(f"config {number} of {where} has no valid {OTHER_KERNELS!r}")
+        for name, usage in others.items():
+            _check_fields(usage, _KERNEL_TYPES, f"kernel {name!r} in config {number} of {where}")
     return Entry(**{name: fields[name] for name in _ENTRY_TYPES})
 
 
