@@ -297,7 +297,8 @@ def report(
         format: "html", "csv", "md" or "json". It defaults to the suffix of `out`, and then to "html".
         compare: A device, a Triton version or a database to compare the results with; or two of them, before and after.
         fail_on: Verdicts, such as ["slower", "failed"]. If a shape has one, or no shape could be compared,
-            `ComparisonFailed` is raised after `out` is written.
+            `ComparisonFailed` is raised after `out` is written. "failed" also covers configs that are newly wrong,
+            and "slower" a slowdown that is too noisy to judge.
         slack: The slowdown that `fail_on` allows, in percent.
     """
     from tuner import dashboard, report_gate

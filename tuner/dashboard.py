@@ -1,10 +1,11 @@
 """`tuner report`: reads the results, and those to compare them with, and renders them."""
 
 import contextlib
+import dataclasses
 import os
 
 from tuner.errors import BadInput, unknown_name
-from tuner_db import Store, Study, StudySummary, redact_url
+from tuner_db import Store, StoreError, Study, StudySummary, redact_url
 from tuner_reports import Comparison, Served, render, tabulate
 
 # Each of a server's jobs can add one.
@@ -31,9 +32,11 @@ def render_report(
 
 
 def read_comparison(db: str, before: str, after: str | None = None) -> Comparison:
-    """Return the comparison that `render_report` shows for these arguments."""
+    """Return the comparison that `render_report` shows for these arguments, with every trial of each study."""
     with _Databases() as databases:
-        return _comparison(databases, db, databases.summaries(_database_to_show(db, before, after)), before, after)
+        found = _comparison(databases, db, databases.summaries(_database_to_show(db, before, after)), before, after)
+        old, new = (list(map(databases.study, side)) for side in (found.before, found.after))
+        return dataclasses.replace(found, before=old, after=new)
 
 
 class _Databases(contextlib.ExitStack):
@@ -62,7 +65,7 @@ class _Databases(contextlib.ExitStack):
 def _database_to_show(db: str, before: str | None, after: str | None) -> str:
     """Return `after` if it is a database, unless `before` is a device or a version to look up in `db`."""
     if before and after and _is_database(after) and (_is_database(before) or not _exists(db)):
-        return after
+        return _existing(after)
     return db
 
 
@@ -91,6 +94,13 @@ def _exists(name: str) -> bool:
     return "://" in name or os.path.isfile(os.path.expanduser(name))
 
 
+def _existing(name: str) -> str:
+    """Return a database that --compare names. If it is absent, `Store`'s own error would advise --db."""
+    if not _exists(name):
+        raise StoreError(f"there is no database at {name}: give --compare one that `tuner search` wrote")
+    return name
+
+
 def _studies_named(databases: _Databases, studies: list[StudySummary], name: str) -> list[StudySummary]:
     wanted = name.lower()
     if found := [study for study in studies if study.setup.device.lower() == wanted and not study.stale]:
@@ -100,4 +110,4 @@ def _studies_named(databases: _Databases, studies: list[StudySummary], name: str
     if not _is_database(name):
         known = [study.setup.device for study in studies] + [study.setup.triton for study in studies]
         raise unknown_name("device, Triton version or database", redact_url(name), known)
-    return [study for study in databases.summaries(name) if not study.stale]
+    return [study for study in databases.summaries(_existing(name)) if not study.stale]

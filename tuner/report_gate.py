@@ -1,18 +1,19 @@
 """`tuner report --fail-on`: decides whether a comparison passes, and warns of what it could not judge."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from tuner.errors import BadInput, unknown_name
 from tuner.results import INTERPRETER_NOTE
-from tuner_db import StudySummary
-from tuner_reports.comparison import VERDICTS, Comparison, verdict_name
+from tuner_db import StudySummary, Trial, canonical, format_kv
+from tuner_reports.comparison import MIN_CHANGE, VERDICTS, Comparison, all_trials_failed, verdict_name
 
 log = logging.getLogger(__name__)
 
-_MAX_NAMED_SHAPES = 3
+_MAX_NAMED = 3
 
 
 def parse_verdicts(texts: Iterable[object]) -> set[str]:
@@ -28,24 +29,89 @@ def parse_verdicts(texts: Iterable[object]) -> set[str]:
 
 
 def failure(comparison: Comparison, fail_on: set[str], slack: float) -> str | None:
-    """Return why the comparison fails, or None if it passes. `slack` is the slowdown allowed, as a share."""
-    rows: list[dict[str, Any]] = [row | {"verdict": verdict_name(row["verdict"])} for row in comparison.rows()]
-    timed = [(old, new) for old, new in comparison.pairs() if old and new and old.best and new.best]
+    """Return why the comparison fails, or None if it passes.
+
+    Its studies must have all their trials. `slack` is the slowdown allowed, as a share.
+    """
+    shapes = comparison.pairs_with_rows()
+    timed = [(old, new) for (old, new), _ in shapes if old and new and old.best and new.best]
     _warn_of_unlike_times(timed)
-    if "unfinished" not in fail_on and (unfinished := sum(row["verdict"] == "unfinished" for row in rows)):
-        log.warning("%d shape(s) were not compared, because their search is unfinished.", unfinished)
-    failing = [
-        row for row in rows if row["verdict"] in fail_on and not (row["verdict"] == "slower" and row["change"] <= slack)
-    ]
+    _warn_of_passed_verdicts([row for _, row in shapes], fail_on, slack)
+    if "failed" in fail_on:
+        _warn_of_passed_failures([(old, new) for (old, new), _ in shapes if new and new.best])
+    failing = [(row, *found) for (old, new), row in shapes if (found := _problem(old, new, row, fail_on, slack))]
     if failing:
-        counts = ", ".join(f"{count} {name}" for name, count in Counter(row["verdict"] for row in failing).items())
-        named = "; ".join(f"{row['kernel']} {row['shape']}" for row in failing[:_MAX_NAMED_SHAPES])
-        more = f"; and {len(failing) - _MAX_NAMED_SHAPES} more" if len(failing) > _MAX_NAMED_SHAPES else ""
-        return f"{counts} of {len(rows)} shape(s): {named}{more}"
+        counts = ", ".join(f"{count} {name}" for name, count in Counter(name for _, name, _ in failing).items())
+        named = [f"{row['kernel']} {row['shape']}" + (f" ({why})" if why else "") for row, _, why in failing]
+        return f"{counts} of {len(shapes)} shape(s): {_first_few(named, '; ')}"
     if not timed:
         sides = f"{comparison.before_name} and {comparison.after_name}"
         return f"nothing was compared, since no shape has a winner in both {sides}: search the same shapes in each"
     return None
+
+
+def _problem(
+    old: StudySummary | None, new: StudySummary | None, row: dict[str, Any], fail_on: set[str], slack: float
+) -> tuple[str, str] | None:
+    """Return what a shape fails as, and any reason that its verdict does not give. Return None if it passes."""
+    verdict = verdict_name(row["verdict"])
+    if "failed" in fail_on and new and (why := _incorrect(old, new)):
+        return "failed", why
+    if verdict in fail_on and not (verdict == "slower" and row["change"] <= slack):
+        return verdict, ""
+    change = row["change"] or 0
+    if "slower" in fail_on and verdict == "same" and change > slack and math.log1p(change) > MIN_CHANGE:
+        return "too noisy to judge", f"{change:+.1%}, but the intervals overlap: search again on an idle device"
+    return None
+
+
+def _incorrect(old: StudySummary | None, new: StudySummary) -> str:
+    """Return why a shape fails `--fail-on failed`, or "" if it passes."""
+    if all_trials_failed(new):
+        return "no config is correct"
+    reasons, default = [], _default_trial(new)
+    if default and (now := default.outcome.status) != "ok":
+        was = earlier.outcome.status if (earlier := _default_trial(old)) else "ok"
+        if was == "ok" or (now == "wrong" and was != "wrong"):
+            reasons.append(f"the default config {format_kv(default.config)} is now `{now}`")
+    if broken := [format_kv(trial.config) for trial, was in _wrong(old, new) if was == "ok" and trial is not default]:
+        reasons.append(f"{len(broken)} config(s) were correct and are now `wrong`: {_first_few(broken, ' | ')}")
+    return ", and ".join(reasons)
+
+
+def _default_trial(study: StudySummary | None) -> Trial | None:
+    return study.trial(study.rebenchmark.default) if study and study.rebenchmark else None
+
+
+def _wrong(old: StudySummary | None, new: StudySummary) -> list[tuple[Trial, str | None]]:
+    """Return each wrong trial, with its config's status on the first side, or None if it was not tried there."""
+    # A knob that was added since takes its default value.
+    default = new.rebenchmark.default if new.rebenchmark else {}
+    before = {canonical(default | trial.config): trial.outcome.status for trial in (old.known_trials if old else ())}
+    wrong = [trial for trial in new.known_trials if trial.outcome.status == "wrong"]
+    return [(trial, before.get(canonical(default | trial.config))) for trial in wrong]
+
+
+def _first_few(names: list[str], separator: str) -> str:
+    more = [f"and {len(names) - _MAX_NAMED} more"] if len(names) > _MAX_NAMED else []
+    return separator.join(names[:_MAX_NAMED] + more)
+
+
+def _warn_of_passed_verdicts(rows: list[dict[str, Any]], fail_on: set[str], slack: float) -> None:
+    """Warn of shapes that pass although they are unfinished or slower."""
+    if "unfinished" not in fail_on and (unfinished := sum(row["verdict"] == "unfinished" for row in rows)):
+        log.warning("%d shape(s) were not compared, because their search is unfinished.", unfinished)
+    if allowed := sum(row["verdict"] == "slower" and row["change"] <= slack for row in rows):
+        log.warning("%d shape(s) are slower by no more than the %g%% that --slack allows.", allowed, 100 * slack)
+
+
+def _warn_of_passed_failures(pairs: list[tuple[StudySummary | None, StudySummary]]) -> None:
+    """Warn of shapes that pass with failed configs, since the change is not known to have broken them."""
+    passed = [(old, new) for old, new in pairs if not _incorrect(old, new)]
+    if count := sum(trial.outcome.status != "ok" for _, new in passed if (trial := _default_trial(new))):
+        log.warning("The default config of %d shape(s) fails on both sides.", count)
+    if count := sum(was != "wrong" for old, new in passed for _, was in _wrong(old, new)):
+        log.warning("%d config(s) are wrong, but were not judged: the first search did not check their output.", count)
 
 
 def _warn_of_unlike_times(timed: list[tuple[StudySummary, StudySummary]]) -> None:

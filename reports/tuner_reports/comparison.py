@@ -9,7 +9,7 @@ from tuner_db import StudySummary, canonical, format_kv
 from tuner_reports import summary
 
 # A smaller change is noise: two runs of one config on different days or cards differ by this much.
-_MIN_CHANGE = 0.02
+MIN_CHANGE = 0.02
 # In display order. These are values in the CSV, where "mended" means that the shape had no winner and now has one.
 VERDICTS = ("failed", "slower", "missing", "unfinished", "same", "faster", "mended", "new")
 
@@ -67,18 +67,18 @@ def _verdict(old: StudySummary | None, new: StudySummary | None) -> str:
     if not (old and new):
         return "missing" if old else "new"
     if (was := old.best) and (now := new.best):
-        significant = summary.ratio(was, now)["significant"] and abs(math.log(now.us / was.us)) > _MIN_CHANGE
+        significant = summary.ratio(was, now)["significant"] and abs(math.log(now.us / was.us)) > MIN_CHANGE
         return "same" if not significant else "slower" if now.us > was.us else "faster"
     if new.best:
-        return "mended" if _all_trials_failed(old) else "new"
-    if not _all_trials_failed(new):
+        return "mended" if all_trials_failed(old) else "new"
+    if not all_trials_failed(new):
         return "unfinished"
-    if _all_trials_failed(old):
+    if all_trials_failed(old):
         return "same"
     return "failed" if old.counts["ok"] else "new"
 
 
-def _all_trials_failed(study: StudySummary) -> bool:
+def all_trials_failed(study: StudySummary) -> bool:
     """Tells a search that found no correct config from one that was stopped before it chose a winner."""
     return any(study.counts.values()) and not study.counts["ok"]
 

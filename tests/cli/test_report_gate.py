@@ -2,12 +2,13 @@
 
 import json
 import shutil
+import time
 
 import pytest
 
 from tests.support import NO_RULES, SETUP, store_winner, tuner
 from tuner import api
-from tuner_db import Outcome, Store
+from tuner_db import Finalist, Outcome, Rebenchmark, Store
 
 # Each shape's time before and after, or the statuses of a search that has no winner, or None if it is absent.
 SHAPES = {
@@ -72,7 +73,8 @@ def test_json_has_each_verdict_and_is_printed_when_the_gate_fails():
     assert [found["results"][1][name] for name in ("before_us", "after_us", "change_percent")] == [10, 12, 20]
     assert result.exit_code == 1
     assert "2 shape(s) were not compared" in result.stderr
-    assert "1 failed, 1 slower, 1 missing of 11 shape(s): gemm m=broken; gemm m=slower" in result.stderr
+    reason = "3 failed, 1 slower, 1 missing of 11 shape(s): gemm m=broken (no config is correct); gemm m=slower;"
+    assert reason in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -80,7 +82,7 @@ def test_json_has_each_verdict_and_is_printed_when_the_gate_fails():
     [
         ("--format md", 0, ""),
         ("--fail-on slower --slack 19", 1, "1 slower of"),
-        ("--fail-on slower --slack 21", 0, ""),
+        ("--fail-on slower --slack 21", 0, "1 shape(s) are slower by no more than the 21% that --slack allows"),
         ("--fail-on Unfinished --fail-on fixed", 1, "2 unfinished, 1 fixed of"),
         ("--fail-on slow", 2, "did you mean slower"),
         ("--fail-on=", 2, "names no verdict"),
@@ -100,12 +102,67 @@ def test_only_the_named_verdicts_fail(options, status, words):
         (("card.db", "copy.db"), 0, "not timed again"),
         (("old.db", "card.db"), 0, "different devices"),
         (("old.db", "card.db"), 0, "different timers"),
-        (("old.db", "nwe.db"), 2, "no database at"),
+        (("old.db", "nwe.db"), 2, "no database at nwe.db: give --compare"),
+        (("odl.db", "new.db"), 2, "no database at odl.db: give --compare"),
+        (("odl.db",), 2, "no database at odl.db: give --compare"),
     ],
 )
 def test_a_gate_that_judged_no_change_says_so(sides, status, words):
     result = compare("--fail-on", "slower", sides=sides)
     assert (result.exit_code, words in result.stderr) == (status, True)
+
+
+def searched(db, statuses, us=10, spread=0.01, default=0, **knobs):
+    """Stores a steady shape, and one whose configs B=0, B=1... have these statuses. The last one wins."""
+    store_winner(db, {"m": 1}, {"B": 1})
+    if statuses:
+        with Store(str(db)) as store:
+            study = store.begin_study(SETUP, NO_RULES, {"m": 2})
+            for block, status in enumerate(statuses.split()):
+                config = {"B": block} | knobs
+                store.record(study, config, Outcome(status, "run", us=us if status == "ok" else None))
+            if status == "ok":
+                winner = Finalist(config, us, us * (1 - spread), us * (1 + spread))
+                store.record_rebenchmark(study, Rebenchmark([winner], {"B": default} | knobs, time.time()))
+    return db
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "changes", "status", "words"),
+    [
+        ("ok ok", "wrong ok", {}, 1, "gemm m=2 (the default config B=0 is now `wrong`)"),
+        ("ok ok", "crash ok", {}, 1, "B=0 is now `crash`"),
+        ("invalid ok", "wrong ok", {}, 1, "B=0 is now `wrong`"),
+        ("", "wrong ok", {}, 1, "B=0 is now `wrong`"),
+        ("ok wrong ok", "ok wrong ok", {"default": 1}, 1, "the default config B=1 is now `wrong`"),
+        ("ok ok ok", "ok wrong ok", {}, 1, "1 config(s) were correct and are now `wrong`: B=1)"),
+        ("ok ok ok", "ok wrong ok", {"ADDED": 1}, 1, "were correct and are now `wrong`"),
+        ("", "wrong crash", {}, 1, "gemm m=2 (no config is correct)"),
+        ("wrong", "wrong", {}, 1, "gemm m=2 (no config is correct)"),
+        ("wrong ok", "wrong ok", {}, 0, "default config of 1 shape(s) fails on both sides"),
+        ("ok", "ok wrong ok", {}, 0, "1 config(s) are wrong, but were not judged"),
+        ("ok wrong ok", "ok wrong ok", {}, 0, ""),
+    ],
+)
+def test_failed_covers_newly_wrong_configs_and_any_shape_with_none_correct(
+    tmp_path, before, after, changes, status, words
+):
+    sides = searched(tmp_path / "a.db", before), searched(tmp_path / "b.db", after, **changes)
+    result = compare("--fail-on", "failed", sides=sides)
+    assert (result.exit_code, words in result.stderr, bool(result.stderr)) == (status, True, bool(words))
+    assert "| failed |" not in result.stdout
+    assert compare("--fail-on", "slower", sides=sides).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("us", "options", "status"),
+    [(18.1, "slower --slack 5", 1), (18.1, "slower --slack 90", 0), (18.1, "failed", 0), (10.1, "slower", 0)],
+)
+def test_a_slowdown_within_wide_intervals_is_too_noisy_to_pass(tmp_path, us, options, status):
+    sides = searched(tmp_path / "a.db", "ok"), searched(tmp_path / "b.db", "ok", us, spread=0.5)
+    result = compare("--fail-on", *options.split(), sides=sides)
+    reason = "1 too noisy to judge of 2 shape(s): gemm m=2 (+81.0%, but the intervals overlap"
+    assert (result.exit_code, reason in result.stderr) == (status, bool(status))
 
 
 def test_fail_on_needs_a_comparison():
