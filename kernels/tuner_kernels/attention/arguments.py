@@ -135,9 +135,9 @@ def is_fp8(x: Any) -> bool:
 
 
 def widen_fp8(q: Tensor, out: Tensor | None, *others: Tensor) -> tuple[Tensor, ...]:
-    """Return q and the others, with those that are fp8 converted to the result's dtype, which is exact.
+    """Return q and the other tensors, with any in fp8 converted to q's dtype. The conversion is exact.
 
-    That is q's dtype. If q is fp8 itself it is bf16, as in FlashAttention-3, unless `out` is fp16.
+    An fp8 q first becomes bf16, as in FlashAttention-3, or fp16 if `out` is fp16.
     """
     if is_fp8(q):
         q = q.to(torch.float16 if getattr(out, "dtype", None) == torch.float16 else torch.bfloat16)

@@ -142,11 +142,7 @@ def varlen(
             PAGE=cache.page_size,
         )
         return out
-    key_tiles = len(cache.k) // args["BLOCK_N"] + seqs
-    summary = q.new_empty((key_tiles, 3), dtype=torch.int64)
-    launcher(tag_summary_kernel, key_tiles, q.device)(
-        Tags=tags.k, Summary=summary, Cu=packing.cu_k, seqs=seqs, BLOCK_N=args["BLOCK_N"], num_warps=1
-    )
+    summary = tag_summary(tags.k, packing.cu_k, seqs, args["BLOCK_N"])
     launcher(segment_attention_kernel, programs, q.device, args["LOADS"])(
         **args, QTags=tags.q, KTags=tags.k, Summary=summary, scale=options.scale, softcap=None, UPPER=tags.upper
     )
@@ -285,6 +281,16 @@ def sparse(
     if partials:
         _combine(partials, out, lse=None)
     return out, cache.k, cache.v
+
+
+def tag_summary(tags: Tensor, cu: Tensor | None, seqs: int, rows: int) -> Tensor:
+    """Launch the kernel that summarises the tags in each tile of this many rows, and return its result."""
+    tiles = len(tags) // rows + seqs
+    summary = tags.new_empty((tiles, 3), dtype=torch.int64)
+    launcher(tag_summary_kernel, tiles, tags.device)(
+        Tags=tags, Summary=summary, Cu=cu, seqs=seqs, BLOCK_N=rows, num_warps=1
+    )
+    return summary
 
 
 def zero_unused_rows(out: Tensor, lse: Tensor | None, cu: Tensor, used: Tensor | None, token_axis: int = 1) -> None:

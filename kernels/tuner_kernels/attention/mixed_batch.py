@@ -82,7 +82,7 @@ def _run(
         decodes = seqs - max(cdiv(tokens - seqs, longest - 1), 1)
         if has_short := shortest_possible <= short:
             decode(shapes.decode_shape(q, cache, max(decodes, 1), 1, scores, max_k), short, skip_longer=True)
-        # With no more keys than queries, it is a batch of prompts, whose row is that of the whole batch.
+        # The prefill kernel's shape leaves out the decodes. A batch with no cached keys has none to leave out.
         left_out = decodes if has_short and not 0 < max_k <= longest else 0
         shape = shapes.varlen_shape(q, cache, seqs - left_out, longest, None, scores, tokens - left_out)
         keys = cu_q.new_full((seqs,), offset) if lengths is None else lengths + offset if offset else lengths

@@ -108,7 +108,7 @@ def score_options(
 
 
 def descales_of(tensors: Sequence[Tensor], descales: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    """Return the descales of those of q, k and v that are fp8. Like FlashAttention-3, it ignores the others."""
+    """Return the descales of q, k and v, with None for a tensor that is not fp8. FlashAttention-3 ignores those too."""
     return tuple(descale if is_fp8(x) else None for x, descale in zip(tensors, descales, strict=True))
 
 

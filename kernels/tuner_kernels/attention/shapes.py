@@ -82,7 +82,7 @@ def common_keys(q: Tensor, v: Tensor, options: ScoreOptions) -> Shape:
 def varlen_shape(
     q: Tensor, cache: KVCache, seqs: int, longest: int, tags: Tags | None, options: ScoreOptions, tokens: int = 0
 ) -> Shape:
-    """Return a call's shape for `attn-varlen`. `tokens` counts the queries that it computes, if not all."""
+    """Return a call's shape for `attn-varlen`. Give `tokens` if the kernel computes only some of q's rows."""
     tokens = tokens or len(q)
     mask = ("tags-upper" if tags.upper else "tags-lower") if tags else "causal" if options.right == 0 else "none"
     # Callers often pass a loose bound. Clamp it, so that the shape in the miss log is one that can be searched.
@@ -99,7 +99,7 @@ def decode_shape(q: Tensor, cache: KVCache, b: int, sq: int, options: ScoreOptio
 
 
 def decode_tile_tokens(q: Tensor, cache: KVCache) -> int:
-    """Return how many queries of a sequence the decode kernel computes in the time of one."""
+    """Return how many of a sequence's tokens fit in one query tile of the decode kernel, with their grouped heads."""
     # On Intel GPUs, several tokens of grouped heads cannot be read with a block load.
     return 1 if q.device.type == "xpu" else max(_DECODE_TILE_ROWS * cache.k.shape[-2] // q.shape[-2], 1)
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from tuner_kernels.attention.inputs import Packing, ScoreOptions, Tags
-from tuner_kernels.attention.kernels.segment import tag_summary_kernel
-from tuner_kernels.attention.launch import L2_BYTES, zero_unused_rows
+from tuner_kernels.attention.launch import L2_BYTES, tag_summary, zero_unused_rows
 from tuner_kernels.attention.launch_arguments import broadcast_strides, score_arguments
 from tuner_kernels.attention.shapes import head_blocks
 from tuner_kernels.attention_backward.inputs import Outputs
@@ -126,7 +125,9 @@ class _Call:
             DLse=outputs.dlse,
             lse_head_stride=outputs.lse.stride(0) if self.packing else self.sq,
             lse_row_stride=outputs.lse.stride(-1),
-            Summary=self._summary(self.tags.k, self.packing.cu_k, n) if self.tags and self.packing and n else None,
+            Summary=tag_summary(self.tags.k, self.packing.cu_k, self.seqs, n)
+            if self.tags and self.packing and n
+            else None,
             heads_in_l2=self._heads_in_l2(self.sk * self.row_bytes, self.h // self.hkv, self.h),
             ZERO_DQ=atomic,
             ROW_LOADS=self.row_loads,
@@ -153,7 +154,7 @@ class _Call:
             Lse2=Operand(self.lse2, _BHSD).argument(stats_loads, 1, m),
             Delta=Operand(self.delta, _BHSD).argument(stats_loads, 1, m),
             STATS_TMA=stats_loads == "tma",
-            Summary=self._summary(self.tags.q, self.packing.cu_q, m) if self.tags and self.packing else None,
+            Summary=tag_summary(self.tags.q, self.packing.cu_q, self.seqs, m) if self.tags and self.packing else None,
             splits=splits,
             heads_in_l2=self._heads_in_l2(shared_bytes, 1, parts),
             ATOMIC=atomic,
@@ -177,15 +178,6 @@ class _Call:
     def _heads_in_l2(self, shared_bytes: int, sharing: int, heads: int) -> int:
         """Return how many heads run at the same time, if each `sharing` of them read the same `shared_bytes`."""
         return min(max(L2_BYTES // shared_bytes, 1) * sharing, self.seqs * heads)
-
-    def _summary(self, tags: Tensor, cu: Tensor | None, rows: int) -> Tensor:
-        """Launch the kernel that summarises each tile's tags, and return its result."""
-        tiles = self._tiles(len(tags), rows)
-        summary = tags.new_empty((tiles, 3), dtype=torch.int64)
-        launcher(tag_summary_kernel, tiles, self.device)(
-            Tags=tags, Summary=summary, Cu=cu, seqs=self.seqs, BLOCK_N=rows, num_warps=1
-        )
-        return summary
 
 
 # By each operand's argument: the argument for its strides, and whether it has the values' head size.
