@@ -21,8 +21,8 @@ if __name__ == "__main__":
     os.chdir("/")
     child = multiprocessing.get_context("spawn").Process(target=step)
     child.start()
+    child.join()  # Two processes that print at once can mix their lines.
     step()
-    child.join()
     sys.exit(7)
 """
 
