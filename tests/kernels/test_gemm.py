@@ -1,3 +1,4 @@
+import contextvars
 import dataclasses
 import itertools
 import random
@@ -13,12 +14,13 @@ from tests.kernels.test_templates import CARDS
 from tests.support import store_winner, tuner
 from tuner.backends import typical_card
 from tuner.benchmark.accuracy import AccuracyCheck, nan_filled_allocations
+from tuner.benchmark.compile_worker import meta_inputs
 from tuner.errors import BadInput
 from tuner.workloads import shapes
 from tuner_kernels import fused_gemm, use_table
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.dtypes import OPERANDS
-from tuner_kernels.common.operands import Operand, load_style
+from tuner_kernels.common.operands import Operand, load_style, recorder
 from tuner_kernels.gemm.reference import ACTIVATIONS
 from tuner_kernels.gemm.templates import gemm
 from tuner_kernels.runtime import dispatch, plans
@@ -113,6 +115,39 @@ def test_a_split_tail_gives_the_same_result_from_a_plan_too(device, seed, monkey
         first, _, planned = (fused_gemm(a, b, **options, config=config) for _ in range(3))
     assert_matches(first, exact(a, b, **options))
     assert torch.equal(first, planned)
+
+
+@pytest.mark.parametrize("text", ["777x3584x18944,bias=1", "600x5120x13824", "3000x2888x4096,residual=1"])
+def test_meta_tensors_compile_every_kernel_that_a_split_tail_launches_on_a_gpu(text, monkeypatch):
+    shape = shapes.parse(gemm, text)
+    config, inputs = gemm.default_for(shape, CARDS[1]) | {"SPLIT_K": "tail"}, meta_inputs(gemm.inputs, shape)
+
+    def binaries():
+        found = set()
+
+        def note(kernel, programs, device, loads, /, **arguments):
+            found.add((kernel, loads, arguments["splits"] is None, arguments["N"] % 16 == 0))
+
+        context = contextvars.copy_context()
+        context.run(recorder.set, note)
+        context.run(gemm.launch, config, *inputs)
+        return found
+
+    compiled, on_gpus = binaries(), set()
+    monkeypatch.setattr(torch.Tensor, "is_meta", False)
+    for cores in (78, 114, 132):
+        card = dataclasses.replace(CARDS[1], cores=cores)
+        monkeypatch.setattr(sys.modules[gemm.launch.__module__], "hardware_of", lambda device, card=card: card)
+        on_gpus |= binaries()
+    assert len(on_gpus) >= 3 and on_gpus <= compiled
+
+
+def test_a_split_tail_is_legal_only_if_its_partial_sums_fit_too():
+    shape = shapes.parse(gemm, "3000x2880x4096")
+    config = gemm.picks(shape, CARDS[1])[0] | {"SPLIT_K": "tail"}
+    assert (config["BLOCK_N"], config["num_stages"], config["PERSISTENT"]) == (256, 4, 1)
+    # Triton 3.6 gives the split launch 262,176 and 229,408 bytes of shared memory, and an H100 has 232,448.
+    assert [gemm.allows(config | {"SUBTILE": count}, shape, CARDS[1]) for count in (2, 4)] == [False, True]
 
 
 def test_a_search_starts_with_splits_where_the_last_wave_is_part_filled_but_no_default_has_one():

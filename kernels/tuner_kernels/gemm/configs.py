@@ -3,7 +3,6 @@
 docs/ops.md explains the knobs.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from tuner_kernels.backends import BACKENDS, intel, nvidia
@@ -367,14 +366,15 @@ class _GemmConfigs(KernelConfigs):
         def clocks(config: Config) -> float:
             return cost.clocks(config, shape, hardware)
 
-        def best(kind: Sequence[Value]) -> list[Config]:
-            split = [(pick, pick | {"SPLIT_K": value}) for pick in picks for value in kind]
-            # The same estimate means that there is no tail to split.
-            close = [each for pick, each in split if clocks(pick) != clocks(each) < limit]
-            return sorted((each for each in close if self.legal(each, shape, hardware)), key=clocks)[:_SPLIT_PICKS]
-
         limit = _SPLIT_PICK_MARGIN * min(map(clocks, picks))
-        return picks + best([value for value in values if value != TAIL]) + best([TAIL])
+
+        def best(configs: list[Config]) -> list[Config]:
+            close = (each for each in configs if clocks(each) < limit and self.legal(each, shape, hardware))
+            return sorted(close, key=clocks)[:_SPLIT_PICKS]
+
+        all_split = [pick | {"SPLIT_K": value} for pick in picks for value in values if value != TAIL]
+        tail_split = [pick | {"SPLIT_K": TAIL} for pick in picks if cost.tail_split(pick, shape, hardware)[0]]
+        return picks + best(all_split) + best(tail_split)
 
 
 GEMM = _GemmConfigs(

@@ -15,6 +15,8 @@ _FP8_PROMOTION_OPS = 3  # to add an fp8 MMA's result to the fp32 accumulator
 _ADDRESS_OPS_PER_BYTE = 0.5  # for pointer loads
 # The memory traffic of writing one element of a split-K partial sum, and reading it back.
 _PARTIAL_SUM_BYTES = 16
+# With no tail, SPLIT_K="tail" runs just as 1 does. This keeps a search from trying both, while a row may still serve.
+_NO_TAIL_PENALTY = 1.03
 
 
 def footprint(config: Config, shape: Shape, arch: str = "") -> Footprint:
@@ -24,12 +26,15 @@ def footprint(config: Config, shape: Shape, arch: str = "") -> Footprint:
     split_k = config["SPLIT_K"] not in (1, TAIL)
     accumulators = 2 if shape["act"] == "swiglu" and not split_k else 1
     rows = m // m_subtiles(config, shape["dtype"], arch, shape["scales"] == "block")
-    subtile_bytes = rows * n // config["SUBTILE"] * (4 if split_k else itemsize(shape["out"]))
     # A persistent program holds its output and residual in shared memory while the next tile's loads are in flight.
-    staged_tiles = 1 + (shape["residual"] and not split_k)
+    element_bytes = 4 if split_k else (1 + shape["residual"]) * itemsize(shape["out"])
+    if config["SPLIT_K"] == TAIL:
+        # It launches the kernel both with and without split-K.
+        element_bytes = max(element_bytes, 4)
+    staged_bytes = rows * n // config["SUBTILE"] * element_bytes
     return Footprint(
         stage_bytes=(m + accumulators * n) * k * itemsize(shape["dtype"]),
-        resident_bytes=staged_tiles * subtile_bytes if config["PERSISTENT"] and config["LOADS"] != "pointers" else 0,
+        resident_bytes=staged_bytes if config["PERSISTENT"] and config["LOADS"] != "pointers" else 0,
         accumulators=accumulators * m * n,
     )
 
@@ -40,12 +45,19 @@ def memory_bytes(s: Shape) -> int:
     return s["b"] * (operands + (1 + s["residual"]) * s["m"] * s["n"] * itemsize(s["out"]))
 
 
+def tail_split(config: Config, shape: Shape, hardware: Hardware) -> tuple[int, int]:
+    """Return `tail_of` for a config's tiles on this shape and device."""
+    return tail_of(config["BLOCK_M"], config["BLOCK_N"], shape["b"], shape["m"], shape["n"], shape["k"], hardware.cores)
+
+
 def clocks(config: Config, shape: Shape, hardware: Hardware) -> float:
     """Estimate a config's time on a shape, in clocks."""
     if config["SPLIT_K"] == TAIL:
-        tail, splits = tail_of(config["BLOCK_M"], config["BLOCK_N"], *(shape[key] for key in "bmnk"), hardware.cores)
-        parts = ((1, shape["n"] - tail), (splits, tail))
-        return sum(clocks(config | {"SPLIT_K": count}, shape | {"n": n}, hardware) for count, n in parts if n)
+        tail, splits = tail_split(config, shape, hardware)
+        main = clocks(config | {"SPLIT_K": 1}, shape | {"n": shape["n"] - tail}, hardware)
+        if not tail:
+            return main * _NO_TAIL_PENALTY
+        return main + clocks(config | {"SPLIT_K": splits}, shape | {"n": tail}, hardware)
     return estimate_clocks(work(config, shape, hardware), config, hardware) + LAUNCH_CLOCKS * (config["SPLIT_K"] > 1)
 
 

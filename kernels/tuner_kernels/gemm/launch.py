@@ -81,25 +81,38 @@ def tail_of(block_m: int, block_n: int, batch: int, m: int, n: int, k: int, core
 
 def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     """Return the fused product [m, n] of a [m, k] and b [k, n]. All three may have a batch axis in front."""
-    (*batch, m, k), n, knobs = a.shape, b.shape[-1] // columns_per_output(fusion.act), dict(config)
-    out, tail, splits = a.new_empty((*batch, m, n), dtype=fusion.out_dtype), 0, 1
-    if knobs["SPLIT_K"] == TAIL:
-        knobs["SPLIT_K"] = 1
-        # The columns of a gate, or of block scales, cannot be cut at any tile.
-        if fusion.act != "swiglu" and not fusion.block_scales:
-            cores = hardware_of(a.device).cores
-            tail, splits = tail_of(knobs["BLOCK_M"], knobs["BLOCK_N"], math.prod(batch), m, n, k, cores)
-    if not tail:
-        _launch_into(out, knobs, a, b, fusion)
+    (*batch, m, k), n = a.shape, b.shape[-1] // columns_per_output(fusion.act)
+    out = a.new_empty((*batch, m, n), dtype=fusion.out_dtype)
+    if config["SPLIT_K"] != TAIL:
+        _launch_into(out, dict(config), a, b, fusion)
         return out
 
-    def columns(x: Any, part: int) -> Any:
-        return x if x is None or not x.dim() or x.shape[-1] == 1 else x.split([n - tail, tail], -1)[part]
-
-    for part, own in enumerate((dict(knobs), knobs | {"SPLIT_K": splits})):
-        cut = {name: columns(getattr(fusion, name), part) for name in ("bias", "residual", "scale_b")}
-        _launch_into(columns(out, part), own, a, columns(b, part), fusion._replace(**cut))
+    block_m, block_n = config["BLOCK_M"], config["BLOCK_N"]
+    # The columns of a gate, or of block scales, cannot be cut at any tile.
+    can_cut = fusion.act != "swiglu" and not fusion.block_scales and n > block_n
+    tail, splits = tail_of(block_m, block_n, math.prod(batch), m, n, k, hardware_of(a.device).cores)
+    if can_cut and a.is_meta:
+        # This call only compiles, for a device and token counts that may have a tail or none. So it does both.
+        _launch_with_tail(out, config, a, b, fusion, tail=n - block_n, splits=2)
+    elif can_cut and tail:
+        _launch_with_tail(out, config, a, b, fusion, tail, splits)
+        return out
+    _launch_into(out, config | {"SPLIT_K": 1}, a, b, fusion)
     return out
+
+
+def _launch_with_tail(
+    out: Tensor, config: Config, a: Tensor, b: Tensor, fusion: Fusion, tail: int, splits: int
+) -> None:
+    """Compute all but the last `tail` columns without split-K, and then those columns with it."""
+
+    def columns(x: Any, part: int) -> Any:
+        broadcasts = x is None or not x.dim() or x.shape[-1] == 1
+        return x if broadcasts else x.split([out.shape[-1] - tail, tail], -1)[part]
+
+    for part, split_k in enumerate((1, splits)):
+        cut = {name: columns(getattr(fusion, name), part) for name in ("bias", "residual", "scale_b")}
+        _launch_into(columns(out, part), config | {"SPLIT_K": split_k}, a, columns(b, part), fusion._replace(**cut))
 
 
 def _launch_into(out: Tensor, knobs: Config, a: Tensor, b: Tensor, fusion: Fusion) -> None:
