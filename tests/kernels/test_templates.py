@@ -146,6 +146,12 @@ def test_every_card_has_a_default_for_the_largest_heads_and_it_lies_in_the_space
     assert built.default in built.legal
 
 
+def test_no_random_attention_has_one_key_for_which_cudnn_would_get_no_geomean():
+    for seed in range(40):
+        name, texts = random_suites(seed)["attn-random"]
+        assert shapes.parse(TEMPLATES[name], texts[0])["sk"] > 1
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_random_suite_is_fixed_by_its_seed_and_covers_the_range(seed):
     assert random_suites(seed) == random_suites(seed) != random_suites(seed + 1)
