@@ -1,5 +1,6 @@
 """Builds the warp-specialised kernel for Hopper, and launches it on a fake driver. It needs a process of its own."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -25,6 +26,11 @@ def check_binary(compiled, consumers, folder):
     # A consumer has four products, and ptxas waits after every instruction of one that it has serialised.
     assert len(re.findall(r"HGMMA.*gsb0", sass)) == 4 * consumers < sass.count("HGMMA")
     assert sass.count("WARPGROUP.DEPBAR.LE gsb0, 0x1") == consumers
+    # One thread arrives or stores for its whole warp group. The stand-in assumes that the warps synchronise first.
+    by_one_thread, waits = r"mbarrier\.arrive\.shared|tensor\.\dd\.global", r"try_wait|wait_group|fence\.proxy"
+    order = re.findall(rf"(bar\.sync)|({by_one_thread})|{waits}", compiled.asm["ptx"])
+    before = [previous for previous, (_, signal) in itertools.pairwise(order) if signal]
+    assert len(before) >= 7 * consumers and all(map(any, before))
 
 
 def check_op(op, args, kwargs, consumers, folder):

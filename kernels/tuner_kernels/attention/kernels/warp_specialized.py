@@ -1,14 +1,17 @@
 """Warp-specialised flash attention for Hopper, in Gluon. It serves both dense batches and packed sequences.
 
 A program has a producer and two or three consumers. The producer, one warp, loads tiles by TMA. Each consumer, a warp
-group, owns 64 rows of a query tile. They take turns to issue MMAs, so that one's softmax runs beside another's MMAs.
+group, owns 64 rows of a query tile. They take turns to issue MMAs, so that one's softmax runs beside another's MMAs:
+FlashAttention-3's ping-pong schedule.
 
 Names that the functions share:
 
 - A `ring` is (buffers, full, empty): a ring buffer in shared memory, with two mbarriers for each slot. `step` counts
   the tiles that have gone through a ring, which gives the next one's slot and its barriers' phase.
-- `problem` is (packing, sizes). `packing` is (CuQ, UsedQ, CuK, UsedK), which are all None for a dense batch.
 - `rings` are those of Q, K and V. Each consumer has its own slots of Q's, and stores its output through them.
+- `turns` has an mbarrier for each consumer, on which the one before it arrives once it has issued its MMAs.
+- `work` is (tiles, problem, window), and `problem` is (packing, sizes). `packing` is (CuQ, UsedQ, CuK, UsedK), which
+  are all None for a dense batch. `sizes` is (seqs, heads, group, sq, sk, keys_in_l2).
 - A `sequence` is (batch index, first row, length), of the queries or of the keys.
 - `window` is (left, right, chunk), and `scaling` is (scale, softcap), as in core.py.
 """
@@ -66,8 +69,9 @@ def _locate(tile, problem, BLOCK_M: gl.constexpr):
 
     Packed sequences leave some tile numbers unused, as in prefill.py. Those get a row at or past the sequence's end.
     """
-    CuQ, UsedQ, CuK, UsedK = problem[0]
-    seqs, heads, group, sq, sk, keys_in_l2 = problem[1]
+    packing, sizes = problem
+    CuQ, UsedQ, CuK, UsedK = packing
+    seqs, heads, group, sq, sk, keys_in_l2 = sizes
     if CuQ is None:
         bh, row = _head_and_row(tile, seqs * heads, group, gl.cdiv(sq, BLOCK_M), sk, keys_in_l2, BLOCK_M)
         b, h, q_start, k_start = bh // heads, bh % heads, 0, 0
@@ -85,8 +89,9 @@ def _locate(tile, problem, BLOCK_M: gl.constexpr):
 @gluon.jit
 def _key_tiles(row, sq, sk, window, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr):
     """Return the last key tile that a query tile sees, and how many it sees. With none, it gets one, all masked."""
-    first, _ = visible_range(row + sk - sq, sk, window[0], window[1], window[2])
-    _, end = visible_range(gl.minimum(row + BLOCK_M, sq) - 1 + sk - sq, sk, window[0], window[1], window[2])
+    left, right, chunk = window
+    first, _ = visible_range(row + sk - sq, sk, left, right, chunk)
+    _, end = visible_range(gl.minimum(row + BLOCK_M, sq) - 1 + sk - sq, sk, left, right, chunk)
     count = gl.maximum(gl.cdiv(end, BLOCK_N) - first // BLOCK_N, 1)
     return first // BLOCK_N + count - 1, count
 
@@ -116,13 +121,15 @@ def _new_barriers(N: gl.constexpr, ARRIVALS: gl.constexpr):
 
 @gluon.jit
 def _new_ring(X, SLOTS: gl.constexpr, READERS: gl.constexpr):
+    """Allocate a ring for a descriptor's tiles. A slot is empty again once READERS consumers have released it."""
     buffers = gl.allocate_shared_memory(X.dtype, [SLOTS] + X.block_shape, X.layout)  # noqa: RUF005
     return buffers, _new_barriers(SLOTS, 1), _new_barriers(SLOTS, READERS)
 
 
 @gluon.jit
 def _buffer(ring, step):
-    return ring[0].index(step % ring[0].shape[0])
+    buffers, _, _ = ring
+    return buffers.index(step % buffers.shape[0])
 
 
 @gluon.jit
@@ -153,7 +160,8 @@ def _acquire(ring, step):
 @gluon.jit
 def _release(ring, step):
     """Tell the producer that this consumer has finished with a tile."""
-    mbarrier.arrive(ring[2].index(step % ring[0].shape[0]))
+    buffers, _, empty = ring
+    mbarrier.arrive(empty.index(step % buffers.shape[0]))
 
 
 # The partitions.
@@ -164,13 +172,16 @@ def _producer(Q, K, V, rings, work, BLOCK_N: gl.constexpr, CONSUMERS: gl.constex
     """Load each query tile, and its keys and values from the last tile to the first. K runs one tile ahead of V."""
     q_ring, k_ring, v_ring = rings
     tiles, problem, window = work
+    _, sizes = problem
+    _, _, group, _, _, _ = sizes
     BLOCK_M: gl.constexpr = CONSUMERS * CONSUMER_ROWS
-    step, done = 0, 0
+    step, done = 0, 0  # the key tiles and the query tiles so far
     for i in range(_tile_count(tiles)):
         h, row, queries, keys = _locate(_nth_tile(i), problem, BLOCK_M)
-        if row < queries[2]:
-            last, count = _key_tiles(row, queries[2], keys[2], window, BLOCK_M, BLOCK_N)
-            kv_head = h // problem[1][2]
+        sq, sk = queries[2], keys[2]
+        if row < sq:
+            last, count = _key_tiles(row, sq, sk, window, BLOCK_M, BLOCK_N)
+            kv_head = h // group
             _load(k_ring, step, K, keys, kv_head, last * BLOCK_N)
             for index in gl.static_range(CONSUMERS):
                 _load(q_ring, done * CONSUMERS + index, Q, queries, h, row + index * CONSUMER_ROWS)
@@ -189,6 +200,7 @@ def _mma_layout(columns):
 
 @gluon.jit
 def _start_qk(q, k):
+    """Issue Q @ K^T without waiting for it."""
     BLOCK_N: gl.constexpr = k.shape[0]
     zeros = gl.zeros([CONSUMER_ROWS, BLOCK_N], gl.float32, _mma_layout(BLOCK_N))
     return warpgroup_mma(q, k.permute((1, 0)), zeros, use_acc=False, is_async=True)
@@ -221,11 +233,13 @@ def _apply_mask(s, n, mask):
 
 @gluon.jit
 def _as_operand(p, acc, dtype: gl.constexpr):
+    """Convert probabilities to the left operand of the MMA into `acc`. They stay in registers."""
     return gl.convert_layout(p.to(dtype), gl.DotOperandLayout(0, acc.type.layout, 2))
 
 
 @gluon.jit
 def _like_rows(x, acc):
+    """Give a vector with a value for each row the layout of `acc`'s rows. No data moves."""
     return gl.convert_layout(x, gl.SliceLayout(1, acc.type.layout))
 
 
@@ -240,7 +254,7 @@ def _consumer(outputs, rings, turns, work, scaling, BLOCK_N: gl.constexpr, BLOCK
     PREFETCHES_Q: gl.constexpr = q_ring[0].shape[0] > CONSUMERS
     BLOCK_M: gl.constexpr = CONSUMERS * CONSUMER_ROWS
     ROWS: gl.constexpr = gl.SliceLayout(1, _mma_layout(BLOCK_N))
-    step, done = 0, 0
+    step, done = 0, 0  # the key tiles and the query tiles so far
     for i in range(_tile_count(tiles)):
         h, row, queries, keys = _locate(_nth_tile(i), problem, BLOCK_M)
         sq, sk = queries[2], keys[2]
@@ -253,6 +267,7 @@ def _consumer(outputs, rings, turns, work, scaling, BLOCK_N: gl.constexpr, BLOCK
             inner_hi = visible_range(position, sk, left, right, chunk)[1]
             inner_lo = visible_range(position + CONSUMER_ROWS - 1, sk, left, right, chunk)[0]
 
+            # Prologue: the scores of the last key tile, which is always masked.
             q_step = done * CONSUMERS + INDEX
             q = _acquire(q_ring, q_step)
             s = warpgroup_mma_wait(0, [_start_qk(q, _acquire(k_ring, step))])
@@ -269,9 +284,11 @@ def _consumer(outputs, rings, turns, work, scaling, BLOCK_N: gl.constexpr, BLOCK
             l_i = gl.sum(e, 1)
             acc = gl.zeros([CONSUMER_ROWS, BLOCK_D], gl.float32, _mma_layout(BLOCK_D))
             p = _as_operand(e, acc, q.dtype)
+
+            # Main loop: this key tile's softmax overlaps the previous one's P @ V.
             for j in range(1, count):
                 k = _acquire(k_ring, step + j)
-                # Every key tile but a query tile's first takes a turn. Consumer 0 starts.
+                # `turn` counts this loop's iterations over all query tiles. Consumer 0 does not wait for its first.
                 turn = step + j - done - 1
                 mbarrier.wait(turns.index(INDEX), (turn + (INDEX == 0)) & 1)
                 pending_s = _start_qk(q, k)
@@ -294,9 +311,10 @@ def _consumer(outputs, rings, turns, work, scaling, BLOCK_N: gl.constexpr, BLOCK
                 p = _as_operand(e, acc, q.dtype)
             step += count
             done += 1
+
+            # Epilogue: the final P @ V. The output then leaves through the queries' buffer.
             acc = warpgroup_mma_wait(0, [warpgroup_mma(p, _acquire(v_ring, step - 1), acc, is_async=True), p])[0]
             _release(v_ring, step - 1)
-
             out, lse = softmax_finalize((acc, _like_rows(m_i, acc), _like_rows(l_i, acc)))
             q.store(out.to(q.dtype))
             fence_async_shared()
@@ -312,8 +330,10 @@ def _consumer(outputs, rings, turns, work, scaling, BLOCK_N: gl.constexpr, BLOCK
 @gluon.jit
 def _store_lse(Lse, lse, problem, queries, h, row):
     b, start, length = queries
-    heads, rows = problem[1][1], problem[1][3]
-    if problem[0][0] is None:
+    packing, sizes = problem
+    CuQ, _, _, _ = packing
+    _, heads, _, rows, _, _ = sizes
+    if CuQ is None:
         h += b * heads
     i = row + gl.arange(0, CONSUMER_ROWS, lse.type.layout)
     gl.store(Lse + h.to(gl.int64) * rows + start + i, lse, i < length)
