@@ -88,6 +88,7 @@ def test_a_shape_must_fit_the_devices_memory():
 def test_kernels_and_devices():
     listing = tuner("kernels", "--device", "cpu").stdout
     assert all(word in listing for word in ("attn", "gemm", "hkv", "BLOCK_K", "m x n x k"))
+    assert "\n    DOWN_BLOCK_M  16, 32, 64\n    DOWN_BLOCK_N" in listing and "\n    GATHER        1, 0\n" in listing
     assert tuner("devices").stdout.splitlines()[-1].startswith("cpu")
 
 

@@ -1,6 +1,6 @@
 """The text of `tuner kernels` and `tuner devices`. This module imports torch, so only those two commands import it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -18,7 +18,7 @@ def kernels(specs: Sequence[str], device: str) -> Iterator[str]:
     for template in [templates.load(spec) for spec in specs] or templates.BUILT_IN.values():
         yield template.name
         yield "  shape keys"
-        yield from (f"    {name:<12}{_describe_key(key)}" for name, key in template.keys.items())
+        yield from _aligned({name: _describe_key(key) for name, key in template.keys.items()})
         if template.short_form:
             yield f"  short form    {' x '.join(template.short_form)}"
         if template.example:
@@ -52,5 +52,11 @@ def _knob_lines(template: Template, hardware: Hardware) -> Iterator[str]:
         yield "    these depend on the shape"
         return
     shape = shapes.complete(template, template.example) if template.example else {}
-    for name, values in template.space_for(shape, hardware).items():
-        yield f"    {name:<12}{', '.join(map(str, values))}"
+    space = template.space_for(shape, hardware)
+    yield from _aligned({name: ", ".join(map(str, values)) for name, values in space.items()})
+
+
+def _aligned(texts: Mapping[str, str]) -> Iterator[str]:
+    """Yields a line for each name, with the texts in one column after the longest name."""
+    width = max([10, *map(len, texts)])
+    return (f"    {name:<{width}}  {text}" for name, text in texts.items())
