@@ -102,7 +102,8 @@ def search(
         widen: For a capture, also search warps, stages and the GRF mode. By default, only on XPU.
         time: Seconds, or a text such as "5m", for all shapes together. `timeout` limits one compile and one run.
         set: Values that replace a knob's own, as in {"BLOCK_M": [64, 128]}.
-        ratios: Time the peers once beside each new winner, for `accelerate`. A model's search always does.
+        peers: Also time the baselines, such as cuBLAS, and the device's peak rates, for reports.
+        ratios: Time the baselines once beside each new winner, for `accelerate`. A model's search always does.
         sampler: "guided" (our Gaussian process), "tpe", "random", or an instance of any Optuna sampler.
         progress: Called with each shape's label. It returns a function of (trials done, total, best microseconds).
 
@@ -167,6 +168,7 @@ def tune(
     """
     import triton
 
+    from tuner import backends
     from tuner.capture import call as calls
     from tuner.capture import folder, recorder, tuning
 
@@ -174,7 +176,10 @@ def tune(
         raise BadInput(f"call is a {type(call).__name__}: give a function, such as `lambda: my_launcher(x, w)`")
     if out is not None:
         check_replaceable(table_path(out), "table")
-    options = {"device": "cpu" if triton.knobs.runtime.interpret else "auto", "set": space} | options
+    interpreted = triton.knobs.runtime.interpret
+    if not interpreted and backends.choose_device("auto").timing == "interpreter":
+        raise BadInput("torch sees no GPU to run the call on: set TRITON_INTERPRET=1 before importing Triton")
+    options = {"device": "cpu" if interpreted else "auto", "set": space} | options
     patterns = list(map(str, _kernel_list(options.get("kernel"))))
     with tempfile.TemporaryDirectory(prefix="tuner-") as scratch:
         captured, table = Path(scratch, "capture"), Path(scratch, "table.json")

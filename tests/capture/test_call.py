@@ -67,6 +67,14 @@ def test_tune_searches_a_space_pins_the_winner_and_checks_a_reference(device):
     assert [(each.count, each.own_configs) for each in workload.calls] == [(1, [result.default.config])]
 
 
+def test_tune_with_no_gpu_and_no_interpreter_says_what_to_set(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    for gpu in (torch.cuda, torch.xpu):
+        monkeypatch.setattr(gpu, "is_available", lambda: False)
+    with pytest.raises(api.BadInput, match=r"no GPU .* set TRITON_INTERPRET=1"):
+        api.tune(lambda: pytest.fail("the call ran"))
+
+
 def test_arguments_keep_their_values_strides_and_aliasing(device):
     memory = torch.randn(64, device=device)
     before = memory.clone()
