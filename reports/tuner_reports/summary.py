@@ -54,11 +54,11 @@ def ratio(theirs: Finalist, ours: Finalist) -> dict[str, Any]:
 
 
 def peers(study: StudySummary) -> list[dict[str, Any]]:
-    """Returns the peers' times, fastest first, provided that they were measured beside the current winner."""
+    """Returns the baselines' times, fastest first, provided that they were measured beside the current winner."""
     measured, best = study.peer_times, study.best
     if not (measured and best and measured.ours.config == best.config):
         return []
-    # The "copy" peer is only a lower bound and computes nothing, so it is ranked last.
+    # The "copy" baseline is only a lower bound and computes nothing, so it is ranked last.
     ranked = sorted(measured.peers.items(), key=lambda peer: (peer[0] == "copy", peer[1].us))
     return [
         {

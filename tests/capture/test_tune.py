@@ -46,6 +46,7 @@ def test_every_kind_of_kernel_is_tuned_and_pinned(on, monkeypatch, tmp_path):
     result = tuner("tune", "--out", "table.json", *on, *census())
     assert result.exit_code == 0, result.stderr
     assert Path("runs").read_text() == "ran\n" and not list(scratch.glob("tuner-capture-*"))
+    assert result.stdout.count("Interpreter times say nothing") == ("--allow-interpreter" in on)
 
     names = [row["kernel"].removeprefix("__main__.").partition("_kernel")[0] for row in rows()]
     expected = [

@@ -81,7 +81,8 @@ def _message_and_status(error: Exception) -> tuple[str, int]:
         case StoreError():
             return str(error), 2
         case ModuleNotFoundError(name="triton"):
-            return "Triton is not installed: install torch's build for your GPU, or with none `pip install triton`", 2
+            fix = "install torch's build for your GPU, or with no GPU run `pip install triton`"
+            return f"Triton is not installed: {fix}", 2
     return f"{describe_error(error)} (--debug shows the traceback)", 1
 
 

@@ -48,7 +48,7 @@ def run(device: str, timer: str | None, as_json: bool, **given: Any) -> None:
 @click.command(
     "bench", cls=Command, examples=["tuner bench --suite attn", "tuner bench --model config.json --layers 8"]
 )
-@click.option("--suite", "name", metavar="NAME", help="A suite of docs/performance.md, such as attn.")
+@click.option("--suite", "name", metavar="NAME", help="Such as attn, decode or gemm. An unknown name lists them all.")
 @click.option("--model", metavar="config.json|FOLDER|HUB_ID", help="A Hugging Face model, built with random weights.")
 @click.option("--layers", type=click.IntRange(min=1), metavar="N", help="Keep only the model's first N layers.")
 @click.option("--prefill", callback=options.token_counts, metavar="512,4096", help="Prompt lengths to time.")

@@ -1,6 +1,7 @@
 """The commands that record a program's kernels: `capture`, and `tune`, which also searches and exports them."""
 
 import contextlib
+import dataclasses
 import math
 import re
 import signal
@@ -20,6 +21,7 @@ from tuner.cli import display, options, search
 from tuner.cli.help_text import Command
 from tuner.errors import BadInput, ProgramFailed, TunerError
 from tuner.files import check_replaceable
+from tuner.results import INTERPRETER_NOTE
 from tuner.search.options import SearchOptions
 from tuner_db import Store, format_kv
 
@@ -124,6 +126,9 @@ def tune(
             found = tuning.search(Path(scratch), kernel, widen, limits, workers, db, progress)
     display.print_results(found, as_json)
     written = tuning.export(out, found, db, allow_interpreter, max_configs)
+    if not as_json:
+        # The results above already end with that note.
+        written = dataclasses.replace(written, remarks=[each for each in written.remarks if each != INTERPRETER_NOTE])
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         display.print_export(written)
     _check_program(status, count)

@@ -53,7 +53,7 @@ def print_results(found: list[results.SearchResult], as_json: bool) -> None:
 
 def print_export(result: results.ExportResult) -> None:
     """Prints what `export` wrote."""
-    unchecked = f", {result.unchecked} unchecked on other shapes" if result.unchecked else ""
+    unchecked = f", {result.unchecked} unchecked on nearby shapes" if result.unchecked else ""
     click.echo("\n".join([f"Wrote {result.rows} row(s) to {result.path}{unchecked}", *result.remarks]))
 
 

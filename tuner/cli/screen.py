@@ -1,4 +1,4 @@
-"""The `screen` command, which compiles configs with no GPU, and compares the results with a baseline."""
+"""The `screen` command, which compiles configs with no GPU, and compares the results with a baseline file."""
 
 from pathlib import Path
 from typing import Any
@@ -33,8 +33,8 @@ _SAMPLING = ("trials", "settings", "seed")
     metavar="FILE.json",
     help="Compile this file's configs again. Exit 1 on new spills, or lost block loads or matrix instructions.",
 )
-@click.option("--update", is_flag=True, help="Write the results to the baseline, in place of comparing them.")
-@options.slack(10, "Growth allowed in the spills of a config that spills in the baseline.")
+@click.option("--update", is_flag=True, help="Write the results to the baseline file, in place of comparing them.")
+@options.slack(10, "Growth allowed in the spills of a config that spills in the baseline file.")
 @options.timeout(300, "Limit on one config's compile.")
 @options.settings
 @options.seed
@@ -47,13 +47,13 @@ def screen_configs(baseline: Path | None, update: bool, slack: float, as_json: b
     """
     missing = [f"--{name}" for name in _SUBJECT if given[name] is None]
     if baseline is None:
-        options.refuse(("update", "slack"), "is for a baseline: add --baseline FILE.json")
+        options.refuse(("update", "slack"), "is for a baseline file: add --baseline FILE.json")
         if missing:
             raise BadInput(f"missing {' and '.join(missing)}: give --kernel, --shape and --target, or --baseline")
         _list(given, as_json)
         return
     if missing or not update:
-        options.refuse(_SAMPLING, "chooses new configs for a baseline: add --kernel, --shape, --target and --update")
+        options.refuse(_SAMPLING, "chooses new configs for the file: add --kernel, --shape, --target and --update")
     if update:
         options.refuse(("slack", "as_json"), "is for a comparison: drop it, or --update")
         _update(baseline.expanduser(), given, is_new=not missing)

@@ -37,8 +37,8 @@ class Search(_Request):
     exhaustive: bool = False
     settings: dict[Name, Annotated[list[Name], Field(min_length=1)]] = Field({}, description="--set: values as text")
     retry: Literal["failed", "all"] | None = None
-    peers: bool = False
-    ratios: bool = Field(False, description="Time the peers once for each new winner, as a model's search does")
+    peers: bool = Field(False, description="Also time the baselines, such as cuBLAS, and the device's peak rates")
+    ratios: bool = Field(False, description="Time the baselines once for each new winner, as a model's search does")
     sampler: Literal["guided", "tpe", "random"] = "guided"
     seed: int = Field(0, ge=0, lt=2**32)
 
