@@ -45,7 +45,7 @@ def test_a_layer_stands_for_the_whole_ladder(any_vllm):
     [
         ([f"{LAYER},dtype=fp8"], "give dtype=fp8 with scales="),
         ([f"{LAYER},dtype=bf16,scales=row"], "give dtype=fp8 with scales="),
-        (["h=8,i=8,experts=2,top_k=3"], "must be from top_k to"),
+        (["h=8,i=8,experts=2,top_k=3,ep=1"], "must be from top_k to"),
         ([f"{LAYER},tokens={2**30}"], "a product has over"),
         ([f"{LAYER},tokens=4", "--tokens", "8"], "keep one"),
     ],
@@ -91,8 +91,10 @@ def test_a_model_gives_its_layer_at_the_18_batch_sizes(any_vllm, config, options
     ("config", "options", "message"),
     [
         ({"hidden_size": 64}, "", "it has no experts"),
-        (QWEN, "--tp 5", "i=768 cannot be divided among 5 ranks"),
-        (QWEN, "--ep 3", "experts=128 cannot be divided among 3 ranks"),
+        (QWEN, "--tp 5", "width is 768, which 5 ranks cannot share: choose a --tp"),
+        (QWEN, "--ep 3", "experts is 128, which 3 ranks cannot share: choose a --ep"),
+        (DEEPSEEK | {"expert_dtype": "fp4"}, "", "cannot tune this fp4 quantisation"),
+        (QWEN | {"quantization_config": {"quant_method": "fp8", "store_dtype": "mxfp4"}}, "", "this mxfp4 quant"),
         (DEEPSEEK, "--tp 32", "cuts its 128 x 128 blocks"),
         (QWEN | {"quantization_config": {"quant_method": "awq"}}, "", "cannot tune this awq quantisation"),
         (QWEN | {"moe_intermediate_size": [1536, 512]}, "", "moe_intermediate_size is [1536, 512]"),
@@ -160,6 +162,11 @@ def test_skew_sends_more_tokens_to_the_busiest_expert():
     layers = (shapes.parse(template.vllm_moe, f"{LAYER},tokens=400,skew={skew}") for skew in (0, 2))
     even, skewed = (template.inputs(x, torch.device("cpu"))[2].topk_ids.flatten().bincount().max() for x in layers)
     assert even < 150 < 300 < skewed
+
+
+def test_a_row_with_more_choices_than_local_experts_has_inputs_without_its_sample():
+    # The export checks nearby batch sizes from the row's key alone, and skips those that give no shape.
+    assert shapes.parse(template.vllm_moe, "tokens=16,h=4096,i=14336,experts=1,top_k=2")["ep"] == 2
 
 
 def test_a_rank_always_gets_a_token():

@@ -195,6 +195,13 @@ def test_a_block_scaled_model_has_fp8_experts_and_a_gemm_for_each_linear():
     assert by_block == {(32, 64): 2, (16, 64): 4, (64, 32): 2}
 
 
+def test_fp4_experts_in_an_fp8_model_keep_the_models_dtype_with_a_note():
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128], "expert_dtype": "fp4"}
+    found = Traced(MIXTURE | {"quantization_config": scheme})
+    assert found.counts("moe", "dtype") == {("bf16",): 2} and "no kernel takes fp4 experts" in found.notes
+    assert ("block",) in found.counts("gemm", "scales")
+
+
 def test_gemma_4_has_larger_global_heads_and_an_mlp_beside_its_experts():
     experts = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 24}
     kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8, "global_head_dim": 32}

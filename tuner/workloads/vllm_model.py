@@ -7,7 +7,7 @@ from typing import Any
 
 from tuner.errors import BadInput
 from tuner.workloads import hf_model
-from tuner.workloads.meta_model import like_llama, quantisation
+from tuner.workloads.meta_model import like_llama, quantisation, tensor_parallel
 from tuner_kernels.template import Shape
 
 # The fields that may give each shape key, after `like_llama` has added the usual names. The first one present counts.
@@ -21,7 +21,7 @@ _ADVICE = "give the layer to --shape"
 
 
 def layer(config: dict[str, Any], tp: int, ep: int) -> Shape:
-    """Return one rank's layer, without `tokens`. Of the `tp` ranks, `ep` divide the experts, and the rest divide i."""
+    """Return one rank's layer, without `tokens`."""
     nested = list(hf_model.with_nested(config))
     # DBRX keeps its experts' fields in an object of their own.
     inner = nested[-1].get("ffn_config")
@@ -29,13 +29,7 @@ def layer(config: dict[str, Any], tp: int, ep: int) -> Shape:
     if fields.get("num_experts", 0) in (0, 1):
         raise BadInput(f"it has no experts: give a mixture-of-experts model, or {_ADVICE}")
     shape: Shape = {key: _size(fields, names) for key, names in _FIELDS.items()}
-    if tp % ep and ep % tp:
-        raise BadInput(f"neither of --tp {tp} and --ep {ep} is a multiple of the other: change one")
-    for key, ranks, option in ("experts", ep, "--ep"), ("i", max(tp // ep, 1), "--tp"):
-        if shape[key] % ranks:
-            raise BadInput(f"{key}={shape[key]} cannot be divided among {ranks} ranks: change {option}")
-        shape[key] //= ranks
-    shape |= _dtype_keys(nested) | {"ep": ep}
+    shape |= tensor_parallel.shard_experts(shape, "i", tp, ep) | _dtype_keys(nested) | {"ep": ep}
     if shape.get("scales") == "block" and shape["i"] % 128:
         raise BadInput(f"--tp {tp} leaves i={shape['i']}, which cuts its 128 x 128 blocks: lower it, or add --ep {tp}")
     return shape
@@ -54,17 +48,12 @@ def _size(fields: dict[str, Any], names: tuple[str, ...]) -> int:
 
 
 def _dtype_keys(nested: list[dict[str, Any]]) -> Shape:
-    scheme: Any = next((each["quantization_config"] for each in nested if each.get("quantization_config")), {})
-    if not isinstance(scheme, dict):
-        raise BadInput(f"quantization_config is {scheme!r:.100}: give an object")
-    scheme = inner if isinstance(inner := scheme.get("quantization"), dict) else scheme
-    # A ModelOpt scheme with a null algorithm quantises only the KV cache.
-    if not scheme or scheme.get("quant_algo", "") is None:
+    if not (scheme := quantisation.scheme_of(nested)):
         given = [each[name] for each in nested for name in ("torch_dtype", "dtype") if each.get(name)]
         # vLLM runs an fp32 checkpoint in 16 bits too.
         return {"dtype": "fp16" if given[-1:] == ["float16"] else "bf16"}
     found = quantisation.dtype_and_scales(scheme)
-    if not found or found[0] != "fp8":
-        name = scheme.get("quant_algo") or scheme.get("quant_method") or "kind of"
-        raise BadInput(f"vllm-moe cannot tune this {name!s:.100} quantisation: give a bf16, fp16 or fp8 model")
+    if not found or found[0] != "fp8" or quantisation.other_expert_dtype(scheme):
+        name = quantisation.other_expert_dtype(scheme) or quantisation.name_of(scheme)
+        raise BadInput(f"vllm-moe cannot tune this {name} quantisation: give a bf16, fp16 or fp8 model")
     return {"dtype": "fp8", "scales": found[1]}

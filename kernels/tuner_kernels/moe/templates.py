@@ -38,10 +38,10 @@ def _derive(given: Shape) -> Shape:
     return {"out": "bf16", "scales": "row"} | given if given.get("dtype") == "fp8" else given
 
 
-def _derive_layer(given: Shape) -> Shape:
-    """Also fill in the fewest ranks that hold `top_k` experts, since a table's row lacks that setting."""
+def with_ranks(given: Shape) -> Shape:
+    """Fill in `ep` with the fewest ranks that hold `top_k` experts, since a table's row lacks that setting."""
     ranks = cdiv(given.get("top_k", 1), max(given.get("experts", 1), 1))
-    return {"ep": max(ranks, 1)} | _derive(given)
+    return {"ep": max(ranks, 1)} | given
 
 
 def _check_shared(shape: Shape) -> None:
@@ -111,7 +111,7 @@ layer = BuiltinTemplate(
     length_keys=("tokens",),
     short_form=("tokens", "h", "i", "experts", "top_k"),
     example={"tokens": 24, "h": 128, "i": 64, "experts": 3, "top_k": 2},
-    derive=_derive_layer,
+    derive=lambda given: with_ranks(_derive(given)),
     check_shape=_check_layer,
     **configs.LAYER.template_fields(),
     inputs=inputs.layer_inputs,

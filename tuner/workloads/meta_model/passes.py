@@ -47,7 +47,7 @@ def trace(
     nested = list(hf_model.with_nested(config))
     given = [each[name] for each in nested for name in ("torch_dtype", "dtype") if each.get(name)]
     dtype = shapes.value_of("dtype", DTYPE_KEY["dtype"], given[-1]) if given else "bf16"
-    scheme: Any = next((each["quantization_config"] for each in nested if each.get("quantization_config")), {})
+    scheme = quantisation.scheme_of(nested)
     notes: list[str] = []
     if len(nested) > 1:
         notes.append("only the language model is read")

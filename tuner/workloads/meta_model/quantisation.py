@@ -21,24 +21,46 @@ _ALGORITHMS = {
 _EXCLUSIONS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
 
 
-def quantiser(scheme: Any, dtype: str, notes: list[str]) -> Callable[[Call], list[Call]]:
-    """Return a function that gives a call's counterparts in the quantised model. Routers and the head keep `dtype`."""
+def scheme_of(nested: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the quantisation settings of a config and those nested in it, or {} if its weights are not quantised."""
+    scheme: Any = next((each["quantization_config"] for each in nested if each.get("quantization_config")), {})
     if not isinstance(scheme, dict):
         raise BadInput(f"quantization_config is {scheme!r:.100}: give an object")
     if isinstance(inner := scheme.get("quantization"), dict):
         scheme = inner
-    found = dtype_and_scales(scheme)
     # A ModelOpt scheme with a null algorithm quantises only the KV cache.
-    if not found and scheme and scheme.get("quant_algo", "") is not None:
-        name = scheme.get("quant_algo") or scheme.get("quant_method") or "kind of"
-        notes.append(f"no kernel takes this {name} quantisation, so the shapes are in {dtype}")
+    if not scheme or scheme.get("quant_algo", "") is None:
+        return {}
+    # DeepSeek-V4 has this field beside the scheme, and later models within it.
+    return {"expert_dtype": nested[-1].get("expert_dtype")} | scheme
+
+
+def name_of(scheme: dict[str, Any]) -> str:
+    """Return what messages call a scheme, as in "this awq quantisation"."""
+    return str(scheme.get("quant_algo") or scheme.get("quant_method") or "kind of")[:100]
+
+
+def other_expert_dtype(scheme: dict[str, Any]) -> str | None:
+    """Return the experts' dtype, such as fp4, if a scheme gives them one of their own that is not fp8."""
+    name = str(scheme.get("store_dtype") or scheme.get("expert_dtype") or "fp8")[:100]
+    return None if name.lower() == "fp8" else name
+
+
+def quantiser(scheme: dict[str, Any], dtype: str, notes: list[str]) -> Callable[[Call], list[Call]]:
+    """Return a function that gives a call's counterparts in the quantised model. Routers and the head keep `dtype`."""
+    found, expert_dtype = dtype_and_scales(scheme), other_expert_dtype(scheme)
+    if scheme and not found:
+        notes.append(f"no kernel takes this {name_of(scheme)} quantisation, so the shapes are in {dtype}")
     elif found and found[1] != "block":
         notes.append(f"`accelerate` leaves these quantised layers alone: the {found[0]} shapes serve calls of the ops")
+    if found and expert_dtype:
+        notes.append(f"no kernel takes {expert_dtype} experts, so their shapes are in {dtype}")
+    kernels = ("gemm", "moe") if found and found[0] == "fp8" and not expert_dtype else ("gemm",)
     patterns = [str(each) for name in _EXCLUSIONS if isinstance(scheme.get(name), list) for each in scheme[name]]
     excluded = functools.cache(lambda module: any(_matches(pattern, module) for pattern in patterns))
 
     def quantised(call: Call) -> list[Call]:
-        if not found or not call.layer or not (call.kernel == "gemm" or (call.kernel, found[0]) == ("moe", "fp8")):
+        if not found or not call.layer or call.kernel not in kernels:
             return [call]
         by_block = found[1] == "block" and call.kernel == "gemm"
         return [
@@ -82,9 +104,8 @@ def dtype_and_scales(scheme: dict[str, Any]) -> tuple[str, str] | None:
             if strategies == {"block", "group"} and blocks == ([BLOCK, BLOCK], BLOCK, "float"):
                 return "fp8", "block"
             if strategies <= {"tensor", "channel", "token"}:
-                return "int8" if weights.get("type") == "int" else "fp8", "tensor" if strategies == {
-                    "tensor"
-                } else "row"
+                dtype = "int8" if weights.get("type") == "int" else "fp8"
+                return dtype, "tensor" if strategies == {"tensor"} else "row"
     return None
 
 

@@ -29,8 +29,10 @@ def shard(calls: Sequence[Call], config: Any, tp: int, ep: int) -> Iterator[Call
     for call in calls:
         shape = call.shape
         change: Shape = {}
-        if "experts" in shape:
-            change = _experts(call, tp, ep)
+        if call.kernel == "moe":
+            change = shard_experts(shape, "i", tp, ep) | {"ep": ep}
+        elif call.kernel == "grouped-gemm":
+            change = shard_experts(shape, "k" if call.module.endswith("down_proj") else "n", tp, ep)
         elif call.kernel != "gemm":
             change = {"h": _share("num_attention_heads", shape["h"], tp), "hkv": _kv_heads(shape["hkv"], tp)}
         elif not call.layer:
@@ -46,15 +48,13 @@ def shard(calls: Sequence[Call], config: Any, tp: int, ep: int) -> Iterator[Call
         yield call._replace(shape=shape | change)
 
 
-def _experts(call: Call, tp: int, ep: int) -> Shape:
-    """Return one rank's share of the experts. Of the `tp` ranks, `ep` divide the experts and the rest their width."""
+def shard_experts(shape: Shape, width: str, tp: int, ep: int) -> Shape:
+    """Return one rank's `experts` and `width` keys. Of the `tp` ranks, `ep` divide the first and the rest the other."""
     if tp % ep and ep % tp:
         raise BadInput(f"neither of --tp {tp} and --ep {ep} is a multiple of the other: change one")
-    width = "i" if call.kernel == "moe" else "k" if call.module.endswith("down_proj") else "n"
     return {
-        "experts": _share("the number of experts", call.shape["experts"], ep, "--ep"),
-        width: _share("the experts' width", call.shape[width], max(tp // ep, 1)),
-        **({"ep": ep} if call.kernel == "moe" else {}),
+        "experts": _share("the number of experts", shape["experts"], ep, "--ep"),
+        width: _share("the experts' width", shape[width], max(tp // ep, 1)),
     }
 
 

@@ -16,7 +16,7 @@ from tuner_kernels.integrations.vllm import configs, installed
 from tuner_kernels.integrations.vllm.launch import Product, Routing, launch
 from tuner_kernels.integrations.vllm.sorting import sort_pairs
 from tuner_kernels.moe import inputs as moe_inputs
-from tuner_kernels.moe.templates import layer
+from tuner_kernels.moe.templates import layer, with_ranks
 from tuner_kernels.template import Key, Shape
 from tuner_kernels.version import BuiltinTemplate
 
@@ -105,7 +105,8 @@ def _with_out(shape: Shape) -> Shape:
 
 
 def _derive(given: Shape) -> Shape:
-    return {"dtype": "fp8"} | given if given.get("scales", "none") != "none" else given
+    """Fill in the dtype that scales imply, and the number of ranks."""
+    return with_ranks({"dtype": "fp8"} | given if given.get("scales", "none") != "none" else given)
 
 
 def _check_shape(shape: Shape) -> None:
