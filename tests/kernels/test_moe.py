@@ -18,7 +18,7 @@ from tuner_kernels import fused_moe, grouped_gemm, stats, use_table
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.gemm.quantize import quantize, round_trip
 from tuner_kernels.gemm.reference import compiled
-from tuner_kernels.moe import inputs, routing
+from tuner_kernels.moe import inputs, launch, routing
 from tuner_kernels.moe.templates import grouped, layer
 
 FP8 = torch.float8_e4m3fn
@@ -29,8 +29,10 @@ GATES = {
 }
 KINDS = [{"dtype": "bf16"}, {"dtype": "fp16"}, {"dtype": "fp32"}]
 KINDS += [{"dtype": "fp8", "scales": scales, "out": "fp16"} for scales in ("tensor", "row", "block")]
-# A seed chooses the kind. The interpreter is slow, so most seeds run only on a GPU.
-SEEDS = [*seeds(12), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(12, 30))]
+# A seed chooses the kind. Odd sizes and strides fall back to pointer loads, so these seeds have a model's aligned
+# tensors, with enough steps along K to fill the pipeline. That is too slow for the interpreter.
+ALIGNED_SEEDS = range(12, 30)
+SEEDS = [*seeds(12), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in ALIGNED_SEEDS)]
 
 
 def scaled(x, scale, rows):
@@ -48,15 +50,21 @@ def in_fp8(x, width):
     return torch.cat(rounded, -1)
 
 
-def exact_layer(x, w_gate_up, w_down, weights, ids, act="swiglu", scale_gate_up=None, scale_down=None, block=False):
-    """The documented formula, with every expert run on every token, and nothing taken from the template's reference."""
+def exact_layer(
+    x, w_gate_up, w_down, weights, ids, act="swiglu", scale_gate_up=None, scale_down=None, block=False, swap=None
+):
+    """The documented formula, with every expert run on every token, and nothing taken from the template's reference.
+
+    `swap` may replace the hidden values, which are [experts, tokens, i].
+    """
 
     def product(a, w, scale):
         a = a.double() if scale is None else in_fp8(a.to(x.dtype), 128 if block else a.shape[-1])
         return a @ scaled(w, scale, 128).mT
 
     gate, up = product(x, w_gate_up, scale_gate_up).chunk(2, -1)
-    y = product(GATES[act](gate) * up, w_down, scale_down)
+    hidden = GATES[act](gate) * up
+    y = product(swap(hidden) if swap else hidden, w_down, scale_down)
     chosen = ids[None] == torch.arange(len(w_down), device=x.device)[:, None, None]
     return (y * weights.double().where(chosen, 0).sum(-1, keepdim=True)).sum(0)
 
@@ -71,6 +79,14 @@ def small(device, **changes):
     return layer_call({"tokens": 9, "h": 32, "i": 16, "experts": 4, "top_k": 2, "dtype": "fp32"} | changes, device)
 
 
+def config_for(seed, rng, template, given, device):
+    """A random legal config. Aligned seeds take the default once for each kind, and after that its load style."""
+    default = template.default_for(shapes.complete(template, given), hardware_of(device))
+    if seed in ALIGNED_SEEDS[: len(KINDS)]:
+        return default
+    return random_config(rng, template, given, device) | ({"LOADS": default["LOADS"]} if seed in ALIGNED_SEEDS else {})
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_groups_and_configs(device, seed):
     rng = random.Random(seed)
@@ -78,30 +94,44 @@ def test_random_groups_and_configs(device, seed):
     given = {"m": rng.choice([1, 37, 150]), "n": rng.choice([24, 130, 144]), "k": rng.choice([144, 131, 272])}
     given |= {"experts": rng.choice([1, 3, 5]), "layout": rng.choice(["nt", "nn"]), "skew": rng.choice([0.0, 4.0])}
     given |= KINDS[seed % len(KINDS)]
+    if seed in ALIGNED_SEEDS:
+        given |= {"m": rng.choice([15, 700, 700]), "n": rng.choice([256, 400]), "k": rng.choice([1024, 1680])}
     a, (b, scale_b, _), offsets, scale_a, out_dtype = grouped.inputs(shapes.complete(grouped, given), device)
     options = {"scale_a": scale_a, "scale_b": scale_b, "out_dtype": out_dtype}
+    config = config_for(seed, rng, grouped, given, device)
+    a = a if seed in ALIGNED_SEEDS else scattered(rng, a)
     with nan_filled_allocations():
-        config = random_config(rng, grouped, given, device)
-        out = grouped_gemm(scattered(rng, a), b, offsets.long() if seed % 2 else offsets, **options, config=config)
+        out = grouped_gemm(a, b, offsets.long() if seed % 2 else offsets, **options, config=config)
     rows = torch.arange(len(a), device=device)
     every = scaled(a, scale_a, 1) @ scaled(b, scale_b, 128)
     assert_matches(out, every[torch.bucketize(rows, offsets.long(), right=True), rows])
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_layers_and_configs(device, seed):
+def test_random_layers_and_configs(device, monkeypatch, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     given = {"tokens": rng.choice([1, 7, 45]), "h": rng.choice([144, 131, 160]), "i": rng.choice([144, 130])}
     given |= {"experts": rng.choice([2, 3]), "top_k": rng.choice([1, 2]), "act": rng.choice(list(GATES))}
     given |= {"skew": rng.choice([0.0, 4.0]), "ep": rng.choice([1, 2])} | KINDS[seed % len(KINDS)]
+    if seed in ALIGNED_SEEDS:
+        given |= {"tokens": rng.choice([7, 400, 400]), "h": rng.choice([1024, 1680]), "i": rng.choice([768, 912])}
     (x, *weights, topk_weights, ids), options = layer_call(given, device)
-    call = scattered(rng, x), *weights, scattered(rng, topk_weights), ids.int() if seed % 2 else ids
+    x = x if seed in ALIGNED_SEEDS else scattered(rng, x)
+    call, quantised = (x, *weights, scattered(rng, topk_weights), ids.int() if seed % 2 else ids), []
+    monkeypatch.setattr(launch, "quantize", lambda a, by_block: quantised.append(a) or quantize(a, by_block))
     with nan_filled_allocations():
-        out = fused_moe(*call, **options, config=random_config(rng, layer, given, device))
-    exact = exact_layer(*call, **options, block=given.get("scales") == "block")
-    # The last bit of a hidden value can move it to the next fp8 value.
-    assert_matches(out, exact, torch.bfloat16 if given["dtype"] == "fp8" else None)
+        out = fused_moe(*call, **options, config=config_for(seed, rng, layer, given, device))
+
+    def kernels_hidden(exact):
+        """Check the kernel's hidden values, and go on from them. Their last bit can move them by a whole fp8 step."""
+        experts, slots = ids.flatten().sort(stable=True)
+        chosen = experts[experts >= 0], slots[experts >= 0] // given["top_k"]
+        assert_matches(actual := quantised[1][: len(chosen[0])], exact[chosen])
+        return exact.index_put(chosen, actual.double())
+
+    swap = kernels_hidden if given["dtype"] == "fp8" else None
+    assert_matches(out, exact_layer(*call, **options, block=given.get("scales") == "block", swap=swap))
 
 
 @pytest.mark.parametrize("by_block", [False, True])
