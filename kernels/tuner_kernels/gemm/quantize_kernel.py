@@ -24,7 +24,7 @@ def quantize_kernel(
     R: tl.constexpr,
     C: tl.constexpr,
 ):
-    """Quantise one group of columns in R rows."""
+    """Quantise one scale's columns in R rows, in R x C tiles: find each row's largest magnitude, and then scale."""
     gdc_wait(SM)
     gdc_launch_dependents(SM)
     groups, steps = (tl.cdiv(cols, C), 1) if BY_BLOCK else (1, tl.cdiv(cols, C))

@@ -19,7 +19,10 @@ def _group_bounds(Offsets, expert, experts, M):
 
 @triton.jit
 def _find_expert(Offsets, row_tile, experts, M, BLOCK_M: tl.constexpr, EXPERTS: tl.constexpr):
-    """Return the expert that owns a row of tiles, and how many such rows the earlier experts own."""
+    """Return the expert of the `row_tile`-th tile along M, and how many tiles along M the experts before it have.
+
+    Each group starts a new tile. Past the last group's tiles, the expert is `experts` or more.
+    """
     _, rows = _group_bounds(Offsets, tl.arange(0, EXPERTS), experts, M)
     tiles = tl.cdiv(rows, BLOCK_M)
     earlier = tl.cumsum(tiles, 0) <= row_tile
@@ -45,20 +48,20 @@ def grouped_gemm_kernel(
     Offsets,  # where each expert's rows end
     Gather,  # the row of A for each row of C, or None if they are the same
     experts,
-    M,  # C's rows, which are no fewer than A's
+    M,  # C's rows. With Gather, A may have fewer
     N,
     K,
     GROUP_M,
-    B_T: tl.constexpr,
+    B_T: tl.constexpr,  # B is stored transposed
     GATE: tl.constexpr,  # the gate's activation, or "none" if there is no gate
     EXPERTS: tl.constexpr,  # `experts`, rounded up to a power of two
-    SCALE_COLS: tl.constexpr,
+    SCALE_COLS: tl.constexpr,  # see `block_scales_view`
     SM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     LOADS: tl.constexpr,
-    STACKED: tl.constexpr,
+    STACKED: tl.constexpr,  # B's descriptor loads the gate and the up projection as one tile
 ):
     """Compute one tile of C. The host cannot know the groups' sizes, so it launches spare programs, which exit."""
     GATED: tl.constexpr = GATE != "none"
@@ -79,6 +82,7 @@ def grouped_gemm_kernel(
     i, j = grouped_order(tl.program_id(0) - earlier_tiles * cols, row_tiles, cols, tl.minimum(GROUP_M, row_tiles))
     row, col = i * BLOCK_M, j * BLOCK_N
 
+    # `m` holds the tile's rows of A, which also index A's scales. Rows past the group's end repeat its last.
     in_group = row + tl.arange(0, BLOCK_M) < rows
     m = first + tl.minimum(row + tl.arange(0, BLOCK_M), rows - 1)
     if Gather is None:

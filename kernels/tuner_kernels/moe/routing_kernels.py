@@ -12,6 +12,7 @@ def sort_kernel(Ids, Offsets, Tokens, Rows, slots, TOP_K: tl.constexpr, SM: tl.c
     gdc_wait(SM)
     gdc_launch_dependents(SM)
     expert = tl.program_id(0)
+    # A counting sort: this expert's rows start after those of all the slots with a lower id.
     earlier = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, slots, BLOCK):
         slot = start + tl.arange(0, BLOCK)
