@@ -47,8 +47,10 @@ def test_stalled_connections_are_closed_and_a_shutdown_logs_no_traceback(tmp_pat
         with pytest.raises(ConnectionError):
             server.call("/v1/jobs")
         for client in crowd:
-            client.close()
-        time.sleep(0.3)
+            # Once the server has closed its end too, the connection no longer counts.
+            with contextlib.suppress(OSError):
+                client.shutdown(socket.SHUT_WR)
+                client.recv(1)
 
         running, stalled = connect(f"GET / {HEADERS}\r\n"), [connect(text) for text in STALLS * 17]
         assert server.call("/v1/jobs")[0] == 200
