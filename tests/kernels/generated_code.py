@@ -57,6 +57,12 @@ CASES = {
         ("8x256x192x3x2,act=geglu,dtype=fp8,scales=block", GROUPED | {"GATHER": 1}),
     ],
 }
+# The Gluon kernel has a digest of its own, so that the portable kernel's is the same as in earlier releases.
+HOPPER = {"BLOCK_N": 128, "num_stages": 2, "WARP_SPECIALIZE": 1, "CONSUMERS": 2, "PERSISTENT": 1, "L2_MIB": 16}
+HOPPER_CASES = {
+    "attn": ("b=2,h=4,hkv=2,s=300,d=128,causal=1", HOPPER),
+    "attn-varlen": ("lengths=70/0/33,h=2,d=64,window=40,softcap=30", HOPPER | {"CONSUMERS": 3, "PERSISTENT": 0}),
+}
 STYLES = {"cuda": ["pointers", "tma"], "hip": ["pointers", "descriptors"], "xpu": ["pointers", "descriptors"]}
 TARGETS = {"cuda": "cuda:90", "hip": "hip:gfx942", "xpu": "xpu:pvc"}
 
@@ -69,6 +75,7 @@ def digests(names=None):
     from tuner.backends.triton_hooks import compile_for, intercepted
     from tuner.benchmark.compile_worker import meta_inputs
     from tuner.workloads import shapes
+    from tuner_kernels.attention.warp_specialized import fixed_knobs
     from tuner_kernels.registry import TEMPLATES
     from tuner_kernels.runtime.launch_options import GRF_MODE
     from tuner_kernels.version import template_version
@@ -96,15 +103,21 @@ def digests(names=None):
             template.launch(config, *inputs)
         return launches
 
+    def entry(name, backend, cases):
+        digest = hashlib.sha256(repr([describe(name, *case) for case in cases]).encode()).hexdigest()[:16]
+        return {"version": template_version(TEMPLATES[name], backend), "digest": digest}
+
     found = {name: {} for name in names or TEMPLATES}
     for backend in TARGETS:
         # Triton's front end is the same for AMD and Intel, whose backend is not installed here.
         compile_for(GPUTarget("cuda", 90, 32) if backend == "cuda" else GPUTarget("hip", "gfx942", 64))
         with mock.patch("triton.compiler.compile", _compile_to_ttir):
             for name in found:
-                cases = cases_of(name, backend)
-                digest = hashlib.sha256(repr([describe(name, *case) for case in cases]).encode()).hexdigest()[:16]
-                found[name][backend] = {"version": template_version(TEMPLATES[name], backend), "digest": digest}
+                found[name][backend] = entry(name, backend, cases_of(name, backend))
+                if backend == "cuda" and name in HOPPER_CASES:
+                    text, config = HOPPER_CASES[name]
+                    case = shapes.parse(TEMPLATES[name], text), config | fixed_knobs(config["CONSUMERS"])
+                    found[name]["cuda with Gluon"] = entry(name, backend, [case])
     return found
 
 
@@ -132,7 +145,8 @@ def _compile_to_ttir(source, target, options):
     backend.load_dialects(context)
     backend.add_stages(stages, parsed, source.language)
     codegen = backend.get_codegen_implementation(parsed)
-    module = stages["ttir"](source.make_ir(target, parsed, codegen, backend.get_module_map(), context), {})
+    first_stage = next(iter(stages.values()))
+    module = first_stage(source.make_ir(target, parsed, codegen, backend.get_module_map(), context), {})
     kept = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "launch_pdl")
     ttir = re.sub(r"tt\.func public @\w+", "tt.func", module.str_nodebug())
     return SimpleNamespace(ttir=_inline_constants(ttir), options=[options.get(name) for name in kept])

@@ -40,19 +40,20 @@ def test_generated_code_changes_only_with_a_version(recorded):
 
 @pytest.mark.service
 @pytest.mark.parametrize(
-    ("old", "new", "noticed"),
+    ("kernel", "old", "new", "noticed"),
     [
-        ("pages_stride", "table_stride", False),
-        ("(1 if self.pages is None else self.pages.shape[1])", "(2 if self.pages is None else 3)", True),
-        ("-3.0e38", "-2.0e38", True),
+        ("attn-decode", "pages_stride", "table_stride", False),
+        ("attn-decode", "1 if self.pages is None else self.pages.shape[1]", "2 if self.pages is None else 3", True),
+        ("attn-decode", "-3.0e38", "-2.0e38", True),
+        ("attn", "worker_num_regs=[232, 40]", "worker_num_regs=[232, 24]", True),
     ],
 )
-def test_a_real_change_is_noticed_and_a_new_name_is_not(recorded, tmp_path, old, new, noticed):
+def test_a_real_change_is_noticed_and_a_new_name_is_not(recorded, tmp_path, kernel, old, new, noticed):
     files = list(shutil.copytree(ROOT / "kernels", tmp_path / "kernels").rglob("*.py"))
     assert any(old in file.read_text() for file in files)
     for file in files:
         file.write_text(file.read_text().replace(old, new))
-    assert bool(generated_code.unversioned_changes(recorded, digests(["attn-decode"], tmp_path / "kernels"))) == noticed
+    assert bool(generated_code.unversioned_changes(recorded, digests([kernel], tmp_path / "kernels"))) == noticed
 
 
 def test_version_1_is_stored_as_the_hashes_in_existing_databases(tmp_path):
