@@ -50,7 +50,7 @@ def run(options: RunOptions, device: Device) -> tuple[Config, Outcome]:
         for name, text in given.items():
             if (knob := names.get(name.lower())) is None:
                 raise unknown_name("knob", name, configs.knobs)
-            config[knob] = space.parse_value(knob, text, configs.knobs[knob])
+            config[knob] = space.parse_knob(template, knob, text, configs.knobs[knob])
         config = space.normalize(config, hardware)
         if problem := replace(knob_rules_of(template), complete=False).problem(config):
             raise BadInput(f"--config's {problem}")

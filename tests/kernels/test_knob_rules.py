@@ -232,3 +232,12 @@ def test_run_refuses_an_impossible_config():
     result = tuner("run", "--kernel", "gemm", "--shape", "16x16x16", "--device", "cpu", "--config", "BLOCK_M=-16")
     assert result.exit_code == 2
     assert "--config's BLOCK_M is -16: use a power of two" in result.stderr
+
+
+def test_set_takes_a_word_that_this_shapes_space_leaves_out():
+    gemm, hardware = TEMPLATES["gemm"], hardware_of(torch.device("cpu"))
+    build = functools.partial(space.build, gemm, shapes.parse(gemm, "64x64x64"), hardware)
+    assert "tail" not in build({}).knobs["SPLIT_K"]
+    assert set(build({"SPLIT_K": ["2", "Tail"]}).knobs["SPLIT_K"]) == {2, "tail"}
+    with pytest.raises(BadInput, match="SPLIT_K cannot be 'head'"):
+        build({"SPLIT_K": ["head"]})

@@ -139,6 +139,12 @@ def parse_value(knob: str, text: str, like: Iterable[Value]) -> Value:
     raise BadInput(f"{knob} cannot be {text!r}: give values like {', '.join(map(str, like))}")
 
 
+def parse_knob(template: Template, knob: str, text: str, like: Iterable[Value]) -> Value:
+    """Convert a knob's value like `parse_value`. A word that a built-in accepts need not be in this shape's space."""
+    possible = knob_rules_of(template).knobs.get(knob)
+    return text.lower() if possible and possible.accepts(text.lower()) else parse_value(knob, text, like)
+
+
 def parse_settings(
     template: Template, settings: Mapping[str, Sequence[str]], knobs: Mapping[str, Sequence[Value]], hardware: Hardware
 ) -> dict[str, list[Value]]:
@@ -149,7 +155,8 @@ def parse_settings(
             raise unknown_name("knob", str(given), knobs)
         if len(texts) > _MAX_SET_VALUES:
             raise BadInput(f"--set {name} is over the limit of {_MAX_SET_VALUES:,} values: list fewer")
-        values = texts if name == launch_options.GRF_MODE else [parse_value(name, text, knobs[name]) for text in texts]
+        is_grf_mode = name == launch_options.GRF_MODE
+        values = texts if is_grf_mode else [parse_knob(template, name, text, knobs[name]) for text in texts]
         parsed[name] = [normalize({name: value}, hardware)[name] for value in values]
         for value in parsed[name]:
             if problem := _rules_of(template).problem({name: value}):
