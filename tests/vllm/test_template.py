@@ -99,6 +99,7 @@ def test_a_model_gives_its_layer_at_the_18_batch_sizes(any_vllm, config, options
         (QWEN | {"quantization_config": {"quant_method": "awq"}}, "", "cannot tune this awq quantisation"),
         (QWEN | {"moe_intermediate_size": [1536, 512]}, "", "moe_intermediate_size is [1536, 512]"),
         (QWEN | {"num_experts_per_tok": None}, "", "lacks num_experts_per_tok"),
+        (QWEN | {"hidden_size": None}, "", "or hidden_size: give the layer"),
     ],
 )
 def test_a_model_whose_files_vllm_would_not_read_is_refused(any_vllm, config, options, message):

@@ -37,7 +37,7 @@ def layer(config: dict[str, Any], tp: int, ep: int) -> Shape:
 
 def _size(fields: dict[str, Any], names: tuple[str, ...]) -> int:
     if not (name := next((name for name in names if name in fields), None)):
-        raise BadInput(f"the config lacks {names[0]} or another name for it: {_ADVICE}")
+        raise BadInput(f"the config lacks {' or '.join(names)}: {_ADVICE}")
     value = fields[name]
     # Hunyuan lists a value for each layer.
     if isinstance(value, list) and value and all(each == value[0] for each in value):
