@@ -42,6 +42,10 @@ def test_each_commands_help_has_examples_that_parse(path, tmp_path, monkeypatch)
     assert {tuple(parse(line)[: len(path)]) for line in examples.splitlines()} == {tuple(path)}
 
 
+def test_help_offers_a_server_only_where_one_can_be_used():
+    assert [path for path in PATHS if "--server URL" in tuner(*path, "--help").stdout] == [["search"], ["export"]]
+
+
 def test_the_commands_in_the_docs_parse(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "table.json").touch()

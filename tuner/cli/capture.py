@@ -74,6 +74,7 @@ def capture(out: Path, command: tuple[str, ...], kernel: tuple[str, ...], max_si
 @options.out(*api.TABLE_SUFFIXES)
 @_recording
 @options.searching
+@click.option("--server", hidden=True)  # only to say why it is refused
 @options.max_configs
 @options.allow_interpreter
 def tune(

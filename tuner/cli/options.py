@@ -201,7 +201,6 @@ def searching(command: Any) -> Any:
         sampler,
         seed,
         db,
-        server,
         as_json,
     )
     for option in reversed(each):

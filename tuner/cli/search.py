@@ -26,6 +26,7 @@ NO_CAPTURE_ON_SERVER = "a capture holds your code and data, so a server does not
 @options.sources
 @options.capture
 @options.searching
+@options.server
 def search(device: str, ray: str | None, timer: str | None, server: str | None, as_json: bool, **given: Any) -> None:
     """Find each shape's fastest correct config. Run it again to resume."""
     if ray and server:
