@@ -281,6 +281,16 @@ def test_a_strided_bias_reaches_a_split_sum(device):
         assert_matches(fused_gemm(a, b, bias=bias, config={"SPLIT_K": 2, "BLOCK_K": 32}), exact(a, b, bias=bias))
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 256, 256), (4, 0, 256), (4, 256, 0)])
+@pytest.mark.parametrize("by_block", [False, True])
+def test_empty_operands_with_scales(device, m, n, k, by_block):
+    a, b = (torch.ones(size, device=device).to(torch.float8_e4m3fn) for size in ((m, k), (k, n)))
+    sizes = ((m, k // 128), (k // 128, n // 128)) if by_block else ((m, 1), (1, n))
+    scale_a, scale_b = (torch.ones(size, device=device) for size in sizes)
+    bias = torch.randn(n, device=device).bfloat16()
+    assert torch.equal(fused_gemm(a, b, bias=bias, scale_a=scale_a, scale_b=scale_b), bias.expand(m, n))
+
+
 def test_empty_sum_leaves_the_bias(device):
     a, b, bias = (torch.randn(size, device=device) for size in ((3, 0), (0, 4), (4,)))
     assert torch.equal(fused_gemm(a, b, bias=bias, act="relu"), bias.relu().expand(3, 4))

@@ -83,19 +83,20 @@ def _run(
         a, b = a.reshape(*batch, m, k), b.reshape(*batch, k, width)
         residual = None if residual is None else residual.reshape(*batch, m, n)
     tf32 = a.dtype == torch.float32 and tracing.setting(allows_tf32, a.device)
-    depth, across = (blocks(k), blocks(width)) if by_block else (1, width)
-    scale_a, scale_b = _reshape_scale(scale_a, *batch, m, depth), _reshape_scale(scale_b, *batch, depth, across)
-    fusion = Fusion(out_dtype, act, pre, tf32, bias, residual, scale_a, scale_b, by_block)
     if 0 in (*batch, m, n, k):
-        out = reference(a, b, fusion).contiguous()
+        # The product is empty or zero, whatever its scales.
+        out = reference(a, b, Fusion(out_dtype, act, pre, tf32, bias, residual, None, None)).contiguous()
     else:
+        depth, across = (blocks(k), blocks(width)) if by_block else (1, width)
+        scale_a, scale_b = _reshape_scale(scale_a, *batch, m, depth), _reshape_scale(scale_b, *batch, depth, across)
+        fusion = Fusion(out_dtype, act, pre, tf32, bias, residual, scale_a, scale_b, by_block)
         out = dispatch.run(gemm, _shape_of(a, b, fusion), config, a, b, fusion)
     return out.view(*rows, n) if flattened else out
 
 
 def _reshape_scale(scale: Tensor | None, *sizes: int) -> Tensor | None:
     """Reshape a scale to a scalar, or to `sizes`, with a batch axis of one if the batches share it."""
-    if scale is None or 0 in sizes:
+    if scale is None:
         return None
     return scale.reshape(() if scale.numel() == 1 else (-1,) * (len(sizes) - 2) + sizes[-2:])
 
