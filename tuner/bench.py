@@ -42,7 +42,7 @@ def run(
     setup = studies[0].setup
     versions = {"triton": setup.triton, "driver": setup.driver}
     head = {"suite": name, "device": setup.device, "versions": versions, "ceilings": studies[0].limits}
-    return head | {"results": rows, "geomean": _geomeans(rows)}
+    return head | {"results": rows, **_geomeans(rows)}
 
 
 def _row(study: Study) -> dict[str, Any]:
@@ -64,10 +64,14 @@ def _row(study: Study) -> dict[str, Any]:
     }
 
 
-def _geomeans(rows: list[dict[str, Any]]) -> dict[str, float]:
-    """Return the mean ratio to each peer that ran on every shape."""
+def _geomeans(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the mean ratio to each peer. Those that did not run on every shape are listed apart."""
     ratios = defaultdict(list)
     for each in rows:
         for name, peer in each["peers"].items():
             ratios[name].append(peer["ratio"])
-    return {name: statistics.geometric_mean(values) for name, values in ratios.items() if len(values) == len(rows)}
+    means = {name: {"ratio": statistics.geometric_mean(each), "shapes": len(each)} for name, each in ratios.items()}
+    return {
+        "geomean": {name: mean["ratio"] for name, mean in means.items() if mean["shapes"] == len(rows)},
+        "partial_geomean": {name: mean for name, mean in means.items() if mean["shapes"] < len(rows)},
+    }

@@ -146,7 +146,7 @@ def test_every_card_has_a_default_for_the_largest_heads_and_it_lies_in_the_space
     assert built.default in built.legal
 
 
-def test_no_random_attention_has_one_key_for_which_cudnn_would_get_no_geomean():
+def test_no_random_attention_has_one_key_which_cudnn_would_refuse():
     for seed in range(40):
         name, texts = random_suites(seed)["attn-random"]
         assert shapes.parse(TEMPLATES[name], texts[0])["sk"] > 1

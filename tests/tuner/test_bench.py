@@ -59,11 +59,14 @@ def test_winners_are_compared_with_each_peer_at_its_best(tmp_path, monkeypatch, 
     assert (large["tflops"], large["bound"], large["share_of_ceiling"]) == (40, "compute", 0.5)
     assert small["peers"] == {"Peer": {"us": 20, "ratio": 2}, "Rare": {"us": 5, "ratio": 0.5}}
     assert found["geomean"] == {"Peer": pytest.approx(1)}
+    assert found["partial_geomean"] == {"Rare": {"ratio": pytest.approx(0.5), "shapes": 1}}
     assert "Rare did not run on compared n=40: RuntimeError: no such backend" in caplog.text
     summary = tuner("report", "--db", tmp_path / "t.db", "--format", "csv").stdout.splitlines()
     assert summary[2].startswith("compared,n=40,Scripted Intel GPU,,80.0,40.0,40.0,40.0,2.0,Peer,20.0,40.0,0.5,")
     display.print_suite(found)
-    assert capsys.readouterr().out.splitlines()[3].split() == ["n=40", "40.0", "40", "TFLOP/s", "50%", "0.50x", "-"]
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[3].split() == ["n=40", "40.0", "40", "TFLOP/s", "50%", "0.50x", "-"]
+    assert lines[5] == "Rare ran on 1 of 2 shapes. Its geomean there is 0.500x."
 
 
 @pytest.mark.service

@@ -88,6 +88,8 @@ def print_suite(found: dict[str, Any]) -> None:
     table.append(["geomean", "", "", "", *(f"{means[name]:.3f}x" if name in means else "-" for name in peers)])
     click.echo(f"{found['device']}: peak {ceilings['tflops']:,.0f} TFLOP/s and {ceilings['gb_per_s']:,.0f} GB/s")
     print_table("<" + ">" * (3 + len(peers)), table)
+    for name, mean in found["partial_geomean"].items():
+        click.echo(f"{name} ran on {mean['shapes']} of {len(rows)} shapes. Its geomean there is {mean['ratio']:.3f}x.")
     click.echo("A ratio is the baseline's time divided by ours.")
 
 

@@ -68,7 +68,7 @@ def _random_attentions(seed: int) -> list[str]:
     """Draws prefills of public models. Half have head size 128, the commonest, and half are causal."""
     rng, shapes = random.Random(seed), []
     kinds = rng.sample(list(itertools.product((64, 128, 128, 256), (0, 1))) * 2, _RANDOM_SHAPES)
-    # SDPA's cuDNN backend refuses a single key, and a peer that misses one shape gets no geomean.
+    # SDPA's cuDNN backend refuses a single key, and every shape should have it as a peer.
     lengths = [max(tokens, 2) for tokens in _token_counts(rng)]
     for tokens, (head_size, causal) in zip(lengths, kinds, strict=True):
         model = rng.choice([each for each in _MODELS.values() if each.head_size == head_size])
