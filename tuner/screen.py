@@ -64,7 +64,7 @@ def run(options: ScreenOptions, progress: Progress) -> list[Screened]:
     """Returns each config's resource usage, compiling those not yet stored for this template and compiler."""
     template, target, shape, configs = plan(options)
     log.warning(
-        "Compiling for %s with %s. Nothing runs, and these are not times.", target.hardware.name, target.compiler
+        "Compiling for %s (compiler: %s). Nothing runs, and these are not times.", target.hardware.name, target.compiler
     )
 
     with Store(options.db, create=True) as store, compile_pool(options.kernel, shape, target, len(configs)) as pool:

@@ -362,7 +362,7 @@ class LocalBenchmarker:
             # Any inputs serve, so the worker keeps those that it has. A peer may take minutes to compile.
             result = self._run(self._latest_seed, lambda worker: worker.time_with_peers(config), START_TIMEOUT_S)
         if isinstance(result, Outcome):
-            raise TunerError(f"timing against the peers failed: {result.message}")
+            raise TunerError(f"timing against the baselines failed: {result.message}")
         return result
 
     def _run(self, seed: int, work: Callable[[BenchmarkWorker], T], timeout_s: float | None = None) -> T | Outcome:

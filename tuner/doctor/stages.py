@@ -166,7 +166,7 @@ class Doctor:
         device, timer = self._device.label, self._session.setup.timer if self._working_timers else None
         self._host.call(lambda worker: worker.search(_KERNEL, self._shape_text, device, timer), _TIMEOUT_S)
         self._host.call(lambda worker: worker.export(self._table, device), _TIMEOUT_S)
-        return "a search of two configs gave a table, whose row was checked on other shapes"
+        return "a search of two configs gave a table, whose row was checked on nearby shapes"
 
     def lookup(self) -> str:
         """Checks that an op runs the exported row."""

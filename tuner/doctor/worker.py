@@ -92,4 +92,4 @@ class HostChecks:
     def export(self, table: Path, device: str) -> None:
         """Exports the search's result, and raises unless its row was checked on the device."""
         if api.export(table, device=device, allow_interpreter=True).unchecked:
-            raise TunerError("the row was not checked on other shapes")
+            raise TunerError("the row was not checked on nearby shapes")

@@ -165,7 +165,7 @@ def _validate(
         cause = str(error) if isinstance(error, TunerError) else describe_error(error)
         if not must_check:
             log.warning(
-                "The rows of %s could not be checked on other shapes, and are exported unchecked: %s", name, cause
+                "The rows of %s could not be checked on nearby shapes, and are exported unchecked: %s", name, cause
             )
         else:
             kind = type(error) if isinstance(error, TunerError) else TunerError

@@ -45,7 +45,7 @@ def validate_rows(
 ) -> None:
     """Check the rows of one kernel that were measured on this device."""
     if isinstance(spec, str) and ":" not in spec and spec not in templates.BUILT_IN:
-        log.warning("The rows of %s are not checked on other shapes: pass --kernel FILE.py:NAME.", spec)
+        log.warning("The rows of %s are not checked on nearby shapes: pass --kernel FILE.py:NAME.", spec)
         return
     template = templates.load(spec)
     with Store(db) as store:
@@ -147,7 +147,7 @@ def _validate_with(
         _stress_test(store, session, template, untested, progress(f"{template.name} rows on many launches"))
     unchecked = [row for row in selected if "near" not in row.trial.outcome.kernel_metadata]
     checks = [NeighborShapeCheck(session, template, row.study.key, row.trial.config) for row in unchecked]
-    update = progress(f"{template.name} rows on odd shapes")
+    update = progress(f"{template.name} rows on nearby shapes")
     for done, (row, check) in enumerate(zip(unchecked, checks, strict=True), 1):
         safe_sizes, failure = check.result()
         store.add_metadata(row.study.id, row.trial.config, {"near": safe_sizes, "near_fault": failure})
