@@ -42,17 +42,26 @@ def render(
     in_progress = served.in_progress if served else None
     data = page_data(studies, comparison, workloads, read_study, in_progress)
     data["screenings"] = [details.of_screening(*each) for each in screenings]
-    links = served.links if served else {}
-    return Template(_asset("page.html")).substitute(
-        style=_asset("page.css"),
-        links="".join(f'<a href="{html.escape(url)}">{html.escape(text)}</a>' for text, url in links.items()),
+    return Template(read_asset("page.html")).substitute(
+        style=read_asset("page.css"),
+        links=links_html(served.links if served else {}),
         connect="'self'" if served else "'none'",
         plotly=get_plotlyjs(),
-        # Escape "<", so that stored text cannot close the script element.
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
-        script="\n".join([*(_asset(f"{name}.js") for name in _SCRIPTS), served.script if served else ""]),
+        data=script_json(data),
+        script="\n".join([*(read_asset(f"{name}.js") for name in _SCRIPTS), served.script if served else ""]),
     )
 
 
-def _asset(name: str) -> str:
-    return resources.files(__package__).joinpath("assets", name).read_text(encoding="utf-8")
+def links_html(links: Mapping[str, str]) -> str:
+    """Returns the HTML for a mapping from each link's text to its URL."""
+    return "".join(f'<a href="{html.escape(url)}">{html.escape(text)}</a>' for text, url in links.items())
+
+
+def script_json(data: object) -> str:
+    """Returns JSON for a script element. "<" is escaped, so that stored text cannot close the element."""
+    return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def read_asset(name: str, package: str = "tuner_reports") -> str:
+    """Returns the text of a file in a package's `assets` folder."""
+    return resources.files(package).joinpath("assets", name).read_text(encoding="utf-8")

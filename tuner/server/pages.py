@@ -1,9 +1,7 @@
 """Builds the pages for a browser. Each has its style and scripts inlined, so it needs no other host."""
 
 import html
-import json
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from string import Template
 from typing import Any
 
@@ -11,6 +9,7 @@ from tuner.dashboard import render_report
 from tuner_db import StudySummary, canonical
 from tuner_db.jobs import Job
 from tuner_reports import Served
+from tuner_reports.page import links_html, read_asset, script_json
 
 # The URLs are relative, since a proxy may serve the site under a path.
 _LINKS = {"Results": "./", "Jobs": "queue", "API": "docs"}
@@ -30,7 +29,7 @@ def dashboard(db: str, open_jobs: Sequence[Job], status: Mapping[str, Any]) -> s
         shape = study.key_rules["defaults"] | study.shape
         return not study.stale and (study.setup.device, study.setup.kernel, canonical(shape)) in shapes
 
-    script = f"{_asset('requests.js')}\n{_asset('newer.js')}\nwatchForNewerResults({_script_json(status)});"
+    script = f"{_asset('requests.js')}\n{_asset('newer.js')}\nwatchForNewerResults({script_json(status)});"
     return render_report(db, "html", served=Served(_LINKS, script, in_progress))
 
 
@@ -53,17 +52,12 @@ def _page(title: str, scripts: Sequence[str], data: Any = None, root: str = "") 
     return Template(_asset("site.html")).substitute(
         title=html.escape(title),
         base=f'<base href="{root}">' if root else "",
-        style=_asset("page.css", "tuner_reports") + _asset("site.css"),
-        links="".join(f'<a href="{url}">{text}</a>' for text, url in _LINKS.items()),
-        data=_script_json(data),
-        script="\n".join([_asset("dom.js", "tuner_reports"), *map(_asset, scripts)]),
+        style=read_asset("page.css") + _asset("site.css"),
+        links=links_html(_LINKS),
+        data=script_json(data),
+        script="\n".join([read_asset("dom.js"), *map(_asset, scripts)]),
     )
 
 
-def _script_json(data: Any) -> str:
-    # Escape "<", so that no text can close the script element.
-    return json.dumps(data).replace("<", "\\u003c")
-
-
-def _asset(name: str, package: str = "tuner.server") -> str:
-    return resources.files(package).joinpath("assets", name).read_text(encoding="utf-8")
+def _asset(name: str) -> str:
+    return read_asset(name, "tuner.server")
