@@ -42,6 +42,12 @@ def test_each_commands_help_has_examples_that_parse(path, tmp_path, monkeypatch)
     assert {tuple(parse(line)[: len(path)]) for line in examples.splitlines()} == {tuple(path)}
 
 
+def test_the_commands_of_the_ci_recipes_parse():
+    scripts = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL))
+    names = {parse(line)[0] for line in re.findall(r"tuner [^)>\n]+", scripts)}
+    assert names == {"screen", "search", "report", "export", "verify"}
+
+
 def test_help_offers_a_server_only_where_one_can_be_used():
     assert [path for path in PATHS if "--server URL" in tuner(*path, "--help").stdout] == [["search"], ["export"]]
 
