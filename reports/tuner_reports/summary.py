@@ -28,9 +28,10 @@ def row(study: StudySummary) -> dict[str, Any]:
 
 
 def with_ceilings(studies: Sequence[StudySummary]) -> list[StudySummary]:
-    """Gives all of a device's studies the same peak rates: of each, the highest that a current setup measured.
+    """Gives each study the highest peak rates that were measured on its device.
 
-    Each kernel's search measures its own, which differ by several percent. A stale setup's are used for want of others.
+    Every kernel's search measures the peaks, and they differ by several percent. A rate from a stale setup is used only
+    if no current setup has measured that rate.
     """
     measured: dict[tuple[str, str], dict[str, tuple[bool, float]]] = defaultdict(dict)
     for study in studies:

@@ -140,7 +140,7 @@ def parse_value(knob: str, text: str, like: Iterable[Value]) -> Value:
 
 
 def parse_knob(template: Template, knob: str, text: str, like: Iterable[Value]) -> Value:
-    """Convert a knob's value like `parse_value`. A word that a built-in accepts need not be in this shape's space."""
+    """Convert a knob's value from text. A built-in's words, as in SPLIT_K=tail, are accepted on every shape."""
     possible = knob_rules_of(template).knobs.get(knob)
     return text.lower() if possible and possible.accepts(text.lower()) else parse_value(knob, text, like)
 

@@ -15,7 +15,8 @@ _FP8_PROMOTION_OPS = 3  # to add an fp8 MMA's result to the fp32 accumulator
 _ADDRESS_OPS_PER_BYTE = 0.5  # for pointer loads
 # The memory traffic of writing one element of a split-K partial sum, and reading it back.
 _PARTIAL_SUM_BYTES = 16
-# With no tail, SPLIT_K="tail" runs just as 1 does. This keeps a search from trying both, while a row may still serve.
+# On a shape with no tail, SPLIT_K="tail" runs the same kernel as SPLIT_K=1. This penalty makes a search prefer 1.
+# It is small, so that a table's row with "tail" can still serve such a shape.
 _NO_TAIL_PENALTY = 1.03
 
 
@@ -46,7 +47,7 @@ def memory_bytes(s: Shape) -> int:
 
 
 def tail_split(config: Config, shape: Shape, hardware: Hardware) -> tuple[int, int]:
-    """Return `tail_of` for a config's tiles on this shape and device."""
+    """Return how many of the last columns SPLIT_K="tail" would split along K, and into how many parts."""
     return tail_of(config["BLOCK_M"], config["BLOCK_N"], shape["b"], shape["m"], shape["n"], shape["k"], hardware.cores)
 
 

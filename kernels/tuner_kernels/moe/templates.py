@@ -39,7 +39,7 @@ def _derive(given: Shape) -> Shape:
 
 
 def with_ranks(given: Shape) -> Shape:
-    """Fill in `ep` with the fewest ranks that hold `top_k` experts, since a table's row lacks that setting."""
+    """Give `ep` a default: the fewest ranks that together hold `top_k` experts. Table rows do not store `ep`."""
     ranks = cdiv(given.get("top_k", 1), max(given.get("experts", 1), 1))
     return {"ep": max(ranks, 1)} | given
 

@@ -49,7 +49,10 @@ def shard(calls: Sequence[Call], config: Any, tp: int, ep: int) -> Iterator[Call
 
 
 def shard_experts(shape: Shape, width: str, tp: int, ep: int) -> Shape:
-    """Return one rank's `experts` and `width` keys. Of the `tp` ranks, `ep` divide the first and the rest the other."""
+    """Return the number of experts on one rank, and their width there. `width` names the shape key that holds it.
+
+    The experts are divided among `ep` ranks, and each expert's width among `tp / ep`.
+    """
     if tp % ep and ep % tp:
         raise BadInput(f"neither of --tp {tp} and --ep {ep} is a multiple of the other: change one")
     return {
