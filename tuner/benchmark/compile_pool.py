@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import os
 import queue
 import threading
 from collections import defaultdict
@@ -12,6 +11,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from tuner.backends.base import DeviceInfo
+from tuner.benchmark import host_limits
 from tuner.benchmark.compile_worker import CompileWorker, NotCompiled
 from tuner.benchmark.process import RestartingWorker
 from tuner.benchmark.spawning import ForkServer
@@ -34,8 +34,8 @@ _GRACE_S = 4
 
 def max_workers(reserved_cores: int) -> int:
     """Return how many compile workers this host has the cores and the memory for."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return max(min(len(os.sched_getaffinity(0)) - reserved_cores, memory // _BYTES_PER_WORKER, _MAX_WORKERS), 1)
+    memory = min(limit.total for limit in host_limits.memory())
+    return max(min(host_limits.cores() - reserved_cores, memory // _BYTES_PER_WORKER, _MAX_WORKERS), 1)
 
 
 class Demand:

@@ -6,6 +6,7 @@ import re
 import tempfile
 from pathlib import Path
 
+from tuner.benchmark import host_limits
 from tuner.errors import HostFault
 from tuner_db import Outcome
 
@@ -60,9 +61,10 @@ def check_files(outcome: Outcome) -> None:
 
 def check_host_memory() -> None:
     """Raise HostFault if the host is still short of memory, now that the worker which ran out of it has ended."""
-    kib = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/meminfo").read_text()))
-    if int(kib["MemAvailable"]) < (1 - _USABLE_SHARE) * int(kib["MemTotal"]):
-        raise HostFault.of(f"the host has only {int(kib['MemAvailable']) / 2**20:.1f} GiB of memory free", "free some")
+    for index, (total, available) in enumerate(host_limits.memory()):
+        if available < (1 - _USABLE_SHARE) * total:
+            owner, fix = ("this container or job", "raise its limit") if index else ("the host", "free some")
+            raise HostFault.of(f"{owner} has only {available / 2**30:.1f} GiB of memory free", fix)
 
 
 def check_device_memory(message: str, total: int, held_by_others: int) -> None:
