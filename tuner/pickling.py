@@ -51,6 +51,9 @@ class KernelPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, triton.JITFunction | InterpretedFunction | ConstexprFunction):
             return self._reduce_jit_function(value)
+        if value is triton.jit:
+            # In a captured program this is a wrapper from the start-up file, which a worker cannot import.
+            return _import_name, ("triton", "jit")
         if isinstance(value, types.CodeType):
             # cloudpickle 3.1.3 drops a code object's file name, by which Triton finds the source.
             return marshal.loads, (marshal.dumps(value),)

@@ -80,6 +80,21 @@ def test_every_kind_of_kernel_is_tuned_and_pinned(on, monkeypatch, tmp_path):
     assert tuner("report", "--out", "report.html").exit_code == 0
 
 
+def test_a_python_with_its_own_sitecustomize(on, monkeypatch, tmp_path, spawned_workers):
+    """Debian's and Ubuntu's have one, so in a worker that name is not the tuner's start-up file."""
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text("import sys\nsys.site_was_customized = True\n")
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    Path("program.py").write_text(
+        f"import runpy, sys\nassert sys.site_was_customized\nrunpy.run_path({str(CENSUS)!r}, run_name='__main__')"
+    )
+    program = census("pruning_atomics_reset_and_restore", file="program.py")
+    result = tuner("tune", "--out", "table.json", "--trials", 2, *on, *program)
+    assert result.exit_code == 0, result.stderr
+    assert [row["kernel"] for row in rows()] == ["__main__.atomic_kernel"]
+
+
 def test_a_capture_is_searched_widened_resumed_and_verified(device):
     Path("program.py").write_text(CENSUS.read_text())
     cases = "no_autotuner", "pruning_atomics_reset_and_restore", "dissenters", "workspace_and_best_config"
