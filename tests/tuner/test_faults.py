@@ -163,3 +163,10 @@ def test_a_search_stops_early_when_every_config_has_the_same_mistake():
     result = tuner("search", "--kernel", f"{UNSOUND}:mistaken", "--shape", "n=8", "--device", "cpu", "--debug")
     assert result.exit_code == 1 and "Stopped after 3 configs" in result.stderr
     assert f"unsound.py:{MISTAKE_LINE}: " in result.stderr.splitlines()[-1]
+
+
+def test_the_worker_fixes_its_triton_cache_before_inductor_can_move_it(monkeypatch, tmp_path):
+    """Inductor's CachingAutotuner sets TRITON_CACHE_DIR to a folder of its own if that is unset."""
+    monkeypatch.setattr(os, "environ", {"TRITON_HOME": str(tmp_path)})
+    BenchmarkWorker(None, Interpreter())
+    assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / ".triton" / "cache")

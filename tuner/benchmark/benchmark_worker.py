@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -49,6 +50,8 @@ class BenchmarkWorker:
 
     def __init__(self, kernel: TemplateSpec | None, device: Device) -> None:
         """With no kernel, the device is not opened until `load`, since a program that is being captured may need it."""
+        # If this is unset, a baseline's `torch.compile` sets it, and the worker no longer finds what the pool compiles.
+        os.environ.setdefault("TRITON_CACHE_DIR", str(host_faults.triton_cache_folder()))
         self._device, self._phase, self._kernel = device, "run", ""
         if kernel is not None:
             self.load(kernel)
