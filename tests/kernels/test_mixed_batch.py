@@ -170,6 +170,22 @@ def test_every_finite_fp8_value_is_read_exactly(device, dtype):
     torch.testing.assert_close(lse.flatten(), values.flatten(), rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("exponent", [-60, -30, 30, 100])
+def test_bf16_queries_outside_fp16s_range_meet_fp8_keys(device, exponent):
+    if not has_fp8(device):
+        pytest.skip("needs fp8")
+    q = torch.randn(1, 1, 4, 32, device=device).bfloat16()
+    k, v = (torch.randn(1, 40, 1, 32, device=device).to(E4M3) for _ in "kv")
+    expected = flash_attn_with_kvcache(q, k.bfloat16(), v.bfloat16(), softmax_scale=0.25)
+    q *= 2.0**exponent
+    # The heads share a tile, and one that has overflowed must not affect the others.
+    q[0, 0, 0, 0] = torch.inf
+    out = flash_attn_with_kvcache(q, k, v, softmax_scale=0.25 * 2.0**-exponent)
+    torch.testing.assert_close(out[:, :, 1:], expected[:, :, 1:], rtol=2e-2, atol=5e-3)
+    uniform = flash_attn_with_kvcache(torch.zeros_like(q), k, v)
+    torch.testing.assert_close(uniform, v.float().mean(1).expand_as(q).bfloat16(), rtol=2e-2, atol=5e-3)
+
+
 @pytest.mark.parametrize("seed", seeds(12))
 def test_random_packed_appends(device, seed):
     rng = random.Random(seed)

@@ -109,6 +109,18 @@ def _widen(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def _to_fp16(q):
+    """Return bf16 queries in fp16, scaled by a power of two to fit its range, and the factor that undoes that."""
+    exponents = (q.to(tl.int16, bitcast=True).to(tl.int32) >> 7) & 255
+    # Infinities and NaN must not affect the other rows. Without the floor, zero queries would make the scale zero.
+    largest = tl.maximum(tl.max(tl.where(exponents == 255, 0, exponents)), 64)
+    # The largest query lands in [2**14, 2**15), so those down to 2**-31 of it stay exact.
+    factor = ((largest - 14) << 23).to(tl.float32, bitcast=True)
+    inverse = ((254 + 14 - largest) << 23).to(tl.float32, bitcast=True)
+    return (q.to(tl.float32) * inverse).to(tl.float16), factor
+
+
+@triton.jit
 def attend_block(
     state,
     q,
@@ -130,7 +142,13 @@ def attend_block(
     if SPARSE_BLOCK:
         row = tl.load(kv[2] + n // SPARSE_BLOCK) * SPARSE_BLOCK + n % SPARSE_BLOCK
     k = load_tile(kv[0], row, 0, BLOCK_N, q.shape[1], LOADS, MASK_ROWS=MASK_TILES != "none")
-    s, qk_scale = _qk_scores(q, _widen(k, q.dtype), scoring[0], softcap)
+    scale = scoring[0]
+    if k.dtype.is_fp8():
+        if q.dtype == tl.bfloat16:
+            # fp8 converts to bf16 only by way of fp16, in slow instructions. The compiler moves this out of the loop.
+            q, factor = _to_fp16(q)
+            scale *= factor
+    s, qk_scale = _qk_scores(q, _widen(k, q.dtype), scale, softcap)
     if len(scoring) == 3:
         distance = tl.abs((scoring[2] - n)[:, None] - tl.arange(0, BLOCK_N)[None, :]).to(tl.float32)
         s, qk_scale = s * qk_scale - scoring[1][:, None] * distance, 1.0
