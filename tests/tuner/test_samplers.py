@@ -114,6 +114,16 @@ def test_effort_stops_early_and_is_not_spent_twice(run):
     assert spent(NORMAL) == spent(QUICK) == 0
 
 
+@pytest.mark.parametrize("all_precompiled", [False, True])
+def test_a_search_in_which_all_configs_tie_ends_soon(run, all_precompiled):
+    space = configs(TILES | {name: [1, 2, 4] for name in "DE"}, cost=lambda *_: 1)
+    benchmarker = ScriptedBenchmarker(lambda config: 10, noise=0.001)
+    compiled = [space.candidates.config(point) for point in space.candidates.points] if all_precompiled else []
+    benchmarker.precompiled = lambda: compiled
+    run(space, benchmarker, effort=NORMAL)
+    assert len(benchmarker.tried) == (1 + NORMAL.min_trials // 2 if all_precompiled else NORMAL.min_trials)
+
+
 def test_new_values_get_a_fresh_allowance(run):
     run(TILES, ScriptedBenchmarker(valley), trials=QUICK.max_compiles + 1)
     run(TILES, ScriptedBenchmarker(valley), effort=QUICK)

@@ -145,6 +145,7 @@ class TrialQueue:
         """Record a trial's time, which is None if it failed."""
         self._proposer.tell(config, us)
         self.best_us = min(self.best_us, us or math.inf)
+        self._stopping.count_result(us, config in self._pending_precompiled)
         if config in self._pending_precompiled:
             self._pending_precompiled.remove(config)
 
@@ -161,8 +162,10 @@ class TrialQueue:
         if self._stopping.compiles_left <= 0:
             return None
         untried = self._proposer.untried
+        if self._stopping.precompiled_threshold == math.inf:
+            untried = untried & ~self._precompiled_mask
         preferred = [self._spill_free] * (self._spill_free_left > 0) + [~self._last]
-        among = next((mask for mask in preferred if (mask & untried).any()), untried)
+        among = next((mask & untried for mask in preferred if (mask & untried).any()), untried)
         # A search with no correct config yet never stops early.
         threshold = self._stopping.compile_threshold(precompiled) if self.best_us < math.inf else -math.inf
         return self._proposer.ask(among, threshold)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from tuner_kernels.template import Config
 _PRECOMPILED_COST = 0.1
 # Once the likeliest configs are precompiled, one more compile leaves the device and the other cores waiting for it.
 _LONE_COMPILE_COST = 2
+# A smaller gain than this share is within a trial's noise.
+_MIN_GAIN = 0.01
 
 # Errors that come from a mistake in the code, and seldom from a config's values.
 _MISTAKE = re.compile(
@@ -42,6 +45,8 @@ class EarlyStopping:
         self._trials = 0 if widened else sum(within(space.knobs, trial.config) for trial in stored)
         self._compiles = 0
         self._min_compiles: float | None = None
+        self._us_at_last_gain = min((trial.outcome.us or math.inf for trial in stored), default=math.inf)
+        self._since_last_gain: Counter[bool] = Counter()  # finished trials, by whether they were precompiled
 
     @property
     def compiles_left(self) -> float:
@@ -50,18 +55,38 @@ class EarlyStopping:
     @property
     def precompiled_threshold(self) -> float:
         """The expected improvement that a config must reach if it needs no compile."""
+        if self._on_plateau(precompiled=True):
+            return math.inf
         return (self._effort or EFFORTS["normal"]).min_improvement * _PRECOMPILED_COST
 
     def compile_threshold(self, precompiled: Sequence[Config]) -> float:
         """Return the expected improvement that a config must reach to be compiled. It is -inf until it may stop."""
         if not (self._effort and self._may_stop(self._effort.min_trials, precompiled)):
             return -math.inf
+        if self._on_plateau(precompiled=False):
+            return math.inf
         return self._effort.min_improvement * (_LONE_COMPILE_COST if self._min_compiles == 0 else 1)
 
     def count_trial(self, needs_compile: bool) -> None:
         """Count a trial that has been started."""
         self._trials += 1
         self._compiles += needs_compile
+
+    def count_result(self, us: float | None, precompiled: bool) -> None:
+        """Count a trial that has ended, with its time if it was correct."""
+        if us is None:
+            return
+        self._since_last_gain[precompiled] += 1
+        if us < (1 - _MIN_GAIN) * self._us_at_last_gain:
+            self._us_at_last_gain = us
+            self._since_last_gain.clear()
+
+    def _on_plateau(self, precompiled: bool) -> bool:
+        """Return whether many trials of this kind have gained nothing.
+
+        At the limit of the device's bandwidth hundreds of configs tie, and the sampler expects a gain from each.
+        """
+        return self._effort is not None and self._since_last_gain[precompiled] >= self._effort.min_trials / 2
 
     def _may_stop(self, min_trials: int, precompiled: Sequence[Config]) -> bool:
         """Return whether early stopping is allowed. With reusable binaries, fewer new compiles are required."""
