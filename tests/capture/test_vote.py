@@ -9,11 +9,13 @@ import triton
 import triton.language as tl
 
 from tests.capture.test_call import captured
+from tests.tuner.test_faults import OUT_OF_MEMORY
 from tuner.backends.interpreter import Interpreter
 from tuner.backends.nvidia import CudaDevice
 from tuner.benchmark.benchmark_worker import BenchmarkWorker
 from tuner.capture import snapshot
 from tuner.capture.template import CapturedKernel
+from tuner.errors import HostFault
 from tuner.search import space, vote
 from tuner.search.options import Budget
 
@@ -75,3 +77,12 @@ def test_a_vote_reads_the_inputs_from_disk_once(device, monkeypatch):
     monkeypatch.setattr(snapshot, "load_storages", lambda launch, to: loads.append(to.type) or load(launch, to))
     assert majority_of(torch.rand(64, device=device), (64, 4), (128, 4)).reference
     assert loads.count(device.type) == 1
+
+
+def test_memory_that_another_process_holds_stops_a_vote(device, monkeypatch):
+    def load_storages(launch, to):
+        raise torch.OutOfMemoryError(OUT_OF_MEMORY.format("2.00", "1.50"))
+
+    monkeypatch.setattr(snapshot, "load_storages", load_storages)
+    with pytest.raises(HostFault, match="another process"):
+        majority_of(torch.rand(64, device=device), (64, 4), (128, 4))

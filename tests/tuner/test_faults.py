@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -76,6 +77,20 @@ def test_memory_that_another_process_holds_is_no_configs_fault(device):
     host_faults.check_device_memory("Triton Error [CUDA]: out of memory", total=80, held_by_others=1)
     with pytest.raises(HostFault):
         host_faults.check_device_memory("Triton Error [CUDA]: out of memory", total=80, held_by_others=70)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(OUT_OF_MEMORY.format("0.25", "0.00")),
+        # This is the error if there is no room even for a context.
+        torch.AcceleratorError("CUDA error: out of memory"),
+    ],
+)
+def test_a_device_that_is_too_full_to_open_is_the_hosts_fault(monkeypatch, error):
+    monkeypatch.setattr(Interpreter, "open", mock.Mock(side_effect=error))
+    with pytest.raises(HostFault, match="another process"):
+        BenchmarkWorker("gemm", Interpreter())
 
 
 @pytest.mark.parametrize(

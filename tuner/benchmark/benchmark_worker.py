@@ -7,7 +7,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -61,7 +61,7 @@ class BenchmarkWorker:
         if str(kernel) != self._kernel:
             template = templates.load(kernel)
             if not self._kernel:
-                self._info = self._device.open()
+                self._info = self._open_device()
             self._use(kernel, template)
 
     def describe(self) -> tuple[Setup, DeviceInfo, str]:
@@ -90,23 +90,21 @@ class BenchmarkWorker:
         if reference and self._prepared == (shape, seed, None) and isinstance(self._accuracy, ConsensusCheck):
             # The vote has just run this config alone, so the inputs need not be read from disk again.
             self._prepared = None
-            self._expect(self._accuracy, shape, reference)
+            with self._checking_memory():
+                self._expect(self._accuracy, shape, reference)
             self._prepared = shape, seed, reference
         if self._prepared != (shape, seed, reference):
             # The last shape's memory is freed before the next one's is taken.
             self._drop_inputs()
             device, hardware = torch.device(self._device.torch_device), self._info.hardware
-            try:
+            with self._checking_memory():
                 self._accuracy: AccuracyCheck | ConsensusCheck = (
                     ConsensusCheck(self._template, shape, device)
                     if isinstance(self._template, ConsensusTemplate)
                     else AccuracyCheck(self._template, shape, device, seed, self._info.float64)
                 )
-            except BadInput as error:
-                self._check_memory(describe_with_causes(error))
-                raise
-            if reference and isinstance(self._accuracy, ConsensusCheck):
-                self._expect(self._accuracy, shape, reference)
+                if reference and isinstance(self._accuracy, ConsensusCheck):
+                    self._expect(self._accuracy, shape, reference)
             self._checker = LaunchChecker(self._accuracy, self._device, self._run_default)
             self._default = launch_options.normalize(self._template.default_for(shape, hardware), hardware)
             self._prepared, self._seed = (shape, seed, reference), seed
@@ -201,7 +199,8 @@ class BenchmarkWorker:
 
     def measure_peak_rates(self) -> PeakRates:
         """Time a large matmul and a large copy on the device."""
-        return timing.measure_peak_rates(self._device)
+        with self._checking_memory():
+            return timing.measure_peak_rates(self._device)
 
     def free_memory(self) -> None:
         """Give the memory of the inputs and the reference's output back to the device."""
@@ -211,6 +210,15 @@ class BenchmarkWorker:
             # The traceback of a failed launch holds tensors in a reference cycle.
             gc.collect()
             torch.get_device_module(self._device.torch_device).empty_cache()
+
+    def _open_device(self) -> DeviceInfo:
+        try:
+            return self._device.open()
+        except RuntimeError as error:
+            # This process holds nothing on the device yet.
+            if host_faults.DEVICE_MEMORY.search(describe_with_causes(error)):
+                raise host_faults.device_is_full() from error
+            raise
 
     def _drop_inputs(self) -> None:
         self._prepared = None
@@ -288,6 +296,15 @@ class BenchmarkWorker:
             raise TimerError(f"{error}: try the other --timer, and run `tuner doctor`") from error
         self._check_memory(describe_with_causes(error))
         return Outcome("invalid", self._phase, kernel_errors.describe_launch_error(error, config or {}))
+
+    @contextlib.contextmanager
+    def _checking_memory(self) -> Iterator[None]:
+        """Apply `_check_memory` to any error of work that belongs to no config."""
+        try:
+            yield
+        except Exception as error:
+            self._check_memory(describe_with_causes(error))
+            raise
 
     def _check_memory(self, message: str) -> None:
         """Raise HostFault if the message is of an out-of-memory error that another process caused."""

@@ -81,7 +81,12 @@ def check_device_memory(message: str, total: int, held_by_others: int) -> None:
     else:
         others_at_fault = held_by_others > total / 2
     if others_at_fault:
-        raise HostFault.of("the device is out of memory, because another process holds it", "free it")
+        raise device_is_full()
+
+
+def device_is_full() -> HostFault:
+    """Return the error for a device whose memory another process holds."""
+    return HostFault.of("the device is out of memory, because another process holds it", "free it")
 
 
 def triton_cache_folder() -> Path:
