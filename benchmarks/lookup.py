@@ -189,13 +189,18 @@ def add_kernel(x: Any, y: Any, out: Any, n: int, BLOCK: int) -> None:
     """A kernel with few arguments, for which @triton.autotune's dispatch costs least."""
 
 
+def renamed(function: Any, module: str = "other") -> Any:
+    """Return a copy of a function, as if another module had defined it."""
+    return types.FunctionType(function.__code__, function.__globals__ | {"__name__": module})
+
+
 def pinned_programs(folder: Path) -> None:
     """Compare what `pin_all` adds to a launch with what @triton.autotune does.
 
     The interpreter returns at once from a warm-up, so those launches run every hook and no kernel.
     """
     # Pinning leaves this package's own kernels alone, so the GEMM kernel is given another module.
-    gemm = types.FunctionType(gemm_kernel.fn.__code__, gemm_kernel.fn.__globals__ | {"__name__": "library"})
+    gemm = renamed(gemm_kernel.fn, "library")
     x, (gemm_args, gemm_kwargs) = torch.zeros(64), gemm_launch(shapes.parse(GEMM, "64x64x64"))
     # These are the methods as they are before `pin_all` hooks them.
     autotuner_run, jit_run = Autotuner.run, InterpretedFunction.run
@@ -217,8 +222,12 @@ def pinned_programs(folder: Path) -> None:
         table = {"format": 1, "setups": [named | versions | {"defaults": {}, "same_as": {}}], "rows": [named | row]}
         (folder / "table.json").write_text(json.dumps(table))
         tuner_kernels.pin_all(folder / "table.json", on_miss="error")
+        # That raises unless the row serves.
+        ours.run(*args, **kwargs)
+        tuner_kernels.pin_all()
         launches = {"bare": (theirs.fn, full), "@triton.autotune": (theirs, kwargs), "pin_all": (ours, kwargs)}
         launches["pin_all, on a jit function that has no rows"] = (other, full)
+        launches["pin_all, on an autotuner that has no rows"] = (tune(triton.jit(renamed(function))), kwargs)
         us = fastest_microseconds(
             {name: functools.partial(kernel.run, *args, **given) for name, (kernel, given) in launches.items()}
         )

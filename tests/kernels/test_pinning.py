@@ -70,6 +70,25 @@ def test_a_miss_autotunes_on_the_interpreter_and_is_not_logged(pin, tmp_path, mo
     assert not (tmp_path / "misses").exists()
 
 
+def test_a_miss_is_tuned_once_and_then_follows_the_autotuners_cache(pin):
+    seen, timed = [], []
+    kernel = autotuned(hook=lambda args: seen.append(args["BLOCK"]), do_bench=lambda *_, **__: timed.append(1) or [1.0])
+    pin(kernel, (40, 32))
+    assert [block_of(kernel, n) for n in (50, 40, 50)] == [16, 32, 16]
+    assert (seen, len(timed), kernel.best_config) == ([16, 32, 16], 3, kernel.configs[0])
+    kernel.cache[50, "torch.float32", "torch.float32"] = kernel.configs[2]
+    assert block_of(kernel, 50) == 64
+    kernel.cache.clear()
+    assert (block_of(kernel, 50), len(timed)) == (16, 6)
+
+
+def test_a_librarys_own_run_sees_every_miss(pin, monkeypatch):
+    calls, run = [], Autotuner.run
+    monkeypatch.setattr(Autotuner, "run", lambda self, *args, **kwargs: calls.append(1) or run(self, *args, **kwargs))
+    pin(kernel := autotuned(do_bench=first_wins), (40, 32))
+    assert ([block_of(kernel, 50) for _ in range(3)], len(calls)) == ([16] * 3, 3)
+
+
 def test_error_names_the_kernel_and_key_but_spares_a_single_config(pin):
     kernel = autotuned()
     pin(kernel, (40, 32), on_miss="error")

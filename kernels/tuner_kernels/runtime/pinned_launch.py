@@ -27,6 +27,7 @@ from tuner_kernels.template import Shape
 # The errors for which Triton's autotuner passes over a config.
 _DOES_NOT_FIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 _ATTRIBUTE = "_tuner_launcher"
+_AUTOTUNER_GLOBALS = vars(triton.runtime.autotuner)
 
 
 @dataclass(slots=True)
@@ -34,6 +35,8 @@ class PinnedChoice(lookup.Choice):
     """A choice with the library's Config object, which is None for a miss. `config` holds its keyword arguments."""
 
     chosen: triton.Config | None = None
+    # For a miss, its key in the autotuner's `cache`.
+    cache_key: Hashable = None
 
 
 class Launcher:
@@ -56,12 +59,7 @@ class Launcher:
         kernel, key = self.kernel, self.key(args, kwargs)
         choice: Any = lookup.choices.get(key) or self._first_launch(key, args, kwargs, on_miss)
         if (config := choice.chosen) is not None:
-            kernel.best_config = config
-            if config.pre_hook is not None:
-                config.pre_hook(self._named(args, kwargs) | choice.config)
-            launch = kernel.fn.run
-            if unhooked := unhooked_jit_runs.get(getattr(launch, "__func__", None)):
-                launch = MethodType(unhooked, launch.__self__)
+            launch = self._before_launch(config, choice.config, args, kwargs)
             try:
                 result = launch(*args, **kwargs, **choice.config)
             except _DOES_NOT_FIT as error:
@@ -72,7 +70,14 @@ class Launcher:
             else:
                 choice.calls += 1
                 return result
-        choice.calls += len(kernel.configs) > 1
+        choice.calls += (has_choice := len(kernel.configs) > 1)
+        # Triton's own `run` would only compute the key again, once it has tuned it. A library's may do more.
+        if has_choice and getattr(run, "__globals__", None) is _AUTOTUNER_GLOBALS:
+            if choice.cache_key is None:
+                choice.cache_key = self._autotuners_key(args, kwargs)
+            if (config := kernel.cache.get(choice.cache_key)) is not None:
+                knobs = config.all_kwargs()
+                return self._before_launch(config, knobs, args, kwargs)(*args, **kwargs, **knobs)
         with self._autotuning:
             return run(kernel, *args, **kwargs)
 
@@ -110,6 +115,15 @@ class Launcher:
             )
         knobs = config.all_kwargs() if config else {}
         return PinnedChoice(self.rows.name, shape, hardware, knobs, served, chosen=config)
+
+    def _before_launch(self, config: triton.Config, knobs: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Do what the autotuner does before it launches a config, and return the function that launches."""
+        self.kernel.best_config = config
+        if config.pre_hook is not None:
+            config.pre_hook(self._named(args, kwargs) | knobs)
+        launch = self.kernel.fn.run
+        unhooked = unhooked_jit_runs.get(getattr(launch, "__func__", None))
+        return MethodType(unhooked, launch.__self__) if unhooked else launch
 
     def _first_launch(self, key: tuple[Any, ...], args: Any, kwargs: dict[str, Any], on_miss: str) -> lookup.Choice:
         with lookup.choices_lock:
