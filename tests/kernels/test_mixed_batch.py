@@ -170,7 +170,7 @@ def test_every_finite_fp8_value_is_read_exactly(device, dtype):
     torch.testing.assert_close(lse.flatten(), values.flatten(), rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize("exponent", [-60, -30, 30, 100])
+@pytest.mark.parametrize("exponent", [-100, -30, 30, 100])
 def test_bf16_queries_outside_fp16s_range_meet_fp8_keys(device, exponent):
     if not has_fp8(device):
         pytest.skip("needs fp8")
@@ -182,8 +182,17 @@ def test_bf16_queries_outside_fp16s_range_meet_fp8_keys(device, exponent):
     q[0, 0, 0, 0] = torch.inf
     out = flash_attn_with_kvcache(q, k, v, softmax_scale=0.25 * 2.0**-exponent)
     torch.testing.assert_close(out[:, :, 1:], expected[:, :, 1:], rtol=2e-2, atol=5e-3)
-    uniform = flash_attn_with_kvcache(torch.zeros_like(q), k, v)
-    torch.testing.assert_close(uniform, v.float().mean(1).expand_as(q).bfloat16(), rtol=2e-2, atol=5e-3)
+
+
+@pytest.mark.parametrize("descale", [1.0, 1e-12 / 448])
+def test_zero_queries_weigh_fp8_keys_equally(device, descale):
+    """The small descale is what quantising zeros gives, if their maximum is clamped to 1e-12."""
+    if not has_fp8(device):
+        pytest.skip("needs fp8")
+    q, descale = torch.zeros(1, 1, 4, 32, device=device).to(E4M3), torch.tensor(descale, device=device)
+    k, v = (torch.randn(1, 40, 1, 32, device=device).to(E4M3) for _ in "kv")
+    out = flash_attn_with_kvcache(q, k, v, q_descale=descale, k_descale=descale)
+    torch.testing.assert_close(out, v.float().mean(1).expand_as(q).bfloat16(), rtol=2e-2, atol=5e-3)
 
 
 @pytest.mark.parametrize("seed", seeds(12))

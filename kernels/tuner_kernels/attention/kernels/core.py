@@ -19,6 +19,7 @@ from tuner_kernels.common.tiles import load_tile
 
 # Finite, so that a row which has seen no key yet never computes inf - inf.
 LOWEST_SCORE = tl.constexpr(-3.0e38)
+SMALLEST_SCALE = tl.constexpr(2.0**-120)
 
 
 @triton.jit
@@ -112,8 +113,8 @@ def _widen(x, dtype: tl.constexpr):
 def _to_fp16(q):
     """Return bf16 queries in fp16, scaled by a power of two to fit its range, and the factor that undoes that."""
     exponents = (q.to(tl.int16, bitcast=True).to(tl.int32) >> 7) & 255
-    # Infinities and NaN must not affect the other rows. Without the floor, zero queries would make the scale zero.
-    largest = tl.maximum(tl.max(tl.where(exponents == 255, 0, exponents)), 64)
+    # Infinities and NaN must not affect the other rows. The floor keeps both factors within fp32's range.
+    largest = tl.maximum(tl.max(tl.where(exponents == 255, 0, exponents)), 15)
     # The largest query lands in [2**14, 2**15), so those down to 2**-31 of it stay exact.
     factor = ((largest - 14) << 23).to(tl.float32, bitcast=True)
     inverse = ((254 + 14 - largest) << 23).to(tl.float32, bitcast=True)
@@ -147,7 +148,8 @@ def attend_block(
         if q.dtype == tl.bfloat16:
             # fp8 converts to bf16 only by way of fp16, in slow instructions. The compiler moves this out of the loop.
             q, factor = _to_fp16(q)
-            scale *= factor
+            # A scale that underflowed to zero would turn a masked score of -inf into NaN.
+            scale = scale * factor + SMALLEST_SCALE
     s, qk_scale = _qk_scores(q, _widen(k, q.dtype), scale, softcap)
     if len(scoring) == 3:
         distance = tl.abs((scoring[2] - n)[:, None] - tl.arange(0, BLOCK_N)[None, :]).to(tl.float32)
