@@ -82,6 +82,12 @@ def test_a_miss_is_tuned_once_and_then_follows_the_autotuners_cache(pin):
     assert (block_of(kernel, 50), len(timed)) == (16, 6)
 
 
+def test_a_miss_whose_key_is_a_tensor_is_tuned_for_each_tensor_as_without_pinning():
+    kernel = autotuned(key=["x"], reset_to_zero=["out"], do_bench=first_wins)
+    pin_all()
+    assert ([block_of(kernel, 8, start=1) for _ in range(2)], len(kernel.cache)) == ([16, 16], 2)
+
+
 def test_a_librarys_own_run_sees_every_miss(pin, monkeypatch):
     calls, run = [], Autotuner.run
     monkeypatch.setattr(Autotuner, "run", lambda self, *args, **kwargs: calls.append(1) or run(self, *args, **kwargs))

@@ -36,7 +36,7 @@ class PinnedChoice(lookup.Choice):
 
     chosen: triton.Config | None = None
     # For a miss, its key in the autotuner's `cache`.
-    cache_key: Hashable = None
+    cache_key: tuple[Any, ...] | None = None
 
 
 class Launcher:
@@ -73,9 +73,12 @@ class Launcher:
         choice.calls += (has_choice := len(kernel.configs) > 1)
         # Triton's own `run` would only compute the key again, once it has tuned it. A library's may do more.
         if has_choice and getattr(run, "__globals__", None) is _AUTOTUNER_GLOBALS:
-            if choice.cache_key is None:
-                choice.cache_key = self._autotuners_key(args, kwargs)
-            if (config := kernel.cache.get(choice.cache_key)) is not None:
+            if (cache_key := choice.cache_key) is None:
+                cache_key = self._autotuners_key(args, kwargs)
+                # Triton tells apart each tensor that is in its key, where `key` holds only the dtype.
+                if not any(map(identity.dtypes_in, cache_key)):
+                    choice.cache_key = cache_key
+            if (config := kernel.cache.get(cache_key)) is not None:
                 knobs = config.all_kwargs()
                 return self._before_launch(config, knobs, args, kwargs)(*args, **kwargs, **knobs)
         with self._autotuning:
@@ -164,7 +167,7 @@ class Launcher:
         lookup.flush_calls(choice)
         choice.served, choice.chosen = "illegal", None
 
-    def _autotuners_key(self, args: Any, kwargs: dict[str, Any]) -> Hashable:
+    def _autotuners_key(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
         given = {name: value for name, value in self._named(args, kwargs).items() if name in self.kernel.arg_names}
         dtypes = [str(value.dtype) for value in given.values() if hasattr(value, "dtype")]
         return (*(given[name] for name in self.kernel.keys if name in given), *dtypes)
