@@ -90,8 +90,7 @@ class BenchmarkWorker:
         if reference and self._prepared == (shape, seed, None) and isinstance(self._accuracy, ConsensusCheck):
             # The vote has just run this config alone, so the inputs need not be read from disk again.
             self._prepared = None
-            with self._checking_memory():
-                self._expect(self._accuracy, shape, reference)
+            self._expect(self._accuracy, shape, reference)
             self._prepared = shape, seed, reference
         if self._prepared != (shape, seed, reference):
             # The last shape's memory is freed before the next one's is taken.
@@ -103,8 +102,8 @@ class BenchmarkWorker:
                     if isinstance(self._template, ConsensusTemplate)
                     else AccuracyCheck(self._template, shape, device, seed, self._info.float64)
                 )
-                if reference and isinstance(self._accuracy, ConsensusCheck):
-                    self._expect(self._accuracy, shape, reference)
+            if reference and isinstance(self._accuracy, ConsensusCheck):
+                self._expect(self._accuracy, shape, reference)
             self._checker = LaunchChecker(self._accuracy, self._device, self._run_default)
             self._default = launch_options.normalize(self._template.default_for(shape, hardware), hardware)
             self._prepared, self._seed = (shape, seed, reference), seed
@@ -236,10 +235,11 @@ class BenchmarkWorker:
 
     def _expect(self, check: ConsensusCheck, shape: Shape, reference: Config) -> None:
         """Make the check compare launches with the reference config's output."""
-        # The output is kept, since a config with a race might not give it again.
-        if not (self._last_reference and self._last_reference[0] == (shape, reference)):
-            self._last_reference = (shape, reference), check.run_reference(self._launcher(reference))
-        check.expect(self._last_reference[1])
+        with self._checking_memory():
+            # The output is kept, since a config with a race might not give it again.
+            if not (self._last_reference and self._last_reference[0] == (shape, reference)):
+                self._last_reference = (shape, reference), check.run_reference(self._launcher(reference))
+            check.expect(self._last_reference[1])
 
     def _launcher(self, config: Config) -> Callable[[], Any]:
         """Return a function that launches the template's kernel with this config."""

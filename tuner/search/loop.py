@@ -145,9 +145,9 @@ class TrialQueue:
         """Record a trial's time, which is None if it failed."""
         self._proposer.tell(config, us)
         self.best_us = min(self.best_us, us or math.inf)
-        self._stopping.count_result(us, config in self._pending_precompiled)
-        if config in self._pending_precompiled:
+        if precompiled := config in self._pending_precompiled:
             self._pending_precompiled.remove(config)
+        self._stopping.count_result(us, precompiled)
 
     def _propose(self, precompiled: Sequence[Config]) -> Config | None:
         if precompiled and self._proposer.follows_masks:
@@ -162,7 +162,7 @@ class TrialQueue:
         if self._stopping.compiles_left <= 0:
             return None
         untried = self._proposer.untried
-        if self._stopping.precompiled_threshold == math.inf:
+        if self._stopping.on_plateau(precompiled=True):
             untried = untried & ~self._precompiled_mask
         preferred = [self._spill_free] * (self._spill_free_left > 0) + [~self._last]
         among = next((mask & untried for mask in preferred if (mask & untried).any()), untried)

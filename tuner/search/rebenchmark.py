@@ -17,7 +17,7 @@ from tuner.benchmark.interface import Benchmarker
 from tuner.errors import TunerError
 from tuner.search.options import Budget
 from tuner.search.space import SearchSpace
-from tuner.search.stopping import already_converged
+from tuner.search.stopping import MIN_GAIN, already_converged
 from tuner_db import Finalist, Outcome, PeerTimes, Rebenchmark, Store, Study, Trial, summarize_error
 from tuner_kernels.template import Config
 
@@ -28,8 +28,6 @@ MAX_FINALISTS = 5
 _MAX_SLOWDOWN = 1.15
 # A gain of this many times the noise is accepted at once. A smaller one gets a second set of rounds.
 _CLEAR_MARGIN = 2
-# Two runs of one config can differ by this much however many samples each has.
-_MIN_GAIN = 0.01
 # The noise bound, in standard errors. It is high because the best of several configs is tested, on few rounds.
 _STANDARD_ERRORS = 6
 # The share of a config's rounds, from the fastest, that count as free of power throttling.
@@ -198,14 +196,14 @@ def _rank(benchmarker: Benchmarker, configs: list[Config], default: Config) -> l
         fastest, baseline = order[0], configs.index(default)
         gain, noise = _paired_gain(times[fastest], times[baseline])
         significant = gain > _CLEAR_MARGIN * noise
-        if gain > _MIN_GAIN and not significant:
+        if gain > MIN_GAIN and not significant:
             more = benchmarker.time_interleaved([configs[fastest], default])
             if isinstance(more, Outcome):
                 return more
             times[fastest], times[baseline] = times[fastest] + more[0], times[baseline] + more[1]
             gain, noise = _paired_gain(times[fastest], times[baseline])
             significant = gain > noise or _faster_when_unthrottled(times[fastest], times[baseline])
-        if gain <= _MIN_GAIN or not significant:
+        if gain <= MIN_GAIN or not significant:
             order.sort(key=lambda index: index != baseline)
     return [summarize(configs[index], times[index]) for index in order]
 

@@ -15,8 +15,8 @@ from tuner_kernels.template import Config
 _PRECOMPILED_COST = 0.1
 # Once the likeliest configs are precompiled, one more compile leaves the device and the other cores waiting for it.
 _LONE_COMPILE_COST = 2
-# A smaller gain than this share is within a trial's noise.
-_MIN_GAIN = 0.01
+# Two runs of one config can differ by this much however many samples each has.
+MIN_GAIN = 0.01
 
 # Errors that come from a mistake in the code, and seldom from a config's values.
 _MISTAKE = re.compile(
@@ -55,7 +55,7 @@ class EarlyStopping:
     @property
     def precompiled_threshold(self) -> float:
         """The expected improvement that a config must reach if it needs no compile."""
-        if self._on_plateau(precompiled=True):
+        if self.on_plateau(precompiled=True):
             return math.inf
         return (self._effort or EFFORTS["normal"]).min_improvement * _PRECOMPILED_COST
 
@@ -63,7 +63,7 @@ class EarlyStopping:
         """Return the expected improvement that a config must reach to be compiled. It is -inf until it may stop."""
         if not (self._effort and self._may_stop(self._effort.min_trials, precompiled)):
             return -math.inf
-        if self._on_plateau(precompiled=False):
+        if self.on_plateau(precompiled=False):
             return math.inf
         return self._effort.min_improvement * (_LONE_COMPILE_COST if self._min_compiles == 0 else 1)
 
@@ -77,11 +77,11 @@ class EarlyStopping:
         if us is None:
             return
         self._since_last_gain[precompiled] += 1
-        if us < (1 - _MIN_GAIN) * self._us_at_last_gain:
+        if us < (1 - MIN_GAIN) * self._us_at_last_gain:
             self._us_at_last_gain = us
             self._since_last_gain.clear()
 
-    def _on_plateau(self, precompiled: bool) -> bool:
+    def on_plateau(self, precompiled: bool) -> bool:
         """Return whether many trials of this kind have gained nothing.
 
         At the limit of the device's bandwidth hundreds of configs tie, and the sampler expects a gain from each.

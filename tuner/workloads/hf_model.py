@@ -85,6 +85,12 @@ def with_nested(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from with_nested(inner)
 
 
+def dtype_of(nested: list[dict[str, Any]]) -> Any:
+    """Returns the dtype that the innermost of these configs states, or None if none states one."""
+    given = [each[name] for each in nested for name in ("torch_dtype", "dtype") if each.get(name)]
+    return given[-1] if given else None
+
+
 def load_config(spec: str) -> dict[str, Any]:
     """Reads the config that `--model` names: a config.json, its folder, or a Hub ID.
 

@@ -49,9 +49,8 @@ def _size(fields: dict[str, Any], names: tuple[str, ...]) -> int:
 
 def _dtype_keys(nested: list[dict[str, Any]]) -> Shape:
     if not (scheme := quantisation.scheme_of(nested)):
-        given = [each[name] for each in nested for name in ("torch_dtype", "dtype") if each.get(name)]
         # vLLM runs an fp32 checkpoint in 16 bits too.
-        return {"dtype": "fp16" if given[-1:] == ["float16"] else "bf16"}
+        return {"dtype": "fp16" if hf_model.dtype_of(nested) == "float16" else "bf16"}
     found = quantisation.dtype_and_scales(scheme)
     if not found or found[0] != "fp8" or quantisation.other_expert_dtype(scheme):
         name = quantisation.other_expert_dtype(scheme) or quantisation.name_of(scheme)

@@ -72,15 +72,10 @@ class Launcher:
                 return result
         choice.calls += (has_choice := len(kernel.configs) > 1)
         # Triton's own `run` would only compute the key again, once it has tuned it. A library's may do more.
-        if has_choice and getattr(run, "__globals__", None) is _AUTOTUNER_GLOBALS:
-            if (cache_key := choice.cache_key) is None:
-                cache_key = self._autotuners_key(args, kwargs)
-                # Triton tells apart each tensor that is in its key, where `key` holds only the dtype.
-                if not any(map(identity.dtypes_in, cache_key)):
-                    choice.cache_key = cache_key
-            if (config := kernel.cache.get(cache_key)) is not None:
-                knobs = config.all_kwargs()
-                return self._before_launch(config, knobs, args, kwargs)(*args, **kwargs, **knobs)
+        is_tritons_run = getattr(run, "__globals__", None) is _AUTOTUNER_GLOBALS
+        if has_choice and is_tritons_run and (config := self._autotuned_config(choice, args, kwargs)) is not None:
+            knobs = config.all_kwargs()
+            return self._before_launch(config, knobs, args, kwargs)(*args, **kwargs, **knobs)
         with self._autotuning:
             return run(kernel, *args, **kwargs)
 
@@ -118,6 +113,15 @@ class Launcher:
             )
         knobs = config.all_kwargs() if config else {}
         return PinnedChoice(self.rows.name, shape, hardware, knobs, served, chosen=config)
+
+    def _autotuned_config(self, choice: PinnedChoice, args: Any, kwargs: dict[str, Any]) -> triton.Config | None:
+        """Return the config that the autotuner has cached for a launch with no row, or None if it has yet to tune."""
+        if (key := choice.cache_key) is None:
+            key = self._autotuners_key(args, kwargs)
+            # If a key argument is a tensor, Triton tunes again for each new one, so that key cannot be reused.
+            if not any(map(identity.dtypes_in, key)):
+                choice.cache_key = key
+        return self.kernel.cache.get(key)
 
     def _before_launch(self, config: triton.Config, knobs: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Do what the autotuner does before it launches a config, and return the function that launches."""

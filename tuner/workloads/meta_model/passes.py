@@ -45,8 +45,7 @@ def trace(
 ) -> tuple[list[hf_model.Counted], list[str]]:
     """Return one rank's shapes, each with its most calls in one pass, and notes. Raises BadInput."""
     nested = list(hf_model.with_nested(config))
-    given = [each[name] for each in nested for name in ("torch_dtype", "dtype") if each.get(name)]
-    dtype = shapes.value_of("dtype", DTYPE_KEY["dtype"], given[-1]) if given else "bf16"
+    dtype = shapes.value_of("dtype", DTYPE_KEY["dtype"], hf_model.dtype_of(nested) or "bf16")
     scheme = quantisation.scheme_of(nested)
     notes: list[str] = []
     if len(nested) > 1:
