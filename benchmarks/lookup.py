@@ -222,7 +222,7 @@ def pinned_programs(folder: Path) -> None:
         table = {"format": 1, "setups": [named | versions | {"defaults": {}, "same_as": {}}], "rows": [named | row]}
         (folder / "table.json").write_text(json.dumps(table))
         tuner_kernels.pin_all(folder / "table.json", on_miss="error")
-        # That raises unless the row serves.
+        # With on_miss="error", this launch checks that the table's row is used.
         ours.run(*args, **kwargs)
         tuner_kernels.pin_all()
         launches = {"bare": (theirs.fn, full), "@triton.autotune": (theirs, kwargs), "pin_all": (ours, kwargs)}

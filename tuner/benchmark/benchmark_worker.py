@@ -50,7 +50,8 @@ class BenchmarkWorker:
 
     def __init__(self, kernel: TemplateSpec | None, device: Device) -> None:
         """With no kernel, the device is not opened until `load`, since a program that is being captured may need it."""
-        # If this is unset, a baseline's `torch.compile` sets it, and the worker no longer finds what the pool compiles.
+        # If this is unset, `torch.compile` in a baseline points it at Inductor's own folder. This worker would then
+        # miss the binaries that the compile pool puts in Triton's cache.
         os.environ.setdefault("TRITON_CACHE_DIR", str(host_faults.triton_cache_folder()))
         self._device, self._phase, self._kernel = device, "run", ""
         if kernel is not None:
@@ -299,7 +300,7 @@ class BenchmarkWorker:
 
     @contextlib.contextmanager
     def _checking_memory(self) -> Iterator[None]:
-        """Apply `_check_memory` to any error of work that belongs to no config."""
+        """Raise HostFault if the `with` block runs out of device memory because another process holds it."""
         try:
             yield
         except Exception as error:

@@ -42,7 +42,10 @@ def memory() -> list[Memory]:
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """Yield the folders of this process's cgroup and its ancestors, in cgroup v2 and v1. A container lacks some."""
+    """Yield the folders of this process's cgroup and its ancestors, for cgroup v1 and v2.
+
+    Inside a container, some of these folders do not exist.
+    """
     for line in _text(PROC / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -82,9 +82,9 @@ class EarlyStopping:
             self._since_last_gain.clear()
 
     def on_plateau(self, precompiled: bool) -> bool:
-        """Return whether many trials of this kind have gained nothing.
+        """Return whether the best time has stopped improving, among precompiled configs or among the others.
 
-        At the limit of the device's bandwidth hundreds of configs tie, and the sampler expects a gain from each.
+        On a memory-bound shape hundreds of configs are equally fast, yet the sampler expects a gain from each.
         """
         return self._effort is not None and self._since_last_gain[precompiled] >= self._effort.min_trials / 2
 

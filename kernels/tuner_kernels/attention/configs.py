@@ -196,7 +196,7 @@ def _nvidia_decode_picks(shape: Shape, hardware: Hardware) -> list[Config]:
         _config(m=16, n=16, stages=1, warps=4, peel=0),
     ]
     if shape["dtype"] == "fp8" and m == 16 and shape["d"] <= 128:
-        # Twice the keys give a tile as many bytes as in 16 bits, and halve each byte's share of the loop's overhead.
+        # An fp8 key is half the size, so twice the BLOCK_N loads as many bytes in each iteration as bf16 does.
         picks.insert(0, _config(m=m, n=128, stages=2, warps=4, peel=0))
     return _add_address_stages(picks, shape)
 

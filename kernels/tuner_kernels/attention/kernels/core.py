@@ -111,7 +111,7 @@ def _widen(x, dtype: tl.constexpr):
 
 @triton.jit
 def _to_fp16(q):
-    """Return bf16 queries in fp16, scaled by a power of two to fit its range, and the factor that undoes that."""
+    """Convert bf16 queries to fp16. Return q / factor and the factor, a power of two that keeps them in range."""
     exponents = (q.to(tl.int16, bitcast=True).to(tl.int32) >> 7) & 255
     # Infinities and NaN must not affect the other rows. The floor keeps both factors within fp32's range.
     largest = tl.maximum(tl.max(tl.where(exponents == 255, 0, exponents)), 15)
