@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -14,6 +15,9 @@ from tests.kernels.random_calls import ordinary_calls
 from tests.kernels.recorded_launches import record
 from tests.kernels.test_warp_specialized import H100, KERNEL, config_of, table_of
 from tuner.backends.triton_hooks import intercepted
+from tuner.benchmark.benchmark_worker import LaunchRecorder
+from tuner.workloads import shapes
+from tuner_kernels.attention.templates import attn
 
 
 def check_binary(compiled, consumers, folder):
@@ -47,6 +51,17 @@ def check_op(op, args, kwargs, consumers, folder):
     assert expected[0] and not seen
 
 
+def check_trial():
+    """A trial pins the warps that the kernel was launched with, and not the binary's total."""
+    config, recorder = config_of(persistent=0), LaunchRecorder(lambda phase: None)
+    inputs = attn.inputs(shapes.parse(attn, "b=2,h=4,hkv=2,sq=200,sk=300,d=128,causal=1"), torch.device("cpu"))
+    with intercepted(recorder):
+        attn.launch(dict(config), *inputs)
+    device = SimpleNamespace(kernel_metadata=lambda compiled: {"regs": compiled.metadata.num_warps})
+    metadata = recorder.kernel_metadata(config, attn.host_knobs, device)
+    assert (metadata["regs"], metadata["options"]["num_warps"]) == (12, 4)
+
+
 def main(folder):
     folder = Path(folder)
     rows = [
@@ -65,4 +80,5 @@ def main(folder):
     cu, qkv = torch.tensor([0, 150, 200], dtype=torch.int32), torch.zeros(200, 3, 2, 64, dtype=torch.bfloat16).unbind(1)
     options = {"window_size": (40, 40), "softcap": 30.0, "return_attn_probs": True}
     check_op(tk.flash_attn_varlen_func, (*qkv, cu, cu, 150, 150), options, 3, folder)
+    check_trial()
     print("ok")

@@ -150,3 +150,18 @@ print(*(keys.index(key) for key in keys))
 """
     assert python(code, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)).split() == list("000345")
     assert not list(tmp_path.glob("*/*.cubin"))
+
+
+def test_a_kernel_has_one_cache_key_whichever_kernels_ran_before():
+    code = """
+from tuner_kernels.attention.kernels.decode import decode_attention_kernel as decode
+from tuner_kernels.attention.kernels.prefill import dense_attention_kernel as dense
+from tuner_kernels.common.operands import launcher
+
+for kernel in {}:
+    launcher(kernel, 1, None)
+    key = kernel.cache_key
+print(dense.cache_key, decode.cache_key)
+"""
+    first, second = (python(code.format(order), TRITON_INTERPRET="0") for order in ("dense, decode", "decode, dense"))
+    assert first.strip() and first == second

@@ -8,6 +8,8 @@ from typing import Any
 import triton
 from triton.runtime.interpreter import InterpretedFunction
 
+from tuner_kernels.common.operands import hash_helpers_first
+
 # Takes the kernel, the launch's keyword arguments, and the real launch, which only compiles if given `warmup=True`.
 Handler = Callable[[Any, dict[str, Any], functools.partial[Any]], Any]
 
@@ -19,6 +21,7 @@ def intercepted(handler: Handler) -> Iterator[None]:
 
     def hooked(original: Callable[..., Any]) -> Callable[..., Any]:
         def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+            hash_helpers_first(kernel)
             return handler(
                 kernel, kwargs, functools.partial(original, kernel, *args, grid=grid, warmup=warmup, **kwargs)
             )

@@ -350,10 +350,12 @@ class LaunchRecorder:
         unused = config.keys() - self._argument_names if self._launches else set()
         host = sorted(unused | (config.keys() & set(host_knobs)))
         kwargs, compiled = main_launch(self._launches, config)
+        options = {name: kwargs[name] for name in _PINNED_OPTIONS if name in kwargs}
         if compiled is None:
-            return {"host": host, "options": {name: kwargs[name] for name in _PINNED_OPTIONS if name in kwargs}}
+            return {"host": host, "options": options}
         loaded = device.kernel_metadata(compiled)
-        options = {name: getattr(compiled.metadata, name) for name in _PINNED_OPTIONS} | loaded.get("options", {})
+        # The binary's `num_warps` is no launch option: it also counts the warps that warp specialisation adds.
+        options |= {"num_stages": compiled.metadata.num_stages, **loaded.get("options", {})}
         return {"host": host, **loaded, "shared": compiled.metadata.shared, "options": options}
 
 

@@ -30,9 +30,11 @@ class TimingSchedule(NamedTuple):
         return min(int(self.seconds * 1e6 / (us + SHORT_KERNEL_US)) + 1, limit)
 
 
-# A power-limited GPU takes about 100 ms to settle at a kernel's own clock rate. The re-benchmark allows for that, since
-# it looks for the fastest config in sustained use. Peers alternate quickly, so that all share one clock rate.
-REBENCHMARK = TimingSchedule(rounds=7, seconds=0.1, max_runs=1000, warm_up=0.5)
+# A power-limited GPU takes about 100 ms to settle at a clock rate that it can sustain.
+_SETTLE = TimingSchedule(rounds=1, seconds=0.1, max_runs=1000, warm_up=1.0)
+# The re-benchmark looks for the fastest config in sustained use, so it drops the runs that follow another config's.
+# Peers alternate quickly, so that all share one clock rate.
+REBENCHMARK = TimingSchedule(rounds=7, seconds=0.04, max_runs=400, warm_up=0.25)
 # A captured kernel runs between its program's other kernels, so it never settles at a clock rate of its own.
 CAPTURED = TimingSchedule(rounds=7, seconds=0.02, max_runs=200, warm_up=0.0)
 PEERS = TimingSchedule(rounds=9, seconds=0.025, max_runs=80, warm_up=0.0)
@@ -43,8 +45,7 @@ def time_interleaved(
 ) -> RoundTimes:
     """Return each call's median time in each round. The order is shuffled every round, so drift favours none."""
     estimates = [time(call, 1)[0] for call in calls]
-    # A GPU that was idle runs faster at first than it can sustain.
-    time(calls[0], REBENCHMARK.runs(estimates[0]))
+    time(calls[0], _SETTLE.runs(estimates[0]))
     times: RoundTimes = [[] for _ in calls]
     rng = random.Random(0)
     for _ in range(schedule.rounds):

@@ -95,6 +95,7 @@ def cdiv(a: int, b: int) -> int:
 
 def launcher(kernel: Any, programs: int, device: torch.device, loads: str = "pointers") -> Callable[..., Any]:
     """Return `kernel[(programs,)]`, with FMA fusion on, and with the scratch memory that NVIDIA's descriptors need."""
+    hash_helpers_first(kernel)
     # The softmax relies on FMA fusion, which is off by default from Triton 3.10 on.
     if record := recorder.get():
         return functools.partial(record, kernel, programs, device, loads, enable_fp_fusion=True)
@@ -102,6 +103,17 @@ def launcher(kernel: Any, programs: int, device: torch.device, loads: str = "poi
         ensure_cuda_context()
     launch = functools.partial(kernel.run, grid=(programs,), warmup=False, enable_fp_fusion=True)
     return with_scratch(launch, device) if loads == "descriptors" else launch
+
+
+def hash_helpers_first(kernel: Any, callers: tuple[int, ...] = ()) -> None:
+    """Give a kernel the same key in Triton's cache in every process, whichever kernels ran there before.
+
+    Triton 3.6 counts a helper's constexpr globals only if it has hashed that helper already. Later versions always do.
+    """
+    if isinstance(kernel, triton.JITFunction) and kernel.hash is None and id(kernel) not in callers:
+        for name in kernel.fn.__code__.co_names:
+            hash_helpers_first(kernel.fn.__globals__.get(name), (*callers, id(kernel)))
+        _ = kernel.cache_key
 
 
 def ensure_cuda_context() -> None:
