@@ -86,6 +86,38 @@ class Twice(nn.Module):
         return 2 * weight
 
 
+class Norm(nn.Module):
+    """RMSNorm as Llama's code has it."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.epsilon = nn.Parameter(torch.rand(16)), 0.1
+
+    def forward(self, x):
+        wide = x.to(torch.float32)
+        return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.epsilon)).to(x.dtype)
+
+
+class NormPlusOne(Norm):
+    def forward(self, x):
+        return (1 + self.weight) * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.epsilon)
+
+
+class NormOfAxisOne(Norm):
+    def forward(self, x):
+        return self.weight * x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + self.epsilon)
+
+
+class NormClamped(Norm):
+    def forward(self, x):
+        return self.weight * x * torch.rsqrt(x.pow(2).clamp(max=2).mean(-1, keepdim=True) + self.epsilon)
+
+
+class NormToFloat(Norm):
+    def forward(self, x):
+        return self.weight * x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + self.epsilon)
+
+
 def pair(model, device, **options):
     stock = model.to(device).eval()
     return stock, accelerate(copy.deepcopy(stock), **({"force": True} | options))
@@ -120,6 +152,58 @@ GATED = [(40, "swiglu"), (16, "none")]
 )
 def test_only_what_a_module_really_computes_is_fused(device, make, expected):
     assert check(*pair(make(), device)) == expected
+
+
+@pytest.fixture
+def fused_norms(monkeypatch):
+    """Lists the calls of torch's fused RMSNorm on the tests' inputs."""
+    calls, real = [], torch.rms_norm
+    monkeypatch.setattr(torch, "rms_norm", lambda x, *rest: calls.extend([x] * (x.dim() == 3)) or real(x, *rest))
+    return calls
+
+
+@pytest.mark.parametrize("make", [Norm, NormPlusOne, NormOfAxisOne, NormClamped, NormToFloat])
+def test_only_a_plain_rms_norm_becomes_one_kernel(device, fused_norms, make):
+    stock, ours = pair(make(), device, force=False)
+    check(stock, ours)
+    check(stock, undo_accelerate(ours))
+    assert len(fused_norms) == (make is Norm) and vars(ours).keys() == vars(stock).keys()
+
+
+@pytest.mark.parametrize(
+    ("change", "fused"),
+    [
+        (lambda m: setattr(m, "epsilon", 3.0), True),
+        (lambda m: m.half(), True),
+        (lambda m: m.register_forward_hook(lambda module, args, out: out + 1), False),
+        (lambda m: parametrize.register_parametrization(m, "weight", Twice()), False),
+        (lambda m: setattr(m, "forward", torch.tanh), False),
+    ],
+)
+def test_later_changes_to_a_norm_take_effect(device, fused_norms, change, fused):
+    stock, ours = pair(Norm(), device)
+    change(stock), change(ours)
+    check(stock, ours)
+    assert len(fused_norms) == fused
+
+
+def test_a_norm_keeps_its_dtype_strides_and_gradients(device, fused_norms):
+    (stock, ours), x = pair(Norm(), device), torch.randn(2, 3, 16, device=device)
+    with torch.no_grad():
+        for each in (x.half(), x.transpose(0, 1), x[..., :1]):
+            torch.testing.assert_close(ours(each), stock(each), check_stride=True)
+    stock(x).sum().backward(), ours(x).sum().backward()
+    assert torch.equal(ours.weight.grad, stock.weight.grad) and not fused_norms
+
+
+@pytest.mark.service
+def test_torch_compile_sees_a_norms_own_code(device):
+    graphs, x = [], torch.randn(2, 3, 16, device=device)
+    for model in pair(nn.Sequential(Norm()), device):
+        torch.compiler.reset()
+        with torch.no_grad():
+            torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)(x)
+    assert graphs[0] == graphs[1]
 
 
 def test_a_mask_goes_to_torch(device):

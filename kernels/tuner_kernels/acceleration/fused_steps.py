@@ -1,7 +1,11 @@
-"""The fused steps of a rewritten `forward`. Each runs our kernel if it can and should, and else the original code."""
+"""The fused steps of a rewritten `forward`. Each runs our kernel if it can and should, and else the original code.
+
+Their settings are constants in the generated code. torch.compile would check an object's attributes before every call.
+"""
 
 import contextlib
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +13,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tuner_kernels.acceleration.decisions import choose_gemm, may_win, use_attention
-from tuner_kernels.acceleration.layers import call_linear, can_skip, layout_of, linear_with, stacked_with, torch_linear
+from tuner_kernels.acceleration.layers import (
+    call_linear,
+    can_skip,
+    is_conv1d,
+    linear_with,
+    parameters_of,
+    stacked_with,
+    torch_linear,
+)
 from tuner_kernels.attention.decode import flash_attn_with_kvcache
 from tuner_kernels.attention.dense import flash_attn_func
 from tuner_kernels.attention.shapes import uses_decode_op
@@ -28,84 +40,60 @@ def activation_name(function: Any) -> str | None:
     return None
 
 
-class Activated:
-    """Computes act(layer(x)), act(gate(x)) * up(x), or the latter from one layer that holds both halves."""
+def activated(
+    module: Any, x: Tensor, names: tuple[str, ...], child: str | None, act: str, form: str, force: bool
+) -> Tensor:
+    """Return act(layer(x)), act(gate(x)) * up(x), or the latter from one layer that holds both halves.
 
-    def __init__(self, layers: list[nn.Module], activation: nn.Module | str, form: str, force: bool) -> None:
-        self.layers, self.form, self.force = layers, form, force
-        # A function is kept by name, so that this can be pickled.
-        self.activation = activation
-        self.skipped = layers if isinstance(activation, str) else [*layers, activation]
-        plain = activation if isinstance(activation, str) else activation_name(activation.forward)
-        self.act = str(plain) if form == "plain" else "swiglu"
-        first: Any = layers[0]
-        self.n, self.bias, self.layout = first.weight.shape[0], first.bias is not None, layout_of(first)
-
-    def run(self, x: Tensor) -> Tensor:
-        """Return the step's output."""
-        layers, form, layout = self.layers, self.form, self.layout
-        # Skipping `nn.Module.__call__` more than pays for the checks, also when torch's kernels run.
-        direct = can_skip(self.skipped)
-        may_fuse = direct and (self.force or may_win("gemm")) and not (torch.is_grad_enabled() and x.requires_grad)
-        if may_fuse and form != "gated":
-            if (out := linear_with(layers[0], x, layout, self.act, self.force)) is not None:
-                return out
-        elif (
-            may_fuse
-            and type(x) is Tensor
-            and not x.is_nested
-            and choose_gemm(x, self.n, "nt", self.bias, "swiglu", self.force) == "ours"
-            and (out := stacked_with(layers, x, "swiglu", self.force)) is not None
-        ):
-            return out
-        activation = self.activation
-        if isinstance(activation, str):
-            activate = ACTIVATIONS[activation]
-        else:
-            activate = activation.forward if direct else activation
-        # A backward pass needs the activation's input, so in training our GEMM can only run without it.
-        linear = functools.partial(call_linear, force=self.force) if torch.is_grad_enabled() else torch_linear
-        first = linear(layers[0], x, layout) if direct else layers[0](x)
-        if form == "plain":
-            return activate(first)
+    Those are the forms "plain", "gated" and "halves". `names` are the module's layers. `child` is its activation, or
+    None if it calls the function `act`.
+    """
+    layers: list[Any] = [*map(module._modules.get, names)]
+    activation = module._modules[child] if child else None
+    # An adapter or a quantised layer may have taken a layer's place.
+    plain = all(type(layer) is nn.Linear or is_conv1d(layer) for layer in layers)
+    if not (plain and can_skip(layers if activation is None else (*layers, activation))):
+        return _unfused(layers, x, ACTIVATIONS[act] if activation is None else activation, form)
+    if (force or may_win("gemm")) and not (torch.is_grad_enabled() and x.requires_grad):
         if form == "gated":
-            return activate(first) * (linear(layers[1], x, layout) if direct else layers[1](x))
-        gate, up = first.chunk(2, dim=-1)
-        return activate(gate) * up
+            out = _fused_gate(layers, x, force)
+        else:
+            out = linear_with(layers[0], x, act if form == "plain" else "swiglu", force)
+        if out is not None:
+            return out
+    # Skipping `nn.Module.__call__` pays for some of the checks. A backward pass needs the activation's input, so in
+    # training our GEMM can only run without it.
+    run = functools.partial(call_linear, force=force) if torch.is_grad_enabled() else torch_linear
+    calls = [functools.partial(run, layer) for layer in layers]
+    return _unfused(calls, x, ACTIVATIONS[act] if activation is None else activation.forward, form)
 
 
-class Attention:
-    """Computes `F.scaled_dot_product_attention`."""
-
-    def __init__(self, force: bool) -> None:
-        self.force = force
-
-    def run(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Tensor:
-        """Return the step's output."""
-        if (
-            attn_mask is None
-            and not dropout_p
-            and not query.is_nested
-            and query.dim() == key.dim() == value.dim() == 4
-            and (enable_gqa or query.shape[1] == key.shape[1])
-            # torch lays its output out like the query. Ours has heads inside tokens, so the query must too.
-            and (query.shape[2] == 1 or query.stride(1) < query.stride(2))
-            and (out := unmasked_attention(query, key, value, is_causal, scale, self.force)) is not None
-        ):
-            return out.transpose(1, 2)
-        return functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
+def attention(
+    force: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Return the result of `F.scaled_dot_product_attention`."""
+    if (
+        attn_mask is None
+        and not dropout_p
+        and not query.is_nested
+        and query.dim() == key.dim() == value.dim() == 4
+        and (enable_gqa or query.shape[1] == key.shape[1])
+        # torch lays its output out like the query. Ours has heads inside tokens, so the query must too.
+        and (query.shape[2] == 1 or query.stride(1) < query.stride(2))
+        and (out := unmasked_attention(query, key, value, is_causal, scale, force)) is not None
+    ):
+        return out.transpose(1, 2)
+    return functional.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
 
 
 def unmasked_attention(
@@ -123,3 +111,22 @@ def unmasked_attention(
         return None
     op = flash_attn_with_kvcache if decode else flash_attn_func
     return op(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), softmax_scale=scale, causal=causal)
+
+
+def _fused_gate(layers: Sequence[Any], x: Tensor, force: bool) -> Tensor | None:
+    if type(x) is not Tensor or x.is_nested or (found := parameters_of(layers)) is None:
+        return None
+    (gate, up), biases = found
+    if gate.shape != up.shape or choose_gemm(x, gate.shape[0], "nt", len(biases) > 0, "swiglu", force) != "ours":
+        return None
+    return stacked_with(*found, x, "swiglu", force)
+
+
+def _unfused(layers: Sequence[Any], x: Tensor, activate: Callable[[Tensor], Tensor], form: str) -> Tensor:
+    first = layers[0](x)
+    if form == "plain":
+        return activate(first)
+    if form == "gated":
+        return activate(first) * layers[1](x)
+    gate, up = first.chunk(2, dim=-1)
+    return activate(gate) * up

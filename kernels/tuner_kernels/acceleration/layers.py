@@ -21,9 +21,11 @@ from tuner_kernels.acceleration.decisions import (
 )
 from tuner_kernels.gemm.backward import differentiable_gemm
 from tuner_kernels.gemm.launch import Fusion
-from tuner_kernels.gemm.op import fused_gemm
 from tuner_kernels.runtime import autocast
 from tuner_kernels.runtime.dispatch import needs_gradient
+
+# A GEMM's layout by the weight's axis that it sums over: 0 in a Conv1D, and 1 in a Linear.
+_LAYOUTS = ("nn", "nt")
 
 
 class Override:
@@ -59,10 +61,10 @@ class LinearForward(Override):
 
     def __init__(self, module: nn.Module, force: bool) -> None:
         super().__init__(module)
-        self.force, self.layout = force, layout_of(module)
+        self.force = force
 
     def __call__(self, input: Tensor) -> Tensor:
-        return call_linear(self.module(), input, self.layout, self.force)
+        return call_linear(self.module(), input, self.force)
 
 
 class SharedInput(Override):
@@ -70,26 +72,29 @@ class SharedInput(Override):
 
     def __init__(self, parent: nn.Module, names: Sequence[str], force: bool) -> None:
         super().__init__(parent)
-        self.names, self.force = tuple(names), force
-        widths = [getattr(parent, name).out_features for name in names]
-        self.n, self.bias = sum(widths), getattr(parent, names[0]).bias is not None
+        layers = [getattr(parent, name) for name in names]
+        # One tuple, since torch.compile checks each attribute that it has read before every call.
+        self.settings = tuple(names), sum(each.out_features for each in layers), layers[0].bias is not None, force
         self.enabled = True
         # Each later layer's (input, output), until it is called.
         self.waiting: list[tuple[Tensor, Tensor] | None] = [None] * len(names)
 
     def compute(self, first: nn.Module, x: Tensor) -> Tensor | None:
         """Return the first layer's output and keep the others', or return None if they must run one by one."""
-        if type(x) is not Tensor or x.is_nested or (x.requires_grad and torch.is_grad_enabled()):
+        names, n, bias, force = self.settings
+        # A pass that raised may have left outputs behind.
+        self.waiting = [None] * len(names)
+        if not self.enabled or type(x) is not Tensor or x.is_nested or (x.requires_grad and torch.is_grad_enabled()):
             return None
-        if (gemm := choose_gemm(x, self.n, "nt", self.bias, "none", self.force)) == "torch":
+        if (gemm := choose_gemm(x, n, "nt", bias, "none", force)) == "torch" or (parent := self.module()) is None:
             return None
-        if (parent := self.module()) is None:
+        layers: list[Any] = [*map(parent._modules.get, names)]
+        if layers[0] is not first or (found := parameters_of(layers)) is None or not can_skip(layers):
             return None
-        layers: list[Any] = [parent._modules.get(name) for name in self.names]
-        if layers[0] is not first or (out := stacked_with(layers, x, "none", self.force, gemm == "ours")) is None:
+        if (out := stacked_with(*found, x, "none", force, gemm == "ours")) is None:
             return None
         # Autograd forbids changing the parts of an ordinary split in place, as an adapter may.
-        parts = out.unsafe_split_with_sizes([layer._parameters["weight"].shape[0] for layer in layers], -1)
+        parts = out.unsafe_split_with_sizes([weight.shape[0] for weight in found[0]], -1)
         # With one strided input, `torch.cat` on CUDA copies a whole KV cache without vector loads.
         one_token = x.dim() > 2 and x.shape[-2] == 1
         for index in range(1, len(parts)):
@@ -100,16 +105,14 @@ class SharedInput(Override):
 class SharedInputForward(LinearForward):
     """The `forward` of one layer of a `SharedInput`."""
 
-    def __init__(self, module: nn.Module, group: SharedInput, index: int) -> None:
-        super().__init__(module, group.force)
+    def __init__(self, module: nn.Module, group: SharedInput, index: int, force: bool) -> None:
+        super().__init__(module, force)
         self.group, self.index = group, index
 
     def __call__(self, input: Tensor) -> Tensor:
-        group, index, module = self.group, self.index, self.module()
+        group, index = self.group, self.index
         if not index:
-            # A pass that raised may have left outputs behind.
-            group.waiting = [None] * len(group.names)
-            if group.enabled and (out := group.compute(module, input)) is not None:
+            if (out := group.compute(self.module(), input)) is not None:
                 return out
         elif (waiting := group.waiting[index]) is not None:
             group.waiting[index] = None
@@ -117,7 +120,7 @@ class SharedInputForward(LinearForward):
                 return waiting[1]
             # This is cross-attention, so the fused GEMM's other outputs would always be wasted.
             group.enabled = False
-        return call_linear(module, input, "nt", self.force)
+        return call_linear(self.module(), input, self.force)
 
 
 class Restack(Override):
@@ -137,65 +140,59 @@ class Restack(Override):
         """Call `action` with each group's weights, and with its biases."""
         children = self.module()._modules
         for names in self.groups:
-            for parameters in filter(None, _parameters_of([children.get(name) for name in names]) or ()):
+            for parameters in filter(None, parameters_of([children.get(name) for name in names]) or ()):
                 action(parameters)
 
 
-def call_linear(layer: Any, x: Tensor, layout: str, force: bool) -> Tensor:
+def call_linear(layer: Any, x: Tensor, force: bool) -> Tensor:
     """Return the output of a Linear or a Conv1D, from the faster kernel."""
     # Pruning and parametrizations take these out of `_parameters`. Reading them here skips a slow `__getattr__`.
     parameters = layer._parameters
     if "weight" not in parameters or "bias" not in parameters:
         return type(layer).forward(layer, x)
-    weight, bias, inner = parameters["weight"], parameters["bias"], 1 if layout == "nt" else 0
+    weight, bias, inner = parameters["weight"], parameters["bias"], 1 if isinstance(layer, nn.Linear) else 0
     if (force or may_win("gemm")) and type(x) is Tensor and not x.is_nested:
-        n, biased = weight.shape[1 - inner], bias is not None
-        if needs_gradient(x, weight, bias):
+        n, biased, layout = weight.shape[1 - inner], bias is not None, _LAYOUTS[inner]
+        if torch.is_grad_enabled() and needs_gradient(x, weight, bias):
             ours = train_with_gemm(x, n, layout, biased, weight.requires_grad, force)
             if ours and x.shape[-1] == weight.shape[inner] and can_take(x, weight, bias, any_grad=True):
                 return _linear_with_gradients(x, weight, bias, inner)
         elif choose_gemm(x, n, layout, biased, "none", force) == "ours" and _fits(x, weight, bias, inner, force):
-            return fused_gemm(x, weight.T if inner else weight, bias=bias)
-    return functional.linear(x, weight if inner else weight.T, bias)
+            return stacking.our_linear(x, weight if inner else weight.t(), bias, "none")
+    return functional.linear(x, weight if inner else weight.t(), bias)
 
 
-def linear_with(layer: Any, x: Tensor, layout: str, act: str, force: bool) -> Tensor | None:
+def linear_with(layer: Any, x: Tensor, act: str, force: bool) -> Tensor | None:
     """Return act(layer(x)) from our kernel, or None if torch should compute it."""
     parameters = layer._parameters
     if "weight" not in parameters or "bias" not in parameters or type(x) is not Tensor or x.is_nested:
         return None
-    weight, bias, inner = parameters["weight"], parameters["bias"], 1 if layout == "nt" else 0
-    n = weight.shape[1 - inner] // (2 if act == "swiglu" else 1)
+    weight, bias, inner = parameters["weight"], parameters["bias"], 1 if isinstance(layer, nn.Linear) else 0
+    n, layout = weight.shape[1 - inner] // (2 if act == "swiglu" else 1), _LAYOUTS[inner]
     if choose_gemm(x, n, layout, bias is not None, act, force) == "ours" and _fits(x, weight, bias, inner, force):
-        return fused_gemm(x, weight.T if inner else weight, bias=bias, act=act)
+        return stacking.our_linear(x, weight if inner else weight.t(), bias, act)
     return None
 
 
-def torch_linear(layer: Any, x: Tensor, layout: str) -> Tensor:
+def torch_linear(layer: Any, x: Tensor) -> Tensor:
     """Return layer(x) from torch's kernel, for a layer that has no hooks."""
     parameters = layer._parameters
     if "weight" not in parameters or "bias" not in parameters:
         return layer(x)
     weight = parameters["weight"]
-    return functional.linear(x, weight if layout == "nt" else weight.T, parameters["bias"])
+    return functional.linear(x, weight if isinstance(layer, nn.Linear) else weight.t(), parameters["bias"])
 
 
-def stacked_with(layers: Sequence[Any], x: Tensor, act: str, force: bool, ours: bool = True) -> Tensor | None:
-    """Return `act` of the layers' outputs side by side, from our GEMM or torch's, or None if they must run apart."""
-    if (found := _parameters_of(layers)) is None or not can_skip(layers):
-        return None
-    weights, biases = found
+def stacked_with(
+    weights: list[Tensor], biases: list[Tensor], x: Tensor, act: str, force: bool, ours: bool = True
+) -> Tensor | None:
+    """Return `act` of several layers' outputs side by side, from our GEMM or torch's. None if they must run apart."""
     # Parameters of another device or dtype than the first cannot be stacked, so only their gradients need a check.
     if torch.is_grad_enabled() and not can_take(x, *weights, *biases):
         return None
     if not _fits(x, weights[0], biases[0] if biases else None, 1, force):
         return None
     return stacking.stacked_gemm(x, weights, biases, act, ours)
-
-
-def layout_of(layer: nn.Module) -> str:
-    """Return the GEMM layout of a Linear, or of a Conv1D."""
-    return "nt" if type(layer) is nn.Linear else "nn"
 
 
 def can_skip(modules: Iterable[nn.Module]) -> bool:
@@ -225,7 +222,7 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and type(module).__module__ == "transformers.pytorch_utils"
 
 
-def _parameters_of(layers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]] | None:
+def parameters_of(layers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]] | None:
     """Return the layers' weights and biases, or None if one has been wrapped, parametrized, quantised or sharded."""
     weights: list[Any] = []
     biases: list[Tensor] = []
@@ -245,7 +242,7 @@ def _linear_with_gradients(x: Tensor, weight: Tensor, bias: Tensor | None, inner
     if (dtype := autocast.dtype_for(x)) is not None:
         # Autocast applies to einsum on a GPU, so this is the copy that it keeps for all the calls of a layer.
         x, weight = autocast.cast(dtype, x, torch.einsum("ij->ij", weight))
-    return differentiable_gemm(x, weight.T if inner else weight, Fusion(x.dtype, bias=bias))
+    return differentiable_gemm(x, weight.t() if inner else weight, Fusion(x.dtype, bias=bias))
 
 
 def _gone() -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from tuner_kernels.acceleration import rewriting, shared_input, stacking
+from tuner_kernels.acceleration import rewriting, rms_norm, shared_input, stacking
 from tuner_kernels.acceleration.experts import ExpertsForward, is_experts
 from tuner_kernels.acceleration.fp8 import Fp8LinearForward, is_fp8_linear
 from tuner_kernels.acceleration.layers import (
@@ -47,11 +47,15 @@ def accelerate(model: Model, *, force: bool = False) -> Model:
             overrides.append((module, "forward", ExpertsForward(module, force)))
         elif is_fp8_linear(module):
             overrides.append((module, "forward", Fp8LinearForward(module, force)))
+        elif norm := rms_norm.override_for(module):
+            overrides.append((module, rms_norm.METHOD, norm))
         elif "forward" not in module.__dict__:
             names = [name for name, child in module._modules.items() if id(child) in linears]
             overrides += _fuse(module, names, [name for name in names if is_stackable(getattr(module, name))], force)
     for module, method, override in overrides:
         module.__dict__[method] = override.method
+        # torch.compile checks this before every call. Finding the class's None instead takes it five more steps.
+        module.__dict__.setdefault(rms_norm.METHOD, None)
         if isinstance(override, Restack):
             override.for_each_stack(stacking.stack)
     _release_old_weights(model)
@@ -65,11 +69,13 @@ def undo_accelerate(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     for module in model.modules():
-        for method in ("forward", "_apply"):
+        for method in ("forward", "_apply", rms_norm.METHOD):
             if (override := override_of(module, method)) is not None:
                 del module.__dict__[method]
             if isinstance(override, Restack):
                 override.for_each_stack(stacking.unstack)
+        if module.__dict__.get(rms_norm.METHOD) is None:
+            module.__dict__.pop(rms_norm.METHOD, None)
     if (attention := _transformers_attention(model)) is not None:
         attention.disable(model)
     return model
@@ -79,15 +85,14 @@ def _fuse(
     module: nn.Module, linears: list[str], stackable: list[str], force: bool
 ) -> list[tuple[nn.Module, str, Override]]:
     """Return the overrides that fuse a module's own steps and its direct children."""
-    forward, pairs = rewriting.rewrite(module, linears, stackable, force) or (None, [])
+    forward, fused, pairs = rewriting.rewrite(module, linears, stackable, force)
     overrides: list[tuple[nn.Module, str, Override]] = [(module, "forward", forward)] if forward else []
-    fused = [layer for step in forward.steps for layer in getattr(step, "layers", ())] if forward else []
-    groups = shared_input.find_groups(module, [name for name in stackable if getattr(module, name) not in fused])
+    groups = shared_input.find_groups(module, [name for name in stackable if name not in fused])
     for names in groups:
         group = SharedInput(module, names, force)
         for index, layer in enumerate(getattr(module, name) for name in names):
-            overrides.append((layer, "forward", SharedInputForward(layer, group, index)))
-    return [*overrides, (module, "_apply", Restack(module, pairs + groups))] if pairs or groups else overrides
+            overrides.append((layer, "forward", SharedInputForward(layer, group, index, force)))
+    return [*overrides, (module, "_apply", Restack(module, [*pairs, *groups]))] if pairs or groups else overrides
 
 
 def _release_old_weights(model: nn.Module) -> None:

@@ -10,14 +10,15 @@ import inspect
 import operator
 import types
 import weakref
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from tuner_kernels.acceleration.fused_steps import Activated, Attention, activation_name
+from tuner_kernels.acceleration import fused_steps
+from tuner_kernels.acceleration.fused_steps import activation_name
 from tuner_kernels.acceleration.layers import Override
 
 _SCALARS = (bool, int, float, str, type(None), torch.dtype)
@@ -35,12 +36,15 @@ _codes: weakref.WeakValueDictionary[tuple[type, str], fx.GraphModule] = weakref.
 class RewrittenForward(Override):
     """The `forward` of a module with fused steps. It runs the original if anything differs from the trace."""
 
-    def __init__(self, module: nn.Module, graph: fx.Graph, steps: list[Any], attributes: dict[str, Any]) -> None:
+    def __init__(self, module: nn.Module, graph: fx.Graph, attributes: dict[str, Any], fixed: Collection[str]) -> None:
+        """`fixed` names the children that must stay the same objects. The graph looks the others up at each call."""
         super().__init__(module)
         code = fx.GraphModule(nn.Module(), graph)
-        self.code, self.steps, self.attributes = _codes.setdefault((type(module), code.code), code), steps, attributes
-        self.children = dict(module._modules)
-        self.arguments = len(graph.find_nodes(op="placeholder")) - 1 - len(steps)
+        self.code = _codes.setdefault((type(module), code.code), code)
+        self.children = tuple(module._modules[name] for name in fixed)
+        # One tuple, since torch.compile checks each attribute that it has read before every call.
+        arguments = len(graph.find_nodes(op="placeholder")) - 2
+        self.traced = arguments, len(module._modules), tuple(attributes.items()), tuple(fixed)
 
     @property
     def method(self) -> Any:
@@ -48,49 +52,63 @@ class RewrittenForward(Override):
 
         # Pickle finds a method again by its name, so that must be this property's.
         def method(self: RewrittenForward, *args: Any, **kwargs: Any) -> Any:
-            return self(*args, **kwargs)
+            module = self.module()
+            if _is_as_traced(self, module, args, kwargs):
+                return self.code.forward(module, fused_steps, *args)
+            return type(module).forward(module, *args, **kwargs)
 
         vars(method)["__signature__"] = inspect.signature(type(self.module()).forward)
         return types.MethodType(method, self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self.module()
-        if self._as_traced(module, args, kwargs):
-            return self.code.forward(module, *self.steps, *args)
-        return type(module).forward(module, *args, **kwargs)
 
-    def _as_traced(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if kwargs or len(args) != self.arguments or len(module._modules) != len(self.children):
+def _is_as_traced(forward: RewrittenForward, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    arguments, children, attributes, fixed = forward.traced
+    if kwargs or len(args) != arguments or len(module._modules) != children:
+        return False
+    for x in args:
+        if not isinstance(x, Tensor):
             return False
-        for x in args:
-            if not isinstance(x, Tensor):
-                return False
-        for name, value in self.attributes.items():
-            if getattr(module, name) != value:
-                return False
-        if not torch.compiler.is_dynamo_compiling():
-            return module._modules == self.children
-        return all(module._modules.get(name) is child for name, child in self.children.items())
+    for name, value in attributes:
+        if getattr(module, name) != value:
+            return False
+    return all(module._modules.get(name) is child for name, child in zip(fixed, forward.children, strict=True))
 
 
-def rewrite(module: nn.Module, linears: Collection[str], stackable: Collection[str], force: bool) -> Any:
-    """Return a module's new `forward` and the pairs of layers that it needs stacked, or None if nothing is fused."""
-    forward = type(module).forward
-    if not _self_contained(forward) or not (linears or "scaled_dot_product_attention" in forward.__code__.co_names):
+class Rewrite(NamedTuple):
+    """A module's new `forward`, the layers that it fuses, and the pairs among them that it needs stacked."""
+
+    forward: RewrittenForward | None = None
+    fused: Sequence[str] = ()
+    pairs: Sequence[Sequence[str]] = ()
+
+
+def trace(module: nn.Module) -> tuple[fx.Graph, dict[str, Any]] | None:
+    """Return the graph of a module's own `forward` and the attributes that it read, or None if a trace cannot hold."""
+    if not _self_contained(type(module).forward):
         return None
     tracer = _Tracer()
     try:
-        graph = tracer.trace_module(module)
+        return tracer.trace_module(module), tracer.attributes
     except Exception:
         return None
+
+
+def rewrite(module: nn.Module, linears: Collection[str], stackable: Collection[str], force: bool) -> Rewrite:
+    """Return how a module's steps are fused. It has no `forward` if none are."""
+    names = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+    if not (linears or "scaled_dot_product_attention" in names) or (traced := trace(module)) is None:
+        return Rewrite()
+    graph, attributes = traced
     rewriter = _Rewriter(module, graph, linears, stackable, force)
     for node in list(graph.nodes):
         if not node._erased:
             rewriter.fuse(node)
-    if not rewriter.steps:
-        return None
-    rewriter.pass_module_as_argument()
-    return RewrittenForward(module, graph, rewriter.steps, tracer.attributes), rewriter.pairs
+    if not rewriter.steps.users:
+        return Rewrite()
+    rewriter.look_up_on_module()
+    # A Sequential runs its children in whichever order they now have.
+    fixed = list(module._modules) if isinstance(module, nn.Sequential) else rewriter.activations
+    return Rewrite(RewrittenForward(module, graph, attributes, fixed), rewriter.fused, rewriter.pairs)
 
 
 def _self_contained(function: Any) -> bool:
@@ -172,38 +190,43 @@ class _Proxy(fx.Proxy):
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __iand__ = __ior__ = __imatmul__ = _refuse
 
 
+class _Activation(NamedTuple):
+    child: str | None  # the module that computes it, or None for a function
+    act: str
+
+
 class _Rewriter:
-    """Replaces patterns in a graph with calls of fused steps, which become the graph's first arguments."""
+    """Replaces patterns in a graph with calls of fused steps. Its first arguments become the module and the steps."""
 
     def __init__(
         self, module: nn.Module, graph: fx.Graph, linears: Collection[str], stackable: Collection[str], force: bool
     ) -> None:
         self.module, self.graph, self.linears, self.stackable, self.force = module, graph, linears, stackable, force
-        self.first: fx.Node = next(iter(graph.nodes))
-        self.steps: list[Any] = []
+        with graph.inserting_before(next(iter(graph.nodes))):
+            self.owner, self.steps = graph.placeholder("module"), graph.placeholder("steps")
+        self.fused: list[str] = []
+        self.activations: list[str] = []
         self.pairs: list[list[str]] = []
 
     def fuse(self, node: fx.Node) -> None:
         """Fuse the pattern that this node is the attention or the activation of, if there is one."""
         if node.target is functional.scaled_dot_product_attention:
-            self._replace([node], Attention(self.force), node.args, node.kwargs)
+            self._replace([node], "attention", (self.force, *node.args), node.kwargs)
         elif found := self._activation(node):
-            activation, name = found
             source: Any = node.args[0]
-            if len(source.users) == 1 and not (name == "silu" and self._fuse_gated(node, source, activation)):
-                self._fuse_layers([source], [node], activation, "plain")
+            if len(source.users) == 1 and not (found.act == "silu" and self._fuse_gated(node, source, found)):
+                self._fuse_layers([source], [node], found, "plain")
 
-    def pass_module_as_argument(self) -> None:
+    def look_up_on_module(self) -> None:
         """Make the graph look children and tensors up on its first argument, as the original code does on `self`."""
-        with self.graph.inserting_before(next(iter(self.graph.nodes))):
-            module = self.graph.placeholder("module")
+        module = self.owner
         for node in self.graph.nodes:
             if node.op == "call_module":
                 node.op, node.args = "call_method", (module, *node.args)
             elif node.op == "get_attr":
                 node.op, node.target, node.args = "call_function", getattr, (module, node.target)
 
-    def _fuse_gated(self, node: fx.Node, gate: Any, activation: nn.Module | str) -> bool:
+    def _fuse_gated(self, node: fx.Node, gate: Any, activation: _Activation) -> bool:
         product: Any = next(iter(node.users), None)
         if len(node.users) != 1 or product.target not in (operator.mul, torch.mul) or product.kwargs:
             return False
@@ -228,7 +251,7 @@ class _Rewriter:
         self.pairs.append(names)
         return True
 
-    def _fuse_layers(self, calls: list[Any], rest: list[fx.Node], activation: nn.Module | str, form: str) -> bool:
+    def _fuse_layers(self, calls: list[Any], rest: list[fx.Node], activation: _Activation, form: str) -> bool:
         for call in calls:
             if call.op != "call_module" or call.target not in self.linears or call.kwargs or len(call.users) != 1:
                 return False
@@ -236,30 +259,29 @@ class _Rewriter:
         nodes = [node for node in self.graph.nodes if node in (*calls, *rest)]
         if any(node.next not in nodes for node in nodes[:-1]):
             return False
-        layers = [getattr(self.module, call.target) for call in calls]
-        self._replace(nodes, Activated(layers, activation, form, self.force), calls[0].args, {})
+        names = tuple(call.target for call in calls)
+        self.fused += names
+        self.activations += [activation.child] if activation.child else []
+        self._replace(nodes, "activated", (self.owner, *calls[0].args, names, *activation, form, self.force), {})
         return True
 
-    def _replace(self, nodes: list[fx.Node], step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        with self.graph.inserting_before(self.first):
-            argument = self.graph.placeholder(f"step{len(self.steps)}")
-        self.steps.append(step)
+    def _replace(self, nodes: list[fx.Node], step: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with self.graph.inserting_after(nodes[-1]):
-            nodes[-1].replace_all_uses_with(self.graph.call_method("run", (argument, *args), kwargs))
+            nodes[-1].replace_all_uses_with(self.graph.call_method(step, (self.steps, *args), kwargs))
         for node in reversed(nodes):
             self.graph.erase_node(node)
 
-    def _activation(self, node: Any) -> tuple[nn.Module | str, str] | None:
-        """Return an activation's module, or its name if it is a function, and its name. None for any other node."""
+    def _activation(self, node: Any) -> _Activation | None:
+        """Return the activation that a node computes, or None for any other node."""
         if len(node.args) != 1 or node.all_input_nodes != [node.args[0]]:
             return None
         if node.op == "call_module":
             child = getattr(self.module, node.target)
             known = type(child).__module__ in _ACTIVATION_MODULES and "forward" not in child.__dict__
             name = activation_name(child.forward) if known and not child.state_dict() and not node.kwargs else None
-            return (child, name) if name else None
+            return _Activation(node.target, name) if name else None
         function = torch.relu if (node.op, node.target) == ("call_method", "relu") else node.target
         name = (
             activation_name(functools.partial(function, **node.kwargs)) if function in _ACTIVATION_FUNCTIONS else None
         )
-        return (name, name) if name else None
+        return _Activation(None, name) if name else None

@@ -16,6 +16,7 @@ from torch.nn import functional
 from tuner_kernels.common.dtypes import NAMES
 from tuner_kernels.gemm.op import fused_gemm
 from tuner_kernels.gemm.reference import ACTIVATIONS
+from tuner_kernels.runtime import plans
 
 _ATTRIBUTE = "_tuner_stack"
 
@@ -68,10 +69,17 @@ def stacked_gemm(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: st
     return _gemm(x, weight, bias, act, ours)
 
 
+@plans.planned()
+def our_linear(x: Tensor, weight: Tensor, bias: Tensor | None, act: str) -> Tensor:
+    """Return act(x @ weight.T + bias) from our GEMM. Its own plans spare each call the transposed view."""
+    return fused_gemm(x, weight.transpose(0, 1), bias=bias, act=act)
+
+
 def _gemm(x: Tensor, weight: Tensor, bias: Tensor | None, act: str, ours: bool) -> Tensor:
     if ours:
-        return fused_gemm(x, weight.T, bias=bias, act=act)
-    return ACTIVATIONS[act](functional.linear(x, weight, bias))
+        return our_linear(x, weight, bias, act)
+    out = functional.linear(x, weight, bias)
+    return out if act == "none" else ACTIVATIONS[act](out)
 
 
 def _run(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: str, ours: bool) -> Tensor:
