@@ -98,6 +98,27 @@ def test_random_shapes_epilogues_and_configs(device, seed, allow_tf32):
     assert_matches(out, exact(a, b, **options), max(rounded, key=LIMITS.get))
 
 
+@pytest.mark.parametrize("seed", seeds(12))
+def test_tile_widths_between_powers_of_two(device, seed):
+    rng = random.Random(seed)
+    given = random_shape(rng) | {"dtype": "bf16", "scales": "none", "out": "bf16", "n": rng.choice([33, 144, 272, 400])}
+    a, b, options = sample(given, device)
+    config = {"BLOCK_M": 64, "BLOCK_N": rng.choice([48, 96, 144, 160, 192]), "BLOCK_K": 64, "num_warps": 4}
+    config |= {"num_stages": 3, "PERSISTENT": seed % 2, "SUBTILE": rng.choice([1, 2]), "SPLIT_K": rng.choice([1, 1, 2])}
+    config["LOADS"] = ["pointers", "tma", "descriptors"][seed % 3] if hardware_of(device).descriptors else "pointers"
+    with nan_filled_allocations():
+        out = fused_gemm(a, b, **options, config=config)
+    assert_matches(out, exact(a, b, **options))
+
+
+@pytest.mark.parametrize(("text", "widths"), [("512x6144x4096", [192]), ("512x4096x4096", []), ("16x6144x4096", [])])
+def test_a_search_starts_with_an_odd_width_where_it_fills_the_wave(text, widths):
+    shape = shapes.parse(gemm, text)
+    picks = [pick["BLOCK_N"] for pick in gemm.picks(shape, CARDS[1]) if pick["SPLIT_K"] == 1]
+    assert [width for width in picks if width.bit_count() > 1] == widths
+    assert gemm.default_for(shape, CARDS[1])["BLOCK_N"].bit_count() == 1
+
+
 @pytest.mark.parametrize("seed", seeds(8))
 def test_a_split_tail_gives_the_same_result_from_a_plan_too(device, seed, monkeypatch):
     rng, module = random.Random(seed), sys.modules[gemm.launch.__module__]

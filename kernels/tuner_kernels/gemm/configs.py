@@ -10,7 +10,7 @@ from tuner_kernels.common.configs import ConfigSet, KernelConfigs
 from tuner_kernels.common.dtypes import itemsize
 from tuner_kernels.common.operands import block_loadable, cdiv
 from tuner_kernels.gemm import cost, scales
-from tuner_kernels.gemm.launch import TAIL, columns_per_output
+from tuner_kernels.gemm.launch import TAIL, columns_per_output, extra_columns
 from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime.knob_rules import (
     LOAD_STYLE,
@@ -30,8 +30,8 @@ _MAX_SPLIT_K_WAVES = 4
 _LARGEST_TILE = 128 * 256
 # The tail is split only where the output takes this many waves of the largest tile, and K is this long.
 _TAIL_WAVES, _MIN_TAIL_K = (0.25, 8), 2048
-# A search starts with this many splits of each kind, if the cost model puts them this close to the best pick.
-_SPLIT_PICK_MARGIN, _SPLIT_PICKS = 1.1, 2
+# A search starts with this many odd widths and splits of each kind, if the cost model puts them near the best pick.
+_EXTRA_PICK_MARGIN, _EXTRA_PICKS = 1.1, 2
 
 
 def _config(
@@ -62,10 +62,14 @@ def _conflict(config: Config) -> str | None:
 
 
 _COUNT = whole_numbers(1)
+_TILE_WIDTH = Values(
+    lambda x: TILE_SIZE.accepts(x) or (_COUNT.accepts(x) and x % 16 == 0 and x <= 512 and x.bit_count() == 2),
+    f"{TILE_SIZE.description}, or the sum of two from 16 to 256",
+)
 _KNOB_RULES = KnobRules(
     {
         "BLOCK_M": TILE_SIZE,
-        "BLOCK_N": TILE_SIZE,
+        "BLOCK_N": _TILE_WIDTH,
         "BLOCK_K": TILE_SIZE,
         "LOADS": LOAD_STYLE,
         "GROUP_M": _COUNT,
@@ -86,6 +90,7 @@ def _supports(config: Config, shape: Shape, hardware: Hardware) -> bool:
         and (config["SPLIT_K"] == 1 or _allows_split_k(config, shape, hardware))
         and config["BLOCK_N"] >= 16 * config["SUBTILE"]
         and (not config.get("APPROX") or _allows_approx(shape))
+        and (not extra_columns(config["BLOCK_N"]) or _allows_extra_columns(shape))
     )
 
 
@@ -117,6 +122,11 @@ def _allows_split_k(config: Config, shape: Shape, hardware: Hardware) -> bool:
 def _allows_approx(shape: Shape) -> bool:
     """Return whether the activation may use the hardware's tanh. Its 11 good bits are enough only for bf16."""
     return shape["out"] == "bf16" and shape["act"] in ("gelu_tanh", "silu", "swiglu")
+
+
+def _allows_extra_columns(shape: Shape) -> bool:
+    """Return whether the kernel's second accumulator is free for a width that is not a power of two."""
+    return shape["act"] != "swiglu" and shape["dtype"] != "fp8"
 
 
 def _allows_tail(shape: Shape) -> bool:
@@ -176,7 +186,7 @@ _INTERPRETER = ConfigSet(
 
 _NVIDIA_SPACE: dict[str, list[Any]] = {
     "BLOCK_M": [16, 32, 64, 128, 256],
-    "BLOCK_N": [16, 32, 64, 128, 256],
+    "BLOCK_N": [16, 32, 64, 128, 144, 160, 192, 256],
     "BLOCK_K": [32, 64, 128, 256],
     "num_stages": [2, 3, 4, 5, 6, 7, 8, 9],
     "num_warps": [2, 4, 8],
@@ -204,6 +214,8 @@ _H100_PICKS = [
     _config(m=128, n=128, k=64, stages=3, warps=8),
     _config(m=64, n=64, k=64, stages=4, warps=4),
 ]
+# These fill the last wave of some shapes better. With eight warps they were about 10% slower.
+_H100_WIDTHS = [_config(m=128, n=n, k=64, stages=5, warps=4, loads="tma") for n in (144, 160, 192)]
 _OTHER_NVIDIA_PICKS = [_config(m=128, n=256, k=64, stages=3, warps=8), _config(m=128, n=128, k=32, stages=4, warps=4)]
 _NVIDIA_FALLBACK = _config(m=64, n=64, k=32, stages=2, warps=4)
 
@@ -214,6 +226,7 @@ def _nvidia_picks(shape: Shape, hardware: Hardware) -> list[Config]:
     adapted = [_adapt_to_shape(pick, shape) for pick in known]
     picks = [pick | {"GROUP_M": 8, "APPROX": 0} for pick in (*adapted, _NVIDIA_FALLBACK)]
     picks += [pick | {"GROUP_M": 8, "APPROX": 1} for pick in adapted]
+    picks += [pick | {"GROUP_M": 8, "APPROX": int(_allows_approx(shape))} for pick in _H100_WIDTHS]
     pruned = _nvidia_prune(shape, hardware)
     return [pick for pick in picks if all(pick[name] in values for name, values in pruned.items())]
 
@@ -239,10 +252,13 @@ def _nvidia_prune(shape: Shape, hardware: Hardware) -> Space:
     m, n = shape["m"], shape["n"]
     elements_per_core = shape["b"] * m * n / hardware.cores
     large = elements_per_core >= 64 * 64 and min(m, n) > 64 and shape["dtype"] != "fp32"
-    space: dict[str, list[Value]] = {
+    space: dict[str, list[Any]] = {
         name: [side for side in _NVIDIA_SPACE[name] if side >= 64 * large and (side <= 64 or side < 2 * size)]
         for name, size in (("BLOCK_M", m), ("BLOCK_N", n))
     }
+    few_waves = 96 * 128 < elements_per_core < _TAIL_WAVES[1] * _LARGEST_TILE
+    if not (large and few_waves and hardware.arch == "90" and itemsize(shape["dtype"]) == 2):
+        space["BLOCK_N"] = [side for side in space["BLOCK_N"] if not extra_columns(side)]
     if large:
         space["num_warps"] = [4, 8]
     if m <= 1024:
@@ -254,6 +270,9 @@ def _nvidia_prune(shape: Shape, hardware: Hardware) -> Space:
 
 def _nvidia_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
     """Check the tiles' footprint, with the extra registers and shared memory that some dtypes need."""
+    # In a persistent loop, ptxas serialises the MMAs of a tile's two accumulators.
+    if extra_columns(config["BLOCK_N"]) and (config["PERSISTENT"] or config["SUBTILE"] > 1 or config["LOADS"] != "tma"):
+        return False
     tiles = cost.footprint(config, shape, hardware.arch)
     if shape["scales"] == "block":
         # Each iteration's product is scaled before it is added.
@@ -277,7 +296,7 @@ _NVIDIA = ConfigSet(
     fits=_nvidia_fits,
     prune=_nvidia_prune,
     # The approximate tanh is never a default, so it runs only where a search has checked its accuracy.
-    may_be_default=lambda config, shape, hardware: not config["APPROX"],
+    may_be_default=lambda config, shape, hardware: not (config["APPROX"] or extra_columns(config["BLOCK_N"])),
     default_by_cost=True,
 )
 
@@ -358,23 +377,30 @@ _INTEL = ConfigSet(
 
 class _GemmConfigs(KernelConfigs):
     def picks(self, shape: Shape, hardware: Hardware) -> list[Config]:
-        """Add the most promising splits of the picks, where the last wave matters. None of them is a default."""
+        """Keep only the promising widths between powers of two, and add splits where the last wave matters.
+
+        None of those is a default.
+        """
         picks, (_, *values) = super().picks(shape, hardware), self.shared_knobs(shape, hardware)["SPLIT_K"]
-        if TAIL not in values:
+        widths = [pick for pick in picks if extra_columns(pick["BLOCK_N"])]
+        if not widths and TAIL not in values:
             return picks
 
         def clocks(config: Config) -> float:
             return cost.clocks(config, shape, hardware)
 
-        limit = _SPLIT_PICK_MARGIN * min(map(clocks, picks))
+        limit = _EXTRA_PICK_MARGIN * min(map(clocks, picks))
 
         def best(configs: list[Config]) -> list[Config]:
             close = (each for each in configs if clocks(each) < limit and self.legal(each, shape, hardware))
-            return sorted(close, key=clocks)[:_SPLIT_PICKS]
+            return sorted(close, key=clocks)[:_EXTRA_PICKS]
 
+        chosen = [pick for pick in picks if pick not in widths] + best(widths)
+        if TAIL not in values:
+            return chosen
         all_split = [pick | {"SPLIT_K": value} for pick in picks for value in values if value != TAIL]
         tail_split = [pick | {"SPLIT_K": TAIL} for pick in picks if cost.tail_split(pick, shape, hardware)[0]]
-        return picks + best(all_split) + best(tail_split)
+        return chosen + best(all_split) + best(tail_split)
 
 
 GEMM = _GemmConfigs(

@@ -3,7 +3,7 @@
 from tuner_kernels.common.dtypes import itemsize
 from tuner_kernels.common.operands import cdiv
 from tuner_kernels.common.perf_model import LAUNCH_CLOCKS, KernelWork, estimate_clocks
-from tuner_kernels.gemm.launch import TAIL, columns_per_output, m_subtiles, tail_of
+from tuner_kernels.gemm.launch import TAIL, columns_per_output, extra_columns, m_subtiles, tail_of
 from tuner_kernels.hardware import Footprint, Hardware
 from tuner_kernels.template import Config, Shape
 
@@ -18,6 +18,8 @@ _PARTIAL_SUM_BYTES = 16
 # On a shape with no tail, SPLIT_K="tail" runs the same kernel as SPLIT_K=1. This penalty makes a search prefer 1.
 # It is small, so that a table's row with "tail" can still serve such a shape.
 _NO_TAIL_PENALTY = 1.03
+# By a tile's columns beyond a power of two, whose MMAs read A from shared memory again. Measured on an H100.
+_EXTRA_COLUMNS_PENALTY = {16: 1.19, 32: 1.18, 64: 1.07}
 
 
 def footprint(config: Config, shape: Shape, arch: str = "") -> Footprint:
@@ -59,7 +61,9 @@ def clocks(config: Config, shape: Shape, hardware: Hardware) -> float:
         if not tail:
             return main * _NO_TAIL_PENALTY
         return main + clocks(config | {"SPLIT_K": splits}, shape | {"n": tail}, hardware)
-    return estimate_clocks(work(config, shape, hardware), config, hardware) + LAUNCH_CLOCKS * (config["SPLIT_K"] > 1)
+    penalty = _EXTRA_COLUMNS_PENALTY.get(extra_columns(config["BLOCK_N"]), 1)
+    main = penalty * estimate_clocks(work(config, shape, hardware), config, hardware)
+    return main + LAUNCH_CLOCKS * (config["SPLIT_K"] > 1)
 
 
 def work(config: Config, shape: Shape, hardware: Hardware) -> KernelWork:

@@ -58,6 +58,9 @@ def gemm_kernel(
     Bias,
     Residual,
     r_strides,
+    ExtraB,  # with EXTRA_N, these three are B, C and Residual again, since a TMA descriptor has one tile size
+    ExtraC,
+    ExtraResidual,
     batch,  # None for a single matrix
     splits,  # None without split-K
     M,
@@ -83,11 +86,13 @@ def gemm_kernel(
     FLATTEN: tl.constexpr,  # persistent: each program loops over tiles
     STACKED: tl.constexpr,  # B's descriptor loads the gate and the up projection as one tile
     M_SUBTILES: tl.constexpr,  # with 2, the upper and lower halves of a tile have separate MMAs and accumulators
+    EXTRA_N: tl.constexpr,  # what BLOCK_N has beyond a power of two. Those columns have their own accumulator
 ):
     """Compute C = epilogue(PRE(A) @ B), one BLOCK_M x BLOCK_N tile at a time."""
     SEPARATE_UP: tl.constexpr = ACT == "swiglu" and not STACKED
     BLOCK_SCALES: tl.constexpr = BlockA is not None
     ROWS: tl.constexpr = BLOCK_M // M_SUBTILES
+    COLS: tl.constexpr = BLOCK_N - EXTRA_N
     if INT64_INDEX:
         M, N, K = tl.cast(M, tl.int64), tl.cast(N, tl.int64), tl.cast(K, tl.int64)
     M = M // M_DIVISOR * M_DIVISOR
@@ -109,12 +114,14 @@ def gemm_kernel(
         b, split, row, col = _locate_tile(
             base + index, batch, splits, M, N, GROUP_M, BLOCK_M, BLOCK_N, LOADS, INT64_INDEX
         )
-        prefetch_vectors(b, row, col, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias, BLOCK_M, BLOCK_N, ACT, SM)
+        prefetch_vectors(b, row, col, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias, BLOCK_M, COLS, ACT, SM)
         a_view = operand_view(A, a_strides, b, 0, M, K, ROWS, BLOCK_K, A_T, LOADS)
-        b_view = operand_view(B, b_strides, b, 0, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
+        b_view = operand_view(B, b_strides, b, 0, K, N, BLOCK_K, COLS, B_T, LOADS)
         up_view, scales = b_view, 0
         if SEPARATE_UP:
             up_view = operand_view(B, b_strides, b, 1, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
+        if EXTRA_N:
+            up_view = operand_view(ExtraB, b_strides, b, 0, K, N, BLOCK_K, EXTRA_N, B_T, LOADS)
         if BLOCK_SCALES:
             m = row + tl.arange(0, ROWS)
             scales = block_scales_view(BlockA, ba_strides, BlockB, bb_strides, b, m, col, M, N, K, SCALE_COLS)
@@ -128,7 +135,7 @@ def gemm_kernel(
             split,
             steps,
             ROWS,
-            BLOCK_N,
+            COLS,
             BLOCK_K,
             A_T,
             B_T,
@@ -141,16 +148,17 @@ def gemm_kernel(
             STACKED,
             M_SUBTILES,
             BLOCK_SCALES,
+            EXTRA_N,
         )
 
-        c_view = matrix_view(C, c_strides, b, split, 0, M, N, ROWS, BLOCK_N // SUBTILE, LOADS)
+        c_view = matrix_view(C, c_strides, b, split, 0, M, N, ROWS, COLS // SUBTILE, LOADS)
         for i in tl.static_range(M_SUBTILES):
-            acc_and_up = (acc2 if i else acc), acc2
+            acc_and_up = (acc2 if i else acc), (acc if EXTRA_N else acc2)
             if STACKED:
                 acc_and_up = halves(acc_and_up[0])
             accs, ups = subtiles(acc_and_up[0], SUBTILE), subtiles(acc_and_up[1], SUBTILE)
             for j in tl.static_range(SUBTILE):
-                top, left = row + i * ROWS, col + j * (BLOCK_N // SUBTILE)
+                top, left = row + i * ROWS, col + j * (COLS // SUBTILE)
                 tile = epilogue(
                     accs[j],
                     ups[j],
@@ -171,6 +179,28 @@ def gemm_kernel(
                     LOADS,
                 )
                 store_tile(c_view, top, left, tile, LOADS)
+        if EXTRA_N:
+            extra = epilogue(
+                acc2,
+                acc2,
+                b,
+                row,
+                col + COLS,
+                M,
+                N,
+                ScaleA,
+                sa_strides,
+                ScaleB,
+                sb_strides,
+                Bias,
+                ExtraResidual,
+                r_strides,
+                ACT,
+                APPROX,
+                LOADS,
+            )
+            extra_view = matrix_view(ExtraC, c_strides, b, split, 0, M, N, ROWS, EXTRA_N, LOADS)
+            store_tile(extra_view, row, col + COLS, extra, LOADS)
 
 
 @triton.jit(do_not_specialize=["splits", "M"])

@@ -51,6 +51,11 @@ def is_transposed(x: Tensor) -> bool:
     return x.stride(-2) == 1 and x.stride(-1) != 1
 
 
+def extra_columns(block_n: int) -> int:
+    """Return what a tile's width has beyond a power of two, such as 64 for 192."""
+    return block_n - (1 << block_n.bit_length() - 1)
+
+
 def m_subtiles(config: Config, dtype: str, arch: str, block_scales: bool) -> int:
     """Return how many parts along M a tile is computed in: 1 or 2.
 
@@ -170,17 +175,20 @@ def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusi
 
     operands = (x, w, c, residual) if residual else (x, w, c)
     knobs["LOADS"] = loads = "pointers" if int64_index else load_style(knobs["LOADS"], *operands)
+    stacked = swiglu and loads == "tma" and b_t and not fusion.block_scales
+    # The kernel has only one second accumulator, and a swiglu that is not stacked needs it for the up projection.
+    subtiles = m_subtiles(knobs, ALL_NAMES[a.dtype], str(sm), fusion.block_scales) if stacked or not swiglu else 1
+    if swiglu or subtiles > 1 or fusion.block_scales:
+        knobs["BLOCK_N"] -= extra_columns(knobs["BLOCK_N"])
     block_m, block_n, block_k = knobs["BLOCK_M"], knobs["BLOCK_N"], knobs["BLOCK_K"]
     programs = batch * (splits or 1) * cdiv(m, block_m) * cdiv(n, block_n)
     if programs_per_core := knobs.pop("PERSISTENT"):
         programs = min(programs, programs_per_core * hardware_of(device).cores)
     knobs.setdefault("APPROX", 0)
-    stacked = swiglu and loads == "tma" and b_t and not fusion.block_scales
-    # The kernel has only one second accumulator, and a swiglu that is not stacked needs it for the up projection.
-    subtiles = m_subtiles(knobs, ALL_NAMES[a.dtype], str(sm), fusion.block_scales) if stacked or not swiglu else 1
-    rows, cols = block_m // subtiles, block_n // knobs["SUBTILE"]
+    extra = extra_columns(block_n)
+    rows, cols = block_m // subtiles, (block_n - extra) // knobs["SUBTILE"]
     a_tile = (block_k, rows) if a_t else (rows, block_k)
-    b_tile = (block_n, block_k) if b_t else (block_k, block_n)
+    b_tile, extra_tile = ((each, block_k) if b_t else (block_k, each) for each in (block_n - extra, extra))
     launcher(gemm_kernel, programs, device, loads)(
         A=x.argument(loads, *a_tile),
         a_strides=x.strides,
@@ -192,6 +200,9 @@ def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusi
         Bias=None if fusion.bias is None else fusion.bias.contiguous(),
         Residual=residual and residual.argument(loads, rows, cols),
         r_strides=residual and residual.strides,
+        ExtraB=w.argument(loads, *extra_tile) if extra else None,
+        ExtraC=c.argument(loads, rows, extra) if extra else None,
+        ExtraResidual=residual.argument(loads, rows, extra) if extra and residual else None,
         batch=batch if batch > 1 else None,
         splits=splits,
         M=m,
@@ -210,6 +221,7 @@ def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusi
         FLATTEN=bool(programs_per_core),
         STACKED=stacked,
         M_SUBTILES=subtiles,
+        EXTRA_N=extra,
         **knobs,
     )
 

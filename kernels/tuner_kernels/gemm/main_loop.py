@@ -63,7 +63,7 @@ def _load_scales(view, k, SEPARATE_UP: tl.constexpr):
 def main_loop(
     a_view,
     b_view,
-    up_view,  # read only with SEPARATE_UP
+    up_view,  # read only with SEPARATE_UP or EXTRA_N
     scales,  # a `block_scales_view`, read only with BLOCK_SCALES
     row,
     col,
@@ -83,13 +83,15 @@ def main_loop(
     STACKED: tl.constexpr,
     M_SUBTILES: tl.constexpr,
     BLOCK_SCALES: tl.constexpr,  # it excludes PRE, STACKED and M_SUBTILES, and BLOCK_K must be at most SCALE_BLOCK
+    EXTRA_N: tl.constexpr = 0,
 ):
     """Multiply `steps` tiles along K, from step `split * steps` on, and return two accumulators.
 
-    The second is that of the up projection with SEPARATE_UP, or of the next ROWS rows with two M_SUBTILES.
+    The second is that of the up projection with SEPARATE_UP, of the next ROWS rows with two M_SUBTILES, or of the next
+    EXTRA_N columns. At most one of those applies.
     """
     acc = tl.zeros((ROWS, 2 * BLOCK_N if STACKED else BLOCK_N), ACC_DTYPE)
-    acc2 = tl.zeros(acc.shape, ACC_DTYPE)
+    acc2 = tl.zeros((ROWS, EXTRA_N if EXTRA_N else acc.shape[1]), ACC_DTYPE)
     if BLOCK_SCALES:
         a_scale, b_scale, up_scale = _load_scales(scales, split * steps * BLOCK_K, SEPARATE_UP)
     for step in range(steps):
@@ -103,6 +105,8 @@ def main_loop(
             w = _load_operand(b_view, k, col, BLOCK_K, BLOCK_N, B_T, B_LOADS)
         if SEPARATE_UP:
             w_up = _load_operand(up_view, k, col, BLOCK_K, BLOCK_N, B_T, B_LOADS)
+        if EXTRA_N:
+            w_extra = _load_operand(up_view, k, col + BLOCK_N, BLOCK_K, EXTRA_N, B_T, B_LOADS)
         if PRE == "exp":
             # The padding past K becomes ones, which are multiplied by B's padding of zeros.
             x = tl.exp(x.to(tl.float32)).to(x.dtype)
@@ -119,4 +123,6 @@ def main_loop(
                 acc2 = dot(x_lower, w, acc2, PRECISION)
             if SEPARATE_UP:
                 acc2 = dot(x, w_up, acc2, PRECISION)
+            if EXTRA_N:
+                acc2 = dot(x, w_extra, acc2, PRECISION)
     return acc, acc2

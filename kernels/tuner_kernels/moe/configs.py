@@ -19,7 +19,7 @@ from tuner_kernels.hardware import Hardware
 from tuner_kernels.moe import cost
 from tuner_kernels.moe.launch import DOWN_KNOBS, split_config
 from tuner_kernels.runtime import launch_options
-from tuner_kernels.runtime.knob_rules import SWITCH, KnobRules, oversized_tile, powers_of_two, whole_numbers
+from tuner_kernels.runtime.knob_rules import SWITCH, TILE_SIZE, KnobRules, oversized_tile, powers_of_two, whole_numbers
 from tuner_kernels.template import Config, Shape, Space
 
 _ANY = float("inf")
@@ -168,7 +168,8 @@ def _config_set(
     return ConfigSet(space=space, picks=picks, prune=prune)
 
 
-_GROUPED_KNOBS = {name: GEMM.knob_rules.knobs[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "LOADS", "GROUP_M")}
+_GROUPED_KNOBS = dict.fromkeys(("BLOCK_M", "BLOCK_N", "BLOCK_K"), TILE_SIZE)
+_GROUPED_KNOBS |= {name: GEMM.knob_rules.knobs[name] for name in ("LOADS", "GROUP_M")}
 
 GROUPED = KernelConfigs(
     generic=_config_set(_GENERIC, ["pointers", "descriptors"]),
