@@ -85,12 +85,14 @@ def main(folder: str) -> None:
     _, thorough = in_a_new_process(cache, shapes=str(listed), effort="thorough", db=f"{folder}/thorough.db")
     device, losses = backends.choose_device("auto"), []
     device.open()
+    # These rounds are longer than a search's own, so that each winner runs at the clock rate that it can sustain.
+    sustained = timing.TimingSchedule(rounds=9, seconds=0.1, max_runs=1000, warm_up=0.5)
     for own in sample:
         pair = own, next(each for each in thorough if each["shape"] == own["shape"])
         template = TEMPLATES[own["kernel"]]
         inputs = template.inputs(own["shape"], torch.device(device.torch_device))
         calls = [functools.partial(template.launch, each["config"], *inputs) for each in pair]
-        times = timing.time_interleaved(functools.partial(device.time, reset=lambda: None), calls, timing.PEERS)
+        times = timing.time_interleaved(functools.partial(device.time, reset=lambda: None), calls, sustained)
         losses.append(statistics.median(times[0]) / statistics.median(times[1]))
     print(f"Winners' time over a thorough search's: {statistics.geometric_mean(losses):.3f}, worst {max(losses):.3f}")
 
