@@ -76,6 +76,13 @@ class Mutates(Flattens):
         return self.a(x) + self.b(x.mul_(2))
 
 
+class ActivationOnTheClass(Flattens):
+    act = nn.ReLU()
+
+    def forward(self, x):
+        return self.act(self.a(x))
+
+
 class Doubled(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
@@ -146,6 +153,7 @@ GATED = [(40, "swiglu"), (16, "none")]
         (lambda: nn.Sequential(nn.Linear(16, 8), nn.GELU("tanh")), [(8, "gelu_tanh")]),
         (lambda: nn.Sequential(nn.Linear(16, 8), nn.ReLU6()), [(8, "none")]),
         (lambda: nn.Sequential(Doubled(16, 8), nn.ReLU()), []),
+        (ActivationOnTheClass, [(8, "none")]),
         (Flattens, [(8, "none")] * 2),
         (Mutates, [(8, "none")] * 2),
     ],
@@ -178,6 +186,7 @@ def test_only_a_plain_rms_norm_becomes_one_kernel(device, fused_norms, make):
         (lambda m: m.register_forward_hook(lambda module, args, out: out + 1), False),
         (lambda m: parametrize.register_parametrization(m, "weight", Twice()), False),
         (lambda m: setattr(m, "forward", torch.tanh), False),
+        (lambda m: setattr(m, "__class__", NormPlusOne), False),
     ],
 )
 def test_later_changes_to_a_norm_take_effect(device, fused_norms, change, fused):
@@ -203,6 +212,7 @@ def test_torch_compile_sees_a_norms_own_code(device):
         torch.compiler.reset()
         with torch.no_grad():
             torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)(x)
+            torch.compile(model[0], fullgraph=True, backend="eager")(x)
     assert graphs[0] == graphs[1]
 
 
@@ -300,6 +310,27 @@ def test_tied_weights_stay_tied(device):
     stock, ours = pair(model, device)
     assert (40, "swiglu") not in check(stock, ours)
     assert ours.up.weight is ours.gate.weight
+
+
+@pytest.mark.parametrize(
+    "tie",
+    [lambda m: setattr(m, "up", m.gate), lambda m: setattr(m.up, "weight", m.gate.weight)],
+    ids=["layer", "weight"],
+)
+def test_weights_that_are_tied_later_follow_updates(device, tie):
+    stock, ours = pair(Gated(), device)
+    for _ in range(2):
+        for model in (stock, ours):
+            tie(model)
+            model.gate.weight.data.mul_(2)
+        assert (40, "swiglu") not in check(stock, ours)
+
+
+def test_a_sequential_that_is_reordered_runs_in_its_new_order(device):
+    stock, ours = pair(nn.Sequential(nn.Linear(16, 16), nn.ReLU()), device)
+    for model in (stock, ours):
+        model._modules["0"] = model._modules.pop("0")
+    assert check(stock, ours) == [(16, "none")]
 
 
 def use_row(folder, device, template, shape, us, peers, timed_config=None):

@@ -112,10 +112,11 @@ def test_tile_widths_between_powers_of_two(device, seed):
 
 
 @pytest.mark.parametrize(("text", "widths"), [("512x6144x4096", [192]), ("512x4096x4096", []), ("16x6144x4096", [])])
-def test_a_search_starts_with_an_odd_width_where_it_fills_the_wave(text, widths):
+def test_a_width_between_powers_of_two_is_searched_only_where_it_fills_the_wave(text, widths):
     shape = shapes.parse(gemm, text)
     picks = [pick["BLOCK_N"] for pick in gemm.picks(shape, CARDS[1]) if pick["SPLIT_K"] == 1]
     assert [width for width in picks if width.bit_count() > 1] == widths
+    assert [width for width in gemm.space_for(shape, CARDS[1])["BLOCK_N"] if width.bit_count() > 1] == widths
     assert gemm.default_for(shape, CARDS[1])["BLOCK_N"].bit_count() == 1
 
 

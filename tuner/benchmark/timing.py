@@ -31,7 +31,7 @@ class TimingSchedule(NamedTuple):
 
 
 # A power-limited GPU takes about 100 ms to settle at a clock rate that it can sustain.
-_SETTLE = TimingSchedule(rounds=1, seconds=0.1, max_runs=1000, warm_up=1.0)
+_SETTLE_S, _MAX_SETTLE_RUNS = 0.1, 1000
 # The re-benchmark looks for the fastest config in sustained use, so it drops the runs that follow another config's.
 # Peers alternate quickly, so that all share one clock rate.
 REBENCHMARK = TimingSchedule(rounds=7, seconds=0.04, max_runs=400, warm_up=0.25)
@@ -45,7 +45,7 @@ def time_interleaved(
 ) -> RoundTimes:
     """Return each call's median time in each round. The order is shuffled every round, so drift favours none."""
     estimates = [time(call, 1)[0] for call in calls]
-    time(calls[0], _SETTLE.runs(estimates[0]))
+    time(calls[0], schedule._replace(seconds=_SETTLE_S, max_runs=_MAX_SETTLE_RUNS).runs(estimates[0]))
     times: RoundTimes = [[] for _ in calls]
     rng = random.Random(0)
     for _ in range(schedule.rounds):

@@ -48,14 +48,14 @@ def accelerate(model: Model, *, force: bool = False) -> Model:
         elif is_fp8_linear(module):
             overrides.append((module, "forward", Fp8LinearForward(module, force)))
         elif norm := rms_norm.override_for(module):
-            overrides.append((module, rms_norm.METHOD, norm))
+            overrides.append((module, rms_norm.CALL_IMPL, norm))
         elif "forward" not in module.__dict__:
             names = [name for name, child in module._modules.items() if id(child) in linears]
             overrides += _fuse(module, names, [name for name in names if is_stackable(getattr(module, name))], force)
     for module, method, override in overrides:
         module.__dict__[method] = override.method
-        # torch.compile checks this before every call. Finding the class's None instead takes it five more steps.
-        module.__dict__.setdefault(rms_norm.METHOD, None)
+        # Before every call, torch.compile checks that this is None. It finds it faster on the instance than on a base.
+        module.__dict__.setdefault(rms_norm.CALL_IMPL, None)
         if isinstance(override, Restack):
             override.for_each_stack(stacking.stack)
     _release_old_weights(model)
@@ -69,13 +69,13 @@ def undo_accelerate(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     for module in model.modules():
-        for method in ("forward", "_apply", rms_norm.METHOD):
+        for method in ("forward", "_apply", rms_norm.CALL_IMPL):
             if (override := override_of(module, method)) is not None:
                 del module.__dict__[method]
             if isinstance(override, Restack):
                 override.for_each_stack(stacking.unstack)
-        if module.__dict__.get(rms_norm.METHOD) is None:
-            module.__dict__.pop(rms_norm.METHOD, None)
+        if module.__dict__.get(rms_norm.CALL_IMPL) is None:
+            module.__dict__.pop(rms_norm.CALL_IMPL, None)
     if (attention := _transformers_attention(model)) is not None:
         attention.disable(model)
     return model

@@ -36,15 +36,16 @@ _codes: weakref.WeakValueDictionary[tuple[type, str], fx.GraphModule] = weakref.
 class RewrittenForward(Override):
     """The `forward` of a module with fused steps. It runs the original if anything differs from the trace."""
 
-    def __init__(self, module: nn.Module, graph: fx.Graph, attributes: dict[str, Any], fixed: Collection[str]) -> None:
-        """`fixed` names the children that must stay the same objects. The graph looks the others up at each call."""
+    def __init__(self, module: nn.Module, graph: fx.Graph, attributes: dict[str, Any], fused: Collection[str]) -> None:
+        """`attributes` are those that the trace read. `fused` names the activation modules that the steps replace."""
         super().__init__(module)
         code = fx.GraphModule(nn.Module(), graph)
         self.code = _codes.setdefault((type(module), code.code), code)
-        self.children = tuple(module._modules[name] for name in fixed)
-        # One tuple, since torch.compile checks each attribute that it has read before every call.
+        self.children = list(module._modules.items())
+        self.activations = tuple(module._modules[name] for name in fused)
         arguments = len(graph.find_nodes(op="placeholder")) - 2
-        self.traced = arguments, len(module._modules), tuple(attributes.items()), tuple(fixed)
+        # torch.compile checks each attribute that it has read before every call. A plain tuple takes it one comparison.
+        self.traced = arguments, len(module._modules), tuple(attributes.items()), tuple(fused)
 
     @property
     def method(self) -> Any:
@@ -62,7 +63,7 @@ class RewrittenForward(Override):
 
 
 def _is_as_traced(forward: RewrittenForward, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    arguments, children, attributes, fixed = forward.traced
+    arguments, children, attributes, fused = forward.traced
     if kwargs or len(args) != arguments or len(module._modules) != children:
         return False
     for x in args:
@@ -71,7 +72,10 @@ def _is_as_traced(forward: RewrittenForward, module: Any, args: tuple[Any, ...],
     for name, value in attributes:
         if getattr(module, name) != value:
             return False
-    return all(module._modules.get(name) is child for name, child in zip(fixed, forward.children, strict=True))
+    if not torch.compiler.is_dynamo_compiling():
+        return [*module._modules.items()] == forward.children
+    # Compiled steps check their layers' types, and never move their weights, so the layers may be other objects.
+    return all(module._modules.get(name) is child for name, child in zip(fused, forward.activations, strict=True))
 
 
 class Rewrite(NamedTuple):
@@ -106,9 +110,7 @@ def rewrite(module: nn.Module, linears: Collection[str], stackable: Collection[s
     if not rewriter.steps.users:
         return Rewrite()
     rewriter.look_up_on_module()
-    # A Sequential runs its children in whichever order they now have.
-    fixed = list(module._modules) if isinstance(module, nn.Sequential) else rewriter.activations
-    return Rewrite(RewrittenForward(module, graph, attributes, fixed), rewriter.fused, rewriter.pairs)
+    return Rewrite(RewrittenForward(module, graph, attributes, rewriter.activations), rewriter.fused, rewriter.pairs)
 
 
 def _self_contained(function: Any) -> bool:
@@ -276,7 +278,8 @@ class _Rewriter:
         if len(node.args) != 1 or node.all_input_nodes != [node.args[0]]:
             return None
         if node.op == "call_module":
-            child = getattr(self.module, node.target)
+            # A property or a class attribute is no child.
+            child: Any = self.module._modules.get(node.target)
             known = type(child).__module__ in _ACTIVATION_MODULES and "forward" not in child.__dict__
             name = activation_name(child.forward) if known and not child.state_dict() and not node.kwargs else None
             return _Activation(node.target, name) if name else None

@@ -31,6 +31,9 @@ def stack(parameters: Sequence[Tensor]) -> None:
     first = parameters[0]
     if _stacked(parameters) is not None or first.is_meta or not all(_movable(each, first) for each in parameters):
         return
+    # A parameter can be in only one place, so a second copy of it would go stale.
+    if len({*map(id, parameters)}) < len(parameters):
+        return
     with torch.inference_mode(first.is_inference()), torch.no_grad():
         whole, start = torch.cat(list(parameters)), 0
         for each in parameters:

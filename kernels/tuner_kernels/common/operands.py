@@ -6,6 +6,7 @@ This runs on every call that has no plan, so it makes no tensor views, and cache
 import contextvars
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -111,8 +112,10 @@ def hash_helpers_first(kernel: Any, callers: tuple[int, ...] = ()) -> None:
     Triton 3.6 counts a helper's constexpr globals only if it has hashed that helper already. Later versions always do.
     """
     if isinstance(kernel, triton.JITFunction) and kernel.hash is None and id(kernel) not in callers:
-        for name in kernel.fn.__code__.co_names:
-            hash_helpers_first(kernel.fn.__globals__.get(name), (*callers, id(kernel)))
+        names, own = kernel.fn.__code__.co_names, kernel.fn.__globals__
+        for scope in (own, *(vars(each) for each in map(own.get, names) if isinstance(each, ModuleType))):
+            for name in names:
+                hash_helpers_first(scope.get(name), (*callers, id(kernel)))
         _ = kernel.cache_key
 
 

@@ -30,8 +30,8 @@ _MAX_SPLIT_K_WAVES = 4
 _LARGEST_TILE = 128 * 256
 # The tail is split only where the output takes this many waves of the largest tile, and K is this long.
 _TAIL_WAVES, _MIN_TAIL_K = (0.25, 8), 2048
-# A search starts with this many odd widths and splits of each kind, if the cost model puts them near the best pick.
-_EXTRA_PICK_MARGIN, _EXTRA_PICKS = 1.1, 2
+# A search starts with this many splits of each kind, if the cost model puts them this close to the best pick.
+_SPLIT_PICK_MARGIN, _SPLIT_PICKS = 1.1, 2
 
 
 def _config(
@@ -216,6 +216,8 @@ _H100_PICKS = [
 ]
 # These fill the last wave of some shapes better. With eight warps they were about 10% slower.
 _H100_WIDTHS = [_config(m=128, n=n, k=64, stages=5, warps=4, loads="tma") for n in (144, 160, 192)]
+# One is searched if the cost model puts it this close to the best of the large tiles above.
+_WIDTH_MARGIN = 1.03
 _OTHER_NVIDIA_PICKS = [_config(m=128, n=256, k=64, stages=3, warps=8), _config(m=128, n=128, k=32, stages=4, warps=4)]
 _NVIDIA_FALLBACK = _config(m=64, n=64, k=32, stages=2, warps=4)
 
@@ -256,9 +258,8 @@ def _nvidia_prune(shape: Shape, hardware: Hardware) -> Space:
         name: [side for side in _NVIDIA_SPACE[name] if side >= 64 * large and (side <= 64 or side < 2 * size)]
         for name, size in (("BLOCK_M", m), ("BLOCK_N", n))
     }
-    few_waves = 96 * 128 < elements_per_core < _TAIL_WAVES[1] * _LARGEST_TILE
-    if not (large and few_waves and hardware.arch == "90" and itemsize(shape["dtype"]) == 2):
-        space["BLOCK_N"] = [side for side in space["BLOCK_N"] if not extra_columns(side)]
+    width = _best_width_between_powers(shape, hardware) if large else None
+    space["BLOCK_N"] = [side for side in space["BLOCK_N"] if not extra_columns(side) or side == width]
     if large:
         space["num_warps"] = [4, 8]
     if m <= 1024:
@@ -266,6 +267,18 @@ def _nvidia_prune(shape: Shape, hardware: Hardware) -> Space:
     if m <= 32 or elements_per_core <= 64 * 128:
         space |= {"PERSISTENT": [0], "SUBTILE": [1]}
     return space if _allows_approx(shape) else space | {"APPROX": [0]}
+
+
+def _best_width_between_powers(shape: Shape, hardware: Hardware) -> int | None:
+    """Return the one such tile width that is worth searching, if any. Each makes the space a third larger."""
+    if hardware.arch != "90" or itemsize(shape["dtype"]) != 2 or not _allows_extra_columns(shape):
+        return None
+
+    def clocks(pick: Config) -> float:
+        return min(cost.clocks(pick | {"SPLIT_K": each}, shape, hardware) for each in (1, TAIL))
+
+    best = min(_H100_WIDTHS, key=clocks)
+    return best["BLOCK_N"] if clocks(best) < _WIDTH_MARGIN * min(map(clocks, _H100_PICKS[:4])) else None
 
 
 def _nvidia_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
@@ -377,30 +390,23 @@ _INTEL = ConfigSet(
 
 class _GemmConfigs(KernelConfigs):
     def picks(self, shape: Shape, hardware: Hardware) -> list[Config]:
-        """Keep only the promising widths between powers of two, and add splits where the last wave matters.
-
-        None of those is a default.
-        """
+        """Add the most promising splits of the picks, where the last wave matters. None of them is a default."""
         picks, (_, *values) = super().picks(shape, hardware), self.shared_knobs(shape, hardware)["SPLIT_K"]
-        widths = [pick for pick in picks if extra_columns(pick["BLOCK_N"])]
-        if not widths and TAIL not in values:
+        if TAIL not in values:
             return picks
 
         def clocks(config: Config) -> float:
             return cost.clocks(config, shape, hardware)
 
-        limit = _EXTRA_PICK_MARGIN * min(map(clocks, picks))
+        limit = _SPLIT_PICK_MARGIN * min(map(clocks, picks))
 
         def best(configs: list[Config]) -> list[Config]:
             close = (each for each in configs if clocks(each) < limit and self.legal(each, shape, hardware))
-            return sorted(close, key=clocks)[:_EXTRA_PICKS]
+            return sorted(close, key=clocks)[:_SPLIT_PICKS]
 
-        chosen = [pick for pick in picks if pick not in widths] + best(widths)
-        if TAIL not in values:
-            return chosen
         all_split = [pick | {"SPLIT_K": value} for pick in picks for value in values if value != TAIL]
         tail_split = [pick | {"SPLIT_K": TAIL} for pick in picks if cost.tail_split(pick, shape, hardware)[0]]
-        return chosen + best(all_split) + best(tail_split)
+        return picks + best(all_split) + best(tail_split)
 
 
 GEMM = _GemmConfigs(

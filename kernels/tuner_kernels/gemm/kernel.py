@@ -117,18 +117,18 @@ def gemm_kernel(
         prefetch_vectors(b, row, col, M, N, ScaleA, sa_strides, ScaleB, sb_strides, Bias, BLOCK_M, COLS, ACT, SM)
         a_view = operand_view(A, a_strides, b, 0, M, K, ROWS, BLOCK_K, A_T, LOADS)
         b_view = operand_view(B, b_strides, b, 0, K, N, BLOCK_K, COLS, B_T, LOADS)
-        up_view, scales = b_view, 0
+        b2_view, scales = b_view, 0
         if SEPARATE_UP:
-            up_view = operand_view(B, b_strides, b, 1, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
+            b2_view = operand_view(B, b_strides, b, 1, K, N, BLOCK_K, BLOCK_N, B_T, LOADS)
         if EXTRA_N:
-            up_view = operand_view(ExtraB, b_strides, b, 0, K, N, BLOCK_K, EXTRA_N, B_T, LOADS)
+            b2_view = operand_view(ExtraB, b_strides, b, 0, K, N, BLOCK_K, EXTRA_N, B_T, LOADS)
         if BLOCK_SCALES:
             m = row + tl.arange(0, ROWS)
             scales = block_scales_view(BlockA, ba_strides, BlockB, bb_strides, b, m, col, M, N, K, SCALE_COLS)
         acc, acc2 = main_loop(
             a_view,
             b_view,
-            up_view,
+            b2_view,
             scales,
             row,
             col,

@@ -188,7 +188,8 @@ def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusi
     extra = extra_columns(block_n)
     rows, cols = block_m // subtiles, (block_n - extra) // knobs["SUBTILE"]
     a_tile = (block_k, rows) if a_t else (rows, block_k)
-    b_tile, extra_tile = ((each, block_k) if b_t else (block_k, each) for each in (block_n - extra, extra))
+    b_tile = (block_n - extra, block_k) if b_t else (block_k, block_n - extra)
+    extra_tile = (extra, block_k) if b_t else (block_k, extra)
     launcher(gemm_kernel, programs, device, loads)(
         A=x.argument(loads, *a_tile),
         a_strides=x.strides,

@@ -63,7 +63,7 @@ def _load_scales(view, k, SEPARATE_UP: tl.constexpr):
 def main_loop(
     a_view,
     b_view,
-    up_view,  # read only with SEPARATE_UP or EXTRA_N
+    b2_view,  # the up projection with SEPARATE_UP, or B in tiles of EXTRA_N columns. Otherwise it is not read
     scales,  # a `block_scales_view`, read only with BLOCK_SCALES
     row,
     col,
@@ -104,9 +104,9 @@ def main_loop(
         else:
             w = _load_operand(b_view, k, col, BLOCK_K, BLOCK_N, B_T, B_LOADS)
         if SEPARATE_UP:
-            w_up = _load_operand(up_view, k, col, BLOCK_K, BLOCK_N, B_T, B_LOADS)
+            w_up = _load_operand(b2_view, k, col, BLOCK_K, BLOCK_N, B_T, B_LOADS)
         if EXTRA_N:
-            w_extra = _load_operand(up_view, k, col + BLOCK_N, BLOCK_K, EXTRA_N, B_T, B_LOADS)
+            w_extra = _load_operand(b2_view, k, col + BLOCK_N, BLOCK_K, EXTRA_N, B_T, B_LOADS)
         if PRE == "exp":
             # The padding past K becomes ones, which are multiplied by B's padding of zeros.
             x = tl.exp(x.to(tl.float32)).to(x.dtype)
