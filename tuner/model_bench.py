@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import operator
 import statistics
 import tempfile
 import time
@@ -40,8 +41,8 @@ class Sizes:
     prefill: Sequence[int] = (512, 4096)
     batch: Sequence[int] = (1, 32)
     context: int = 512
-    steps: int = 32
-    rounds: int = 9
+    steps: int = 8
+    rounds: int = 15
     modes: Sequence[str] = MODES
 
 
@@ -127,7 +128,7 @@ def _shapes(stock: Any, forced: Any, cases: list[_Case]) -> list[Entry]:
     """Return the shapes that the cases call. Of a growing cache's lengths, the longest serves the others."""
     lookup.clear_choices()
     for case in cases:
-        _time(stock, forced, case, None)
+        _time(stock, forced, case, _new_cache(stock, case))
     shapes: dict[Any, tuple[str, dict[str, Any]]] = {}
     for choice in sorted(lookup.choices.values(), key=lambda choice: choice.shape.get("sk", 0)):
         lengths = {"sk": 0} if choice.kernel == "attn-decode" else {}
@@ -139,42 +140,59 @@ def _shapes(stock: Any, forced: Any, cases: list[_Case]) -> list[Entry]:
 
 def _compare(stock: Any, ours: Any, case: _Case, mode: str, rounds: int) -> dict[str, Any]:
     """Time one case on both models in alternating rounds, and return its row."""
-    forwards, cache = {"stock": stock, "ours": ours}, None
+    forwards = {"stock": stock, "ours": ours}
     if mode == "compiled":
         # Each case gets graphs of its own, with static sizes.
         torch.compiler.reset()
         forwards = {name: torch.compile(model, mode="reduce-overhead") for name, model in forwards.items()}
-        cache = transformers.StaticCache(config=stock.config, max_cache_len=case.cached + case.tokens * case.passes)
+        static = transformers.StaticCache(config=stock.config, max_cache_len=case.cached + case.tokens * case.passes)
         # The cache allocates on first use, which must be outside a graph.
-        _time(stock, stock, case, cache)
+        _time(stock, stock, case, static)
+        cache = functools.partial(_new_cache, stock, case, static)
+    else:
+        cache = functools.partial(copy.deepcopy, _new_cache(stock, case))
     before, times = tuner_kernels.stats(), {name: list[float]() for name in forwards}
     for index in range(_WARM_UP_RUNS + rounds):
         for name in sorted(forwards, reverse=bool(index % 2)):
-            times[name].append(_time(stock, forwards[name], case, cache))
-    stock_ms, ms = (1e3 * statistics.median(each[_WARM_UP_RUNS:]) / case.passes for each in times.values())
+            times[name].append(_time(stock, forwards[name], case, cache()))
+    timed = [each[_WARM_UP_RUNS:] for each in times.values()]
+    stock_ms, ms = (1e3 * statistics.median(each) / case.passes for each in timed)
+    # A shared host's speed can change by half within a second, which the two runs of one round mostly have in common.
+    ratio = statistics.median(map(operator.truediv, *timed))
     calls = {name: count - before[name] for name, count in tuner_kernels.stats().items()}
     head = {"mode": mode, "phase": case.phase, "batch": case.batch, "tokens": case.cached or case.tokens}
-    return head | {"stock_ms": stock_ms, "ms": ms, "ratio": stock_ms / ms, "calls": calls}
+    return head | {"stock_ms": stock_ms, "ms": ms, "ratio": ratio, "calls": calls}
 
 
-def _time(stock: Any, forward: Callable[..., Any], case: _Case, static_cache: Any) -> float:
-    """Return the seconds that a case's forward passes take. The stock model fills the cache first, untimed."""
-    device, vocabulary = stock.device, stock.get_input_embeddings().weight.shape[0]
-    tokens = functools.partial(torch.randint, vocabulary, device=device)
-    if static_cache is not None:
-        static_cache.reset()
-    cache = transformers.DynamicCache(config=stock.config) if static_cache is None else static_cache
-    # As in `generate`, only the last token's logits are computed.
-    parameters = inspect.signature(stock.forward).parameters
-    options = {"cache" if "cache" in parameters else "past_key_values": cache, "use_cache": True}
-    options |= {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+def _new_cache(stock: Any, case: _Case, static: Any = None) -> Any:
+    """Return a dynamic cache, or this static one reset, after the stock model has put the case's context in it."""
+    if static is not None:
+        static.reset()
+    cache = transformers.DynamicCache(config=stock.config) if static is None else static
     if case.cached:
-        stock(tokens((case.batch, case.cached)), **options)
-    inputs, synchronize = tokens((case.batch, case.tokens)), torch.get_device_module(device).synchronize
-    synchronize(device)
+        stock(_random_tokens(stock, case.batch, case.cached), **_options(stock, cache))
+    return cache
+
+
+def _time(stock: Any, forward: Callable[..., Any], case: _Case, cache: Any) -> float:
+    """Return the seconds that a case's forward passes take."""
+    inputs, options = _random_tokens(stock, case.batch, case.tokens), _options(stock, cache)
+    synchronize = torch.get_device_module(stock.device).synchronize
+    synchronize(stock.device)
     start = time.perf_counter()
     for _ in range(case.passes):
         torch.compiler.cudagraph_mark_step_begin()
         forward(inputs, **options)
-    synchronize(device)
+    synchronize(stock.device)
     return time.perf_counter() - start
+
+
+def _random_tokens(model: Any, batch: int, count: int) -> torch.Tensor:
+    return torch.randint(model.get_input_embeddings().weight.shape[0], (batch, count), device=model.device)
+
+
+def _options(model: Any, cache: Any) -> dict[str, Any]:
+    """Return the keyword arguments of a forward pass. As in `generate`, only the last token's logits are computed."""
+    parameters = inspect.signature(model.forward).parameters
+    options = {"cache" if "cache" in parameters else "past_key_values": cache, "use_cache": True}
+    return options | ({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})

@@ -155,6 +155,24 @@ def test_the_probe_rejects_a_timer_that_misses_a_triton_kernel_or_counts_it_twic
     assert HostXpu(0).open().timer == "events"
 
 
+@pytest.mark.parametrize(("needed", "launches"), [([2] * 4, 4), ([8] * 4, 3 + 3), ([64, 2, 2, 2], 4 + 3)])
+def test_a_short_run_starts_with_the_flushes_that_the_last_one_needed(card, needed, launches):
+    timer, counts, needed = opened("events").gpu_timer, [], list(needed)
+
+    def launch():
+        counts.append(card.flushes - sum(counts))
+        if counts[-1] < needed[0]:
+            # The flushes ended before the host had launched.
+            torch.xpu.synchronize()
+        else:
+            needed.pop(0)
+        card.work(10.0)
+
+    card.flushes = 0
+    assert timer.sample("events", launch, 4, nothing) == pytest.approx([10.0] * 4)
+    assert len(counts) == launches and counts[-1] <= 8
+
+
 def test_a_sound_profiler_is_the_default_even_where_events_do_not_work(card):
     assert (HostXpu(0).open().timer, HostXpu(0).open().warnings) == ("profiler", ())
     assert HostXpu(0, "events").open().timer == "events"

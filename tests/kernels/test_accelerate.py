@@ -375,14 +375,15 @@ def is_ours(device, batch, tokens, n=20, act="swiglu"):
 def test_a_row_must_save_more_than_its_host_time(device, tmp_path, monkeypatch):
     monkeypatch.setattr(plans, "enabled", True)
     for act in ("swiglu", "none"):
-        use_row(tmp_path, device, gemm, "m=6," + FUSED.replace("swiglu", act), 10, {"eager": 1.2})
-    # A fused GEMM replaces several launches, and a plain one only adds our checks.
-    assert is_ours(device, 2, 3) and not is_ours(device, 2, 3, act="none")
+        use_row(tmp_path, device, gemm, "m=6," + FUSED.replace("swiglu", act), 250, {"eager": 1.2})
+    use_row(tmp_path, device, gemm, "m=6," + FUSED.replace("n=20", "n=30"), 90, {"eager": 2.2})
+    # Each saves 50 µs. A plain GEMM this long shows that the device is the limit, and a gated one does not.
+    assert is_ours(device, 2, 3, act="none") and not is_ours(device, 2, 3)
     # A step's plan is reused, and that of a prompt with no row may not be.
-    assert is_ours(device, 5, 1) and not is_ours(device, 1, 5)
+    assert is_ours(device, 5, 1, act="none") and not is_ours(device, 1, 5, act="none")
     monkeypatch.setattr(plans, "enabled", False)
     lookup.clear_choices()
-    assert not is_ours(device, 2, 3)
+    assert not is_ours(device, 2, 3, act="none") and is_ours(device, 2, 3, n=30)
 
 
 @pytest.mark.parametrize(("ratio", "near_wins"), [(1.03, False), (1.2, True)])

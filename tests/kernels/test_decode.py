@@ -150,3 +150,13 @@ def test_bad_arguments_raise_before_the_cache_is_touched(inputs, change, error, 
     with pytest.raises(error, match=words):
         flash_attn_with_kvcache(*inputs, **change(before))
     assert torch.equal(inputs[1], before)
+
+
+@pytest.mark.parametrize("scores_at_once", [2**27, 1000])
+def test_the_reference_gives_one_result_for_a_batch_and_for_each_sequence(monkeypatch, scores_at_once):
+    monkeypatch.setattr(reference, "_MAX_SCORES_AT_ONCE", scores_at_once)
+    q, cache = torch.randn(5, 2, 6, 8).double(), KVCache(*torch.randn(2, 7, 30, 3, 8).double())
+    lengths, options = Positions(torch.full((5,), 17), 2), ScoreOptions(0.3, left=9, right=0, softcap=5.0)
+    # Any left padding makes it loop over the sequences.
+    together, apart = (reference.decode(q, cache, lengths, pad, options) for pad in (None, torch.zeros(5)))
+    torch.testing.assert_close(together, apart)

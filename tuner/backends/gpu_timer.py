@@ -14,7 +14,7 @@ from tuner.errors import TimerError, describe_error
 _FLUSH_BYTES = 256 * 2**20
 _IDLE_S = 0.25
 # How many flushes to queue before a run, tried in order until they outlast the launch overhead.
-_FLUSH_COUNTS = (1, 2, 8, 64)
+_FLUSH_COUNTS = (1, 2, 4, 8, 64)
 _MAX_ATTEMPTS = 8
 # About how long the host takes to queue a burst of checked launches.
 _DELAY_US = 6000
@@ -84,28 +84,31 @@ class GpuTimer:
     def _with_events(self, call: Call, count: int, reset: Call) -> list[float]:
         """Times runs with events. Each is queued while a flush is still running, so launch overhead is not counted."""
 
-        def batch(runs: int, flushes: Sequence[int]) -> list[float]:
+        def batch(runs: int, flushes: Sequence[int]) -> list[tuple[float, int]]:
             queued = [self._queue_ahead(call, reset, flushes) for _ in range(runs)]
             self._gpu.synchronize()
             try:
-                return [start.elapsed_time(end) * 1e3 for start, end in queued]
+                return [(start.elapsed_time(end) * 1e3, used) for start, end, used in queued]
             except RuntimeError as error:
                 raise TimerError(f"the events timer failed ({describe_error(error)})") from error
 
-        def single_run() -> float:
-            # On an idle device, a single flush usually ends before Python has queued the launch.
-            return batch(1, _FLUSH_COUNTS[1:])[0]
-
+        # On an idle device, a single flush usually ends before Python has queued the launch.
+        flushes: Sequence[int] = _FLUSH_COUNTS[1:]
+        [(first, used)] = batch(1, flushes)
         # A run measures up to 1 µs longer with others queued behind it, which penalises the config that launches
         # faster. So short kernels are timed one run at a time. Long ones run back to back, to keep the GPU under load.
-        first = single_run()
-        return [
-            first,
-            *(batch(count - 1, _FLUSH_COUNTS) if first > SHORT_KERNEL_US else (single_run() for _ in range(count - 1))),
-        ]
+        if first > SHORT_KERNEL_US:
+            return [first, *(us for us, _ in batch(count - 1, _FLUSH_COUNTS))]
+        times = [first]
+        while len(times) < count:
+            # A slow host would fail with fewer flushes again. The largest count is only for a stall, so it is not kept.
+            flushes = flushes[min(flushes.index(used), len(flushes) - 2) :]
+            [(us, used)] = batch(1, flushes)
+            times.append(us)
+        return times
 
-    def _queue_ahead(self, call: Call, reset: Call, flushes: Sequence[int]) -> tuple[Any, Any]:
-        """Queues one run behind enough flushes that the GPU is still busy, and returns its start and end events."""
+    def _queue_ahead(self, call: Call, reset: Call, flushes: Sequence[int]) -> tuple[Any, Any, int]:
+        """Queues one run behind enough flushes that the GPU is still busy. Returns its two events, and that count."""
         # Use as few as possible: a power-limited GPU recovers during a flush, then runs above its sustained speed.
         for count in flushes:
             start, end = self._gpu.Event(enable_timing=True), self._gpu.Event(enable_timing=True)
@@ -118,4 +121,4 @@ class GpuTimer:
             if not start.query():
                 break
         # If `call` synchronises, no number of flushes is enough, and the last attempt is used.
-        return start, end
+        return start, end, count

@@ -190,8 +190,11 @@ class BenchmarkWorker:
             working = {name: call for name, call in peers.items() if name not in errors}
             ours()
             self._checker.note_changed_inputs()
-            own, *theirs = timing.time_interleaved(self._time, [ours, *working.values()], timing.PEERS)
-            return PeerRounds(own, dict(zip(working, theirs, strict=True)), errors)
+            # One call may go by several names.
+            calls = {id(call): call for call in working.values()}
+            own, *theirs = timing.time_interleaved(self._time, [ours, *calls.values()], timing.PEERS)
+            times = dict(zip(calls, theirs, strict=True))
+            return PeerRounds(own, {name: times[id(call)] for name, call in working.items()}, errors)
         except BadInput:
             raise
         except Exception as error:

@@ -12,7 +12,7 @@ import torch
 from tuner.backends.base import SHORT_KERNEL_US, Call, Device
 from tuner.benchmark.interface import PeakRates, RoundTimes
 
-_MAX_SHORT_KERNEL_RUNS = 32
+_MAX_SHORT_KERNEL_RUNS = 16
 _PEAK_MATMUL_SIZE, _PEAK_COPY_BYTES, _PEAK_RUNS = 8192, 2**30, 100
 
 

@@ -54,8 +54,8 @@ def run(device: str, timer: str | None, as_json: bool, **given: Any) -> None:
 @click.option("--prefill", callback=options.token_counts, metavar="512,4096", help="Prompt lengths to time.")
 @click.option("--batch", callback=options.token_counts, metavar="1,32", help="Batch sizes to time decoding at.")
 @click.option("--context", type=click.IntRange(min=1), metavar="N", help="Tokens before decoding [default: 512].")
-@click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Tokens to decode [default: 32].")
-@click.option("--rounds", type=click.IntRange(min=1), metavar="N", help="Timed runs of each model [default: 9].")
+@click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Tokens to decode [default: 8].")
+@click.option("--rounds", type=click.IntRange(min=1), metavar="N", help="Timed runs of each model [default: 15].")
 @click.option("--mode", "modes", type=click.Choice(["eager", "compiled"]), multiple=True, help="[default: both]")
 @options.device
 @options.timer

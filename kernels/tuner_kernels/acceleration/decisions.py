@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
-from tuner_kernels.acceleration.row_times import CHECKS_US, Launch, Mode, row_wins, training_wins
+from tuner_kernels.acceleration.row_times import DEVICE_BOUND_US, Launch, Mode, row_wins, training_wins
 from tuner_kernels.attention.shapes import MAX_HEAD_SIZE
 from tuner_kernels.attention.templates import attn, attn_decode
 from tuner_kernels.attention_backward.templates import attn_bwd
@@ -205,7 +205,7 @@ def _attention_wins(
     forward = Launch(attn_decode if decode else attn, shape, torch_slowdown=2 if slower else 1)
     if kernel == "attn-bwd":
         return training_wins([forward, forward._replace(template=attn_bwd)], device, mode)
-    return row_wins(forward, device, mode, CHECKS_US)
+    return row_wins(forward, device, mode, DEVICE_BOUND_US)
 
 
 def _decide_gemm(x: Tensor, n: int, layout: str, bias: bool, act: str, force: bool) -> Gemm:
@@ -223,7 +223,7 @@ def _best_gemm(
     if not _supported(device, dtype) or 0 in sizes:
         return "torch"
     shape = _gemm_shape(sizes, layout, bias, act, device, dtype)
-    if row_wins(Launch(gemm, shape), device, mode, CHECKS_US if act == "none" else 0):
+    if row_wins(Launch(gemm, shape), device, mode, DEVICE_BOUND_US * (1 if act == "none" else 2)):
         return "ours"
     return "torch, stacked" if shape["m"] <= _MAX_ROWS_TO_STACK else "torch"
 

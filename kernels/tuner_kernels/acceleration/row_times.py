@@ -13,12 +13,14 @@ from tuner_kernels.version import BuiltinTemplate
 
 # On an H100, nearly all near rows were within this factor of the time of a config that was tuned for the shape.
 _NEAR_ROW_LOSS = 1.035
-# The µs that an eager call must save on the device, to pay for its host time. One that replaces a single call of
-# torch's pays for our checks. One with no launch plan pays for the ordinary launch. So does a prompt whose length has
-# no row: it may never come again, and its lookup and plan take a few ms, which a few dozen layers share.
-CHECKS_US, _NO_PLAN_US = 3, 100
-# A forward and a backward pass also pay for an autograd function in Python, where torch's are in C++.
-_AUTOGRAD_US = 50
+# About what one of our calls adds to a layer's host time. Between torch's ops our code runs from cold CPU caches, and
+# evicts theirs. It also stands for an ordinary launch, and for the lookup of a prompt length that has no row.
+_HOST_US = 100
+# A layer of Llama-3-8B takes a Xeon about 1,000 µs. With a GEMM or an attention call this long, the device is behind
+# the host, so host time is free. A GEMM with its activation is twice the share of a layer.
+DEVICE_BOUND_US = 200
+# A training step is seldom bound by the host. Its calls pay for our checks, and for an autograd function in Python.
+_CHECKS_US, _AUTOGRAD_US = 3, 50
 
 # How a call is made. An eager one is a prompt, or else a step, whose sizes will come again.
 Mode = Literal["prompt", "step", "compiled"]
@@ -41,15 +43,19 @@ class _Estimate(NamedTuple):
     ratio: float  # torch's time over ours
 
 
-def row_wins(launch: Launch, device: torch.device, mode: Mode, host_us: float) -> bool:
-    """Return whether the row that would serve a launch saves more time on the device than it costs on the host."""
+def row_wins(launch: Launch, device: torch.device, mode: Mode, device_bound_us: float) -> bool:
+    """Return whether the row that would serve a launch saves more time on the device than it costs on the host.
+
+    If torch's code takes `device_bound_us` or more, the host time of a launch from a plan does not count.
+    """
 
     def wins(found: _Estimate | None) -> bool:
         if found is None or found.ratio <= 1:
             return False
         has_plan = plans.enabled and (found.exact or mode == "step")
-        saved_us = (found.row.us or 0) * (found.ratio - 1)
-        return mode == "compiled" or saved_us >= (host_us if has_plan else _NO_PLAN_US)
+        us = found.row.us or 0
+        host_is_free = mode == "compiled" or (has_plan and us * found.ratio >= device_bound_us)
+        return host_is_free or us * (found.ratio - 1) >= _HOST_US
 
     return all(map(wins, _estimates(launch, device, mode)))
 
@@ -65,7 +71,7 @@ def training_wins(launches: Sequence[Launch], device: torch.device, mode: Mode) 
             # A deterministic call would run this row without its atomics, which was not timed.
             if found.row.knobs.get("ATOMIC") and torch.are_deterministic_algorithms_enabled():
                 return False
-            host_us = 0 if mode == "compiled" else CHECKS_US if plans.enabled and found.exact else _NO_PLAN_US
+            host_us = 0 if mode == "compiled" else _CHECKS_US if plans.enabled and found.exact else _HOST_US
             # The rows of one step may be for different token counts.
             flops, shape = launch.template.flops, _with_defaults(launch.template, launch.shape)
             work = flops(shape) / flops(shape | _with_defaults(launch.template, found.row.shape)) if flops else 1

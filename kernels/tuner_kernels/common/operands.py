@@ -116,7 +116,11 @@ def hash_helpers_first(kernel: Any, callers: tuple[int, ...] = ()) -> None:
         for scope in (own, *(vars(each) for each in map(own.get, names) if isinstance(each, ModuleType))):
             for name in names:
                 hash_helpers_first(scope.get(name), (*callers, id(kernel)))
-        _ = kernel.cache_key
+        try:
+            _ = kernel.cache_key
+        except RuntimeError:
+            # Triton left a placeholder. Without it, the launch that needs this key reports the error.
+            kernel.hash = None
 
 
 def ensure_cuda_context() -> None:

@@ -1,7 +1,10 @@
 """The child process of `hf_model.read`. It reads `trace`'s arguments as JSON, and writes the result or the error."""
 
+import atexit
 import contextlib
+import gc
 import json
+import os
 import resource
 import sys
 from pathlib import Path
@@ -16,8 +19,13 @@ _HIDDEN_PACKAGES = "kernels", "fla", "mamba_ssm", "causal_conv1d", "flash_attn"
 def main() -> None:
     """Trace one model, within the limit on memory."""
     sys.modules.update(dict.fromkeys(_HIDDEN_PACKAGES))  # type: ignore[arg-type]
+    # Garbage collection, here and at exit, would take a third of the time. Without `unfreeze`, Triton reports leaks.
+    gc.disable()
+    atexit.register(gc.unfreeze)
     from tuner.workloads.meta_model import passes
 
+    gc.freeze()
+    gc.enable()
     arguments = json.load(sys.stdin)
     with contextlib.suppress(OSError, ValueError):
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
@@ -30,7 +38,8 @@ def main() -> None:
         result = str(error)
     except MemoryError:
         result = f"building the model took over {hf_model.MAX_GIB} GiB: check the config's sizes"
-    print(json.dumps(result))
+    print(json.dumps(result), flush=True)
+    os._exit(0)
 
 
 main()
