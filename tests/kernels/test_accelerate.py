@@ -106,8 +106,18 @@ class Norm(nn.Module):
 
 
 class NormPlusOne(Norm):
+    """RMSNorm as Gemma's code has it."""
+
+    def normalize(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.epsilon)
+
     def forward(self, x):
-        return (1 + self.weight) * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.epsilon)
+        return (self.normalize(x.float()) * (1.0 + self.weight.float())).type_as(x)
+
+
+class NormPlusTwo(NormPlusOne):
+    def forward(self, x):
+        return (2 + self.weight) * self.normalize(x)
 
 
 class NormOfAxisOne(Norm):
@@ -170,12 +180,12 @@ def fused_norms(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("make", [Norm, NormPlusOne, NormOfAxisOne, NormClamped, NormToFloat])
+@pytest.mark.parametrize("make", [Norm, NormPlusOne, NormPlusTwo, NormOfAxisOne, NormClamped, NormToFloat])
 def test_only_a_plain_rms_norm_becomes_one_kernel(device, fused_norms, make):
     stock, ours = pair(make(), device, force=False)
     check(stock, ours)
     check(stock, undo_accelerate(ours))
-    assert len(fused_norms) == (make is Norm) and vars(ours).keys() == vars(stock).keys()
+    assert len(fused_norms) == (make in (Norm, NormPlusOne)) and vars(ours).keys() == vars(stock).keys()
 
 
 @pytest.mark.parametrize(
@@ -194,6 +204,13 @@ def test_later_changes_to_a_norm_take_effect(device, fused_norms, change, fused)
     change(stock), change(ours)
     check(stock, ours)
     assert len(fused_norms) == fused
+
+
+def test_a_norms_method_that_is_replaced_later_takes_effect(device, fused_norms):
+    stock, ours = pair(NormPlusOne(), device)
+    stock.normalize = ours.normalize = torch.tanh
+    check(stock, ours)
+    assert not fused_norms
 
 
 def test_a_norm_keeps_its_dtype_strides_and_gradients(device, fused_norms):

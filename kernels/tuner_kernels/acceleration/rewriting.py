@@ -86,11 +86,14 @@ class Rewrite(NamedTuple):
     pairs: Sequence[Sequence[str]] = ()
 
 
-def trace(module: nn.Module) -> tuple[fx.Graph, dict[str, Any]] | None:
-    """Return the graph of a module's own `forward` and the attributes that it read, or None if a trace cannot hold."""
+def trace(module: nn.Module, *, methods: bool = False) -> tuple[fx.Graph, dict[str, Any]] | None:
+    """Return the graph of a module's own `forward` and the attributes that it read, or None if a trace cannot hold.
+
+    With `methods`, it may call other methods of its class. Those count among the attributes, as bound methods.
+    """
     if not _self_contained(type(module).forward):
         return None
-    tracer = _Tracer()
+    tracer = _Tracer(methods)
     try:
         return tracer.trace_module(module), tracer.attributes
     except Exception:
@@ -147,11 +150,15 @@ class _Members:
     def __getattr__(self, name: str) -> Any:
         module, tracer = self.__module, self.__tracer
         # A trace is for inference, whichever mode the module is in now.
-        value = False if name == "training" else getattr(module, name)
+        value: Any = False if name == "training" else getattr(module, name)
         if isinstance(value, nn.Module):
             return lambda *args, **kwargs: tracer.create_proxy("call_module", name, args, kwargs)
         if isinstance(value, Tensor):
             return tracer.create_proxy("get_attr", name, (), {})
+        own_method = isinstance(value, types.MethodType) and value.__self__ is module
+        if tracer.methods and own_method and _self_contained(value.__func__):
+            tracer.attributes[name] = value
+            return types.MethodType(value.__func__, self)
         if not (isinstance(value, _SCALARS) or any(value is each for each in _ACTIVATION_FUNCTIONS)):
             raise TypeError(f"{name} may change without notice")
         tracer.attributes[name] = value
@@ -161,8 +168,9 @@ class _Members:
 class _Tracer(fx.proxy.GraphAppendingTracer):
     """Records one module's own operations. Unlike `fx.Tracer`, it patches nothing global and enters no child."""
 
-    def __init__(self) -> None:
+    def __init__(self, methods: bool) -> None:
         super().__init__(fx.Graph())
+        self.methods = methods
         self.attributes: dict[str, Any] = {}
 
     def trace_module(self, module: nn.Module) -> fx.Graph:

@@ -1,9 +1,11 @@
-"""Runs an RMSNorm that a model spells out op by op, as Llama's does, with torch's one fused kernel.
+"""Runs an RMSNorm that a model spells out op by op, as Llama's and Gemma's do, with torch's fused kernel.
 
 Eager code spends about a fifth of a Llama layer's host time on the eight kernels of each such norm.
 """
 
 import operator
+from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -19,24 +21,43 @@ from tuner_kernels.acceleration.layers import Override, can_skip
 CALL_IMPL = "_compiled_call_impl"
 
 _OPS = ("to", "float", "type_as", "pow", "mean", getattr, operator.add, operator.mul, torch.rsqrt)
+
+
+def _scaled(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return torch.rms_norm(x, weight.shape, weight, epsilon)
+
+
+def _scaled_by_one_plus(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Return Gemma's form. Rounding 1 + weight to 16 bits first would lose most of a small weight."""
+    normalized = torch.rms_norm(x, weight.shape, None, epsilon)
+    return torch.addcmul(normalized, normalized, weight)
+
+
+Form = Callable[[Tensor, Tensor, float], Tensor]
 # By graph, width and epsilon. A model has hundreds of norms that are alike.
-_is_rms_norm: dict[tuple[str, int, float], bool] = {}
+_forms: dict[tuple[str, int, float], Form | None] = {}
 
 
 class RmsNormCall(Override):
     """The call of an RMSNorm module. Anything but plain inference runs the module's own code."""
 
-    def __init__(self, module: nn.Module, epsilon_name: str) -> None:
+    def __init__(self, module: nn.Module, form: Form, epsilon_name: str, methods: Iterable[str]) -> None:
         super().__init__(module)
-        self.epsilon_name, self.traced = epsilon_name, type(module).forward
+        self.form, self.epsilon_name = form, epsilon_name
+        self.traced = [(name, getattr(module, name).__func__) for name in ("forward", *methods)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
         weight = module._parameters.get("weight")
-        unchanged = type(module).forward is self.traced and can_skip((module,))
-        if unchanged and len(args) == 1 and not kwargs and _is_plain(args[0], weight):
-            return torch.rms_norm(args[0], weight.shape, weight, getattr(module, self.epsilon_name))
+        if len(args) == 1 and not kwargs and _is_plain(args[0], weight) and self._is_unchanged(module):
+            return self.form(args[0], weight, getattr(module, self.epsilon_name))
         return module._call_impl(*args, **kwargs)
+
+    def _is_unchanged(self, module: nn.Module) -> bool:
+        for name, function in self.traced:
+            if getattr(getattr(module, name, None), "__func__", None) is not function:
+                return False
+        return can_skip((module,))
 
 
 def override_for(module: Any) -> RmsNormCall | None:
@@ -44,22 +65,27 @@ def override_for(module: Any) -> RmsNormCall | None:
     weight = module._parameters.get("weight")
     if type(weight) is not nn.Parameter or weight.dim() != 1 or module._modules:
         return None
-    if "forward" in module.__dict__ or module.__dict__.get(CALL_IMPL) or (traced := rewriting.trace(module)) is None:
+    if "forward" in module.__dict__ or module.__dict__.get(CALL_IMPL):
+        return None
+    if (traced := rewriting.trace(module, methods=True)) is None:
         return None
     graph, attributes = traced
-    # Epsilon must be the only attribute, since any other could switch the code to something else.
-    if [*map(type, attributes.values())] != [float]:
+    methods = [name for name, value in attributes.items() if isinstance(value, MethodType)]
+    values = {name: value for name, value in attributes.items() if name not in methods}
+    # Epsilon must be the only value, since any other could switch the code to something else.
+    if [*map(type, values.values())] != [float]:
         return None
     if any(node.target not in _OPS for node in graph.nodes if node.op.startswith("call")):
         return None
-    ((name, epsilon),) = attributes.items()
-    if (key := (str(graph), len(weight), epsilon)) not in _is_rms_norm:
-        _is_rms_norm[key] = _matches_rms_norm(graph, len(weight), epsilon)
-    return RmsNormCall(module, name) if _is_rms_norm[key] else None
+    ((name, epsilon),) = values.items()
+    if (key := (str(graph), len(weight), epsilon)) not in _forms:
+        matching = (each for each in (_scaled, _scaled_by_one_plus) if _matches(graph, each, len(weight), epsilon))
+        _forms[key] = next(matching, None)
+    return RmsNormCall(module, form, name, methods) if (form := _forms[key]) else None
 
 
-def _matches_rms_norm(graph: fx.Graph, width: int, epsilon: float) -> bool:
-    """Return whether a graph gives RMSNorm's values and dtype, on inputs of two ranks."""
+def _matches(graph: fx.Graph, form: Form, width: int, epsilon: float) -> bool:
+    """Return whether a graph gives a form's values and dtype, on inputs of two ranks."""
     for sizes, dtype, tolerance in (((2,), torch.float32, 1e-5), ((2, 3, 2), torch.bfloat16, 0.02)):
         ramp = torch.arange(torch.Size(sizes).numel() * width, device="cpu").view(*sizes, width)
         # The squares are about as large as epsilon, so that it matters. The mean is not zero, unlike LayerNorm's.
@@ -70,7 +96,7 @@ def _matches_rms_norm(graph: fx.Graph, width: int, epsilon: float) -> bool:
         except Exception:
             # It needs other tensors, or inputs of another rank.
             return False
-        expected = torch.rms_norm(x, (width,), weight, epsilon)
+        expected = form(x, weight, epsilon)
         alike = type(actual) is Tensor and (actual.shape, actual.dtype, actual.device) == (x.shape, dtype, x.device)
         if not (alike and actual.allclose(expected, tolerance, tolerance)):
             return False

@@ -75,6 +75,9 @@ def stacked_gemm(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: st
 @plans.planned()
 def our_linear(x: Tensor, weight: Tensor, bias: Tensor | None, act: str) -> Tensor:
     """Return act(x @ weight.T + bias) from our GEMM. Its own plans spare each call the transposed view."""
+    if is_dynamo_compiling() and not torch.is_autocast_enabled(x.device.type):
+        # The caller has checked the tensors. torch.compile would guard every function of `fused_gemm`'s own checks.
+        return torch.ops.tuner.gemm(x, weight.t(), x.dtype, act, "none", bias, None, None, None, None)
     return fused_gemm(x, weight.transpose(0, 1), bias=bias, act=act)
 
 
