@@ -350,6 +350,19 @@ def test_a_sequential_that_is_reordered_runs_in_its_new_order(device):
     assert check(stock, ours) == [(16, "none")]
 
 
+def test_a_layer_that_is_replaced_is_freed(device):
+    _, ours = pair(Gated(), device)
+    weight, ours.up = weakref.ref(ours.up.weight), nn.Identity()
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_bias_that_broadcasts_goes_to_torch(device):
+    model = nn.Linear(16, 8)
+    model.bias = nn.Parameter(torch.ones(1))
+    assert check(*pair(model, device)) == []
+
+
 def use_row(folder, device, template, shape, us, peers, timed_config=None):
     """Export and use a row that took `us`, and whose peers took these multiples of that. Return the row."""
     hardware, db, out = hardware_of(device), folder / "t.db", folder / "table.py"
@@ -398,6 +411,8 @@ def test_a_row_must_save_more_than_its_host_time(device, tmp_path, monkeypatch):
     assert is_ours(device, 2, 3, act="none") and not is_ours(device, 2, 3)
     # A step's plan is reused, and that of a prompt with no row may not be.
     assert is_ours(device, 5, 1, act="none") and not is_ours(device, 1, 5, act="none")
+    # Half the row's tokens may take half its time.
+    assert not is_ours(device, 3, 1, act="none")
     monkeypatch.setattr(plans, "enabled", False)
     lookup.clear_choices()
     assert not is_ours(device, 2, 3, act="none") and is_ours(device, 2, 3, n=30)

@@ -68,7 +68,7 @@ def print_model_bench(found: dict[str, Any]) -> None:
     click.echo(f"{found['model']} with {found['layers']} layer(s), on {found['device']}")
     print_table("<<>>>>>>", table)
     if found["served"] is None:
-        click.echo("No row beats torch's kernel, so ours were not called.")
+        click.echo("No row gains enough over torch's kernel, so ours were not called.")
     else:
         click.echo(f"An exact or near row served {found['served']:.1%} of our calls.")
     if found["timing"] != "device":

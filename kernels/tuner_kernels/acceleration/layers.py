@@ -20,7 +20,7 @@ from tuner_kernels.acceleration.decisions import (
     train_with_gemm,
 )
 from tuner_kernels.gemm.backward import differentiable_gemm
-from tuner_kernels.gemm.launch import Fusion
+from tuner_kernels.gemm.launch import Fusion, columns_per_output
 from tuner_kernels.runtime import autocast
 from tuner_kernels.runtime.dispatch import needs_gradient
 
@@ -168,7 +168,10 @@ def linear_with(layer: Any, x: Tensor, act: str, force: bool) -> Tensor | None:
     if "weight" not in parameters or "bias" not in parameters or type(x) is not Tensor or x.is_nested:
         return None
     weight, bias, inner = parameters["weight"], parameters["bias"], 1 if isinstance(layer, nn.Linear) else 0
-    n, layout = weight.shape[1 - inner] // (2 if act == "swiglu" else 1), _LAYOUTS[inner]
+    columns, layout = columns_per_output(act), _LAYOUTS[inner]
+    if weight.shape[1 - inner] % columns:
+        return None
+    n = weight.shape[1 - inner] // columns
     if choose_gemm(x, n, layout, bias is not None, act, force) == "ours" and _fits(x, weight, bias, inner, force):
         return stacking.our_linear(x, weight if inner else weight.t(), bias, act)
     return None
@@ -250,6 +253,7 @@ def _gone() -> None:
 
 
 def _fits(x: Tensor, weight: Tensor, bias: Tensor | None, inner: int, force: bool) -> bool:
-    # A wrong size is left for torch to report in its own words.
+    # Other sizes are left for torch to broadcast, or to report in its own words.
     sized = x.dim() > 0 and x.shape[-1] == weight.shape[inner]
+    sized = sized and (bias is None or bias.shape == (weight.shape[1 - inner],))
     return sized and can_take(x, weight, bias) and (force or not autocast_copies(weight))

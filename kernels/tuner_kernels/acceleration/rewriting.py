@@ -41,11 +41,11 @@ class RewrittenForward(Override):
         super().__init__(module)
         code = fx.GraphModule(nn.Module(), graph)
         self.code = _codes.setdefault((type(module), code.code), code)
-        self.children = list(module._modules.items())
+        # The steps check their layers at each call. Holding those here would keep a replaced layer's weights alive.
         self.activations = tuple(module._modules[name] for name in fused)
         arguments = len(graph.find_nodes(op="placeholder")) - 2
         # torch.compile checks each attribute that it has read before every call. A plain tuple takes it one comparison.
-        self.traced = arguments, len(module._modules), tuple(attributes.items()), tuple(fused)
+        self.traced = arguments, tuple(module._modules), tuple(attributes.items()), tuple(fused)
 
     @property
     def method(self) -> Any:
@@ -64,7 +64,7 @@ class RewrittenForward(Override):
 
 def _is_as_traced(forward: RewrittenForward, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     arguments, children, attributes, fused = forward.traced
-    if kwargs or len(args) != arguments or len(module._modules) != children:
+    if kwargs or len(args) != arguments or tuple(module._modules) != children:
         return False
     for x in args:
         if not isinstance(x, Tensor):
@@ -72,9 +72,6 @@ def _is_as_traced(forward: RewrittenForward, module: Any, args: tuple[Any, ...],
     for name, value in attributes:
         if getattr(module, name) != value:
             return False
-    if not torch.compiler.is_dynamo_compiling():
-        return [*module._modules.items()] == forward.children
-    # Compiled steps check their layers' types, and never move their weights, so the layers may be other objects.
     return all(module._modules.get(name) is child for name, child in zip(fused, forward.activations, strict=True))
 
 

@@ -53,7 +53,8 @@ def row_wins(launch: Launch, device: torch.device, mode: Mode, device_bound_us: 
         if found is None or found.ratio <= 1:
             return False
         has_plan = plans.enabled and (found.exact or mode == "step")
-        us = found.row.us or 0
+        # A longer call than the row's may be no slower, if memory is its limit.
+        us = (found.row.us or 0) * min(_relative_work(launch, found.row), 1)
         host_is_free = mode == "compiled" or (has_plan and us * found.ratio >= device_bound_us)
         return host_is_free or us * (found.ratio - 1) >= _HOST_US
 
@@ -73,9 +74,7 @@ def training_wins(launches: Sequence[Launch], device: torch.device, mode: Mode) 
                 return False
             host_us = 0 if mode == "compiled" else _CHECKS_US if plans.enabled and found.exact else _HOST_US
             # The rows of one step may be for different token counts.
-            flops, shape = launch.template.flops, _with_defaults(launch.template, launch.shape)
-            work = flops(shape) / flops(shape | _with_defaults(launch.template, found.row.shape)) if flops else 1
-            saved.append(found.row.us * work * (found.ratio - 1) - host_us)
+            saved.append(found.row.us * _relative_work(launch, found.row) * (found.ratio - 1) - host_us)
         # Activation checkpointing runs the forward pass again, so a loss there counts twice.
         return sum(saved) + min(saved[0], 0) > (_AUTOGRAD_US if mode != "compiled" else 0)
 
@@ -104,6 +103,14 @@ def _estimates(launch: Launch, device: torch.device, mode: Mode) -> Iterator[_Es
 
     yield estimate(exact or next(index.nearest(shape), None))
     yield estimate(key_lengths.uncached_choice(template, shape, hardware).row)
+
+
+def _relative_work(launch: Launch, row: Row) -> float:
+    """Return a launch's arithmetic over that of a row's own shape."""
+    flops, keys = launch.template.flops, launch.template.keys.items()
+    # The count may need sample settings too, which no row has.
+    shape = {name: key.default for name, key in keys if key.default is not None} | launch.shape
+    return flops(shape) / flops(shape | row.shape) if flops else 1
 
 
 def _with_defaults(template: BuiltinTemplate, shape: Shape) -> Shape:
