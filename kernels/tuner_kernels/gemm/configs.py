@@ -228,7 +228,6 @@ def _nvidia_picks(shape: Shape, hardware: Hardware) -> list[Config]:
     adapted = [_adapt_to_shape(pick, shape) for pick in known]
     picks = [pick | {"GROUP_M": 8, "APPROX": 0} for pick in (*adapted, _NVIDIA_FALLBACK)]
     picks += [pick | {"GROUP_M": 8, "APPROX": 1} for pick in adapted]
-    picks += [pick | {"GROUP_M": 8, "APPROX": int(_allows_approx(shape))} for pick in _H100_WIDTHS]
     pruned = _nvidia_prune(shape, hardware)
     return [pick for pick in picks if all(pick[name] in values for name, values in pruned.items())]
 
@@ -253,13 +252,11 @@ def _nvidia_prune(shape: Shape, hardware: Hardware) -> Space:
     """Leave out tiles that are too large or too small for the output, and knob values that would do nothing."""
     m, n = shape["m"], shape["n"]
     elements_per_core = shape["b"] * m * n / hardware.cores
-    large = elements_per_core >= 64 * 64 and min(m, n) > 64 and shape["dtype"] != "fp32"
-    space: dict[str, list[Any]] = {
+    large = _has_large_output(shape, hardware)
+    space: dict[str, list[Value]] = {
         name: [side for side in _NVIDIA_SPACE[name] if side >= 64 * large and (side <= 64 or side < 2 * size)]
         for name, size in (("BLOCK_M", m), ("BLOCK_N", n))
     }
-    width = _best_width_between_powers(shape, hardware) if large else None
-    space["BLOCK_N"] = [side for side in space["BLOCK_N"] if not extra_columns(side) or side == width]
     if large:
         space["num_warps"] = [4, 8]
     if m <= 1024:
@@ -269,9 +266,25 @@ def _nvidia_prune(shape: Shape, hardware: Hardware) -> Space:
     return space if _allows_approx(shape) else space | {"APPROX": [0]}
 
 
+def _has_large_output(shape: Shape, hardware: Hardware) -> bool:
+    """Return whether the output gives each core a tile of 64 x 64, for the tensor cores."""
+    m, n = shape["m"], shape["n"]
+    return shape["b"] * m * n / hardware.cores >= 64 * 64 and min(m, n) > 64 and shape["dtype"] != "fp32"
+
+
+def _nvidia_prune_for_search(shape: Shape, hardware: Hardware) -> Space:
+    """Prune as `_nvidia_prune` does, and keep at most one BLOCK_N that is not a power of two."""
+    space, width = _nvidia_prune(shape, hardware), _best_width_between_powers(shape, hardware)
+    return {**space, "BLOCK_N": [side for side in space["BLOCK_N"] if side == width or TILE_SIZE.accepts(side)]}
+
+
 def _best_width_between_powers(shape: Shape, hardware: Hardware) -> int | None:
-    """Return the one such tile width that is worth searching, if any. Each makes the space a third larger."""
-    if hardware.arch != "90" or itemsize(shape["dtype"]) != 2 or not _allows_extra_columns(shape):
+    """Return the best of the tile widths 144, 160 and 192, or None if the cost model prefers a power of two.
+
+    A search tries only one, since each makes its space a third larger.
+    """
+    supported = hardware.arch == "90" and itemsize(shape["dtype"]) == 2 and _allows_extra_columns(shape)
+    if not (supported and _has_large_output(shape, hardware)):
         return None
 
     def clocks(pick: Config) -> float:
@@ -307,9 +320,9 @@ _NVIDIA = ConfigSet(
     space=_NVIDIA_SPACE,
     picks=_nvidia_picks,
     fits=_nvidia_fits,
-    prune=_nvidia_prune,
+    prune=_nvidia_prune_for_search,
     # The approximate tanh is never a default, so it runs only where a search has checked its accuracy.
-    may_be_default=lambda config, shape, hardware: not (config["APPROX"] or extra_columns(config["BLOCK_N"])),
+    may_be_default=lambda config, shape, hardware: not config["APPROX"],
     default_by_cost=True,
 )
 
@@ -390,8 +403,12 @@ _INTEL = ConfigSet(
 
 class _GemmConfigs(KernelConfigs):
     def picks(self, shape: Shape, hardware: Hardware) -> list[Config]:
-        """Add the most promising splits of the picks, where the last wave matters. None of them is a default."""
-        picks, (_, *values) = super().picks(shape, hardware), self.shared_knobs(shape, hardware)["SPLIT_K"]
+        """Add the tile width and the splits that fill the last wave best. None of them is a default."""
+        picks, space = super().picks(shape, hardware), self.space(shape, hardware)
+        options = {"GROUP_M": 8, "APPROX": int(_allows_approx(shape)), "SPLIT_K": 1}
+        widths = (picks[0] | pick | options for pick in _H100_WIDTHS if pick["BLOCK_N"] in space["BLOCK_N"])
+        picks += [pick for pick in widths if self.legal(pick, shape, hardware)]
+        _, *values = space["SPLIT_K"]
         if TAIL not in values:
             return picks
 
