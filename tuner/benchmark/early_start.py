@@ -1,18 +1,16 @@
 """Starts workers before this process has imported torch, so that their imports and its own run side by side."""
 
-import atexit
 import contextlib
 import functools
-import gc
 import importlib
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from types import ModuleType
 from typing import Any
 
 from tuner.benchmark.process import ChildProcess
 from tuner.benchmark.spawning import ForkServer
+from tuner.importing import import_without_gc
 from tuner.program import has_gpu
 
 
@@ -72,23 +70,10 @@ def _new_fork_server(environment: Mapping[str, str]) -> ForkServer:
 
 
 def _load_compile_worker() -> None:
-    _import("tuner.benchmark.compile_worker").preload()
+    import_without_gc("tuner.benchmark.compile_worker").preload()
 
 
 def _load_benchmark_worker(on_gpu: bool) -> None:
-    _import("tuner.benchmark.benchmark_worker")
+    import_without_gc("tuner.benchmark.benchmark_worker")
     if on_gpu:
         importlib.import_module("tuner.backends.nvidia").load_driver()
-
-
-def _import(module: str) -> ModuleType:
-    """Import a module, and keep the garbage collector away from all that it creates, now and later."""
-    # Collections slow the import, and in a fork they would copy the memory that it shares with the others.
-    gc.disable()
-    # Otherwise Triton's bindings list their objects as leaks, which hides why a worker exited.
-    atexit.register(gc.unfreeze)
-    try:
-        return importlib.import_module(module)
-    finally:
-        gc.freeze()
-        gc.enable()
