@@ -43,10 +43,10 @@ def activation_name(function: Any) -> str | None:
 def activated(
     module: Any, x: Tensor, names: tuple[str, ...], child: str | None, act: str, form: str, force: bool
 ) -> Tensor:
-    """Return act(layer(x)), act(gate(x)) * up(x), or the latter from one layer that holds both halves.
+    """Run a module's Linear layers and their activation, as one GEMM if that is faster.
 
-    Those are the forms "plain", "gated" and "halves". `names` are the module's layers. `child` is its activation, or
-    None if it calls the function `act`.
+    `form` "plain" is act(layer(x)), and "gated" is act(gate(x)) * up(x). "halves" is gated too, with gate and up in
+    one layer. `names` are the layers' names. `child` names the activation module, or is None for a function.
     """
     layers: list[Any] = [*map(module._modules.get, names)]
     activation = module._modules[child] if child else None

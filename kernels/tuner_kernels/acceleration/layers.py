@@ -153,7 +153,7 @@ def call_linear(layer: Any, x: Tensor, force: bool) -> Tensor:
     weight, bias, inner = parameters["weight"], parameters["bias"], 1 if isinstance(layer, nn.Linear) else 0
     if (force or may_win("gemm")) and type(x) is Tensor and not x.is_nested:
         n, biased, layout = weight.shape[1 - inner], bias is not None, _LAYOUTS[inner]
-        if torch.is_grad_enabled() and needs_gradient(x, weight, bias):
+        if needs_gradient(x, weight, bias):
             ours = train_with_gemm(x, n, layout, biased, weight.requires_grad, force)
             if ours and x.shape[-1] == weight.shape[inner] and can_take(x, weight, bias, any_grad=True):
                 return _linear_with_gradients(x, weight, bias, inner)

@@ -36,16 +36,16 @@ _codes: weakref.WeakValueDictionary[tuple[type, str], fx.GraphModule] = weakref.
 class RewrittenForward(Override):
     """The `forward` of a module with fused steps. It runs the original if anything differs from the trace."""
 
-    def __init__(self, module: nn.Module, graph: fx.Graph, attributes: dict[str, Any], fused: Collection[str]) -> None:
-        """`attributes` are those that the trace read. `fused` names the activation modules that the steps replace."""
+    def __init__(self, module: nn.Module, graph: fx.Graph, attributes: dict[str, Any], acts: Collection[str]) -> None:
+        """`attributes` are those that the trace read. `acts` names the activation modules that the steps replace."""
         super().__init__(module)
         code = fx.GraphModule(nn.Module(), graph)
         self.code = _codes.setdefault((type(module), code.code), code)
         # The steps check their layers at each call. Holding those here would keep a replaced layer's weights alive.
-        self.activations = tuple(module._modules[name] for name in fused)
+        self.activations = tuple(module._modules[name] for name in acts)
         arguments = len(graph.find_nodes(op="placeholder")) - 2
         # torch.compile checks each attribute that it has read before every call. A plain tuple takes it one comparison.
-        self.traced = arguments, tuple(module._modules), tuple(attributes.items()), tuple(fused)
+        self.traced = arguments, tuple(module._modules), tuple(attributes.items()), tuple(acts)
 
     @property
     def method(self) -> Any:
@@ -63,7 +63,7 @@ class RewrittenForward(Override):
 
 
 def _is_as_traced(forward: RewrittenForward, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    arguments, children, attributes, fused = forward.traced
+    arguments, children, attributes, acts = forward.traced
     if kwargs or len(args) != arguments or tuple(module._modules) != children:
         return False
     for x in args:
@@ -72,7 +72,7 @@ def _is_as_traced(forward: RewrittenForward, module: Any, args: tuple[Any, ...],
     for name, value in attributes:
         if getattr(module, name) != value:
             return False
-    return all(module._modules.get(name) is child for name, child in zip(fused, forward.activations, strict=True))
+    return all(module._modules.get(name) is child for name, child in zip(acts, forward.activations, strict=True))
 
 
 class Rewrite(NamedTuple):
@@ -203,7 +203,7 @@ class _Activation(NamedTuple):
 
 
 class _Rewriter:
-    """Replaces patterns in a graph with calls of fused steps. Its first arguments become the module and the steps."""
+    """Replaces patterns in a graph with calls into `fused_steps`. The graph gains `module` and `steps` arguments."""
 
     def __init__(
         self, module: nn.Module, graph: fx.Graph, linears: Collection[str], stackable: Collection[str], force: bool
@@ -226,12 +226,11 @@ class _Rewriter:
 
     def look_up_on_module(self) -> None:
         """Make the graph look children and tensors up on its first argument, as the original code does on `self`."""
-        module = self.owner
         for node in self.graph.nodes:
             if node.op == "call_module":
-                node.op, node.args = "call_method", (module, *node.args)
+                node.op, node.args = "call_method", (self.owner, *node.args)
             elif node.op == "get_attr":
-                node.op, node.target, node.args = "call_function", getattr, (module, node.target)
+                node.op, node.target, node.args = "call_function", getattr, (self.owner, node.target)
 
     def _fuse_gated(self, node: fx.Node, gate: Any, activation: _Activation) -> bool:
         product: Any = next(iter(node.users), None)

@@ -1,6 +1,6 @@
-"""Runs an RMSNorm that a model spells out op by op, as Llama's and Gemma's do, with torch's fused kernel.
+"""Replaces a model's own RMSNorm code with torch's fused kernel, in eager inference.
 
-Eager code spends about a fifth of a Llama layer's host time on the eight kernels of each such norm.
+Llama's norm launches eight kernels, and a layer's two norms take about a fifth of its host time.
 """
 
 import operator
@@ -15,9 +15,10 @@ from torch.compiler import is_dynamo_compiling
 
 from tuner_kernels.acceleration import rewriting
 from tuner_kernels.acceleration.layers import Override, can_skip
+from tuner_kernels.runtime.dispatch import needs_gradient
 
-# `nn.Module.__call__` runs this attribute if it is set, as by `module.compile()`. torch.compile ignores it on a module
-# with no hooks. It fuses the norm itself, and a replaced `forward` would add to its checks before every call.
+# The override goes in this attribute, which `nn.Module.__call__` runs if set. torch.compile ignores it on a module
+# with no hooks, so compiled code gets the original norm, which Inductor fuses. Replacing `forward` would add guards.
 CALL_IMPL = "_compiled_call_impl"
 
 _OPS = ("to", "float", "type_as", "pow", "mean", getattr, operator.add, operator.mul, torch.rsqrt)
@@ -28,7 +29,7 @@ def _scaled(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def _scaled_by_one_plus(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Return Gemma's form. Rounding 1 + weight to 16 bits first would lose most of a small weight."""
+    """Return the norm times (1 + weight), as in Gemma. That sum is not formed, since 16 bits would round it badly."""
     normalized = torch.rms_norm(x, weight.shape, None, epsilon)
     return torch.addcmul(normalized, normalized, weight)
 
@@ -111,7 +112,7 @@ def _is_plain(x: Any, weight: Any) -> bool:
         and type(weight) is nn.Parameter
         and x.dtype is weight.dtype
         and x.device == weight.device
-        and not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad))
+        and not needs_gradient(x, weight)
         # The ONNX exporter that uses `torch.jit.trace` has no rule for the fused op.
         and not (x.is_nested or _is_any_autocast_enabled() or _is_tracing())
         and x.shape[-1:] == weight.shape

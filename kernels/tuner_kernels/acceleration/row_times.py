@@ -16,8 +16,8 @@ _NEAR_ROW_LOSS = 1.035
 # About what one of our calls adds to a layer's host time. Between torch's ops our code runs from cold CPU caches, and
 # evicts theirs. It also stands for an ordinary launch, and for the lookup of a prompt length that has no row.
 _HOST_US = 100
-# A layer of Llama-3-8B takes a Xeon about 1,000 µs. With a GEMM or an attention call this long, the device is behind
-# the host, so host time is free. A GEMM with its activation is twice the share of a layer.
+# A Xeon takes about 1,000 µs to launch one layer of Llama-3-8B. If a single GEMM or attention call runs this long, the
+# whole layer probably takes the device longer. A gated GEMM is half a layer, so it must run twice as long.
 DEVICE_BOUND_US = 200
 # A training step is seldom bound by the host. Its calls pay for our checks, and for an autograd function in Python.
 _CHECKS_US, _AUTOGRAD_US = 3, 50
@@ -46,17 +46,19 @@ class _Estimate(NamedTuple):
 def row_wins(launch: Launch, device: torch.device, mode: Mode, device_bound_us: float) -> bool:
     """Return whether the row that would serve a launch saves more time on the device than it costs on the host.
 
-    If torch's code takes `device_bound_us` or more, the host time of a launch from a plan does not count.
+    Any saving is enough in compiled code. So it is for a call that has a launch plan and takes torch
+    `device_bound_us` or more, since the host then has time to spare.
     """
 
     def wins(found: _Estimate | None) -> bool:
         if found is None or found.ratio <= 1:
             return False
+        if mode == "compiled":
+            return True
         has_plan = plans.enabled and (found.exact or mode == "step")
         # A longer call than the row's may be no slower, if memory is its limit.
         us = (found.row.us or 0) * min(_relative_work(launch, found.row), 1)
-        host_is_free = mode == "compiled" or (has_plan and us * found.ratio >= device_bound_us)
-        return host_is_free or us * (found.ratio - 1) >= _HOST_US
+        return (has_plan and us * found.ratio >= device_bound_us) or us * (found.ratio - 1) >= _HOST_US
 
     return all(map(wins, _estimates(launch, device, mode)))
 

@@ -74,7 +74,7 @@ def stacked_gemm(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: st
 
 @plans.planned()
 def our_linear(x: Tensor, weight: Tensor, bias: Tensor | None, act: str) -> Tensor:
-    """Return act(x @ weight.T + bias) from our GEMM. Its own plans spare each call the transposed view."""
+    """Return act(x @ weight.T + bias) from our GEMM. With a launch plan, it does not even make the transposed view."""
     if is_dynamo_compiling() and not torch.is_autocast_enabled(x.device.type):
         # The caller has checked the tensors. torch.compile would guard every function of `fused_gemm`'s own checks.
         return torch.ops.tuner.gemm(x, weight.t(), x.dtype, act, "none", bias, None, None, None, None)
@@ -84,8 +84,7 @@ def our_linear(x: Tensor, weight: Tensor, bias: Tensor | None, act: str) -> Tens
 def _gemm(x: Tensor, weight: Tensor, bias: Tensor | None, act: str, ours: bool) -> Tensor:
     if ours:
         return our_linear(x, weight, bias, act)
-    out = functional.linear(x, weight, bias)
-    return out if act == "none" else ACTIVATIONS[act](out)
+    return ACTIVATIONS[act](functional.linear(x, weight, bias))
 
 
 def _run(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: str, ours: bool) -> Tensor:

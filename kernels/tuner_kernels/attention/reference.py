@@ -53,19 +53,19 @@ def decode(
     q: Tensor, cache: KVCache, lengths: Positions, leftpad: Tensor | None, options: ScoreOptions
 ) -> tuple[Tensor, Tensor]:
     """Return the output [b, sq, h, dv] and the log-sum-exp [b, h, sq] of attention over a KV cache."""
-    ends = set() if lengths.table is None else {*lengths.table.tolist()}
-    if len(q) > 1 and len(ends) <= 1 and leftpad is cache.pages is cache.rows is None and not options.has_tensors:
-        return _decode_as_heads(q, cache, lengths.offset + sum(ends), options)
+    ends = [lengths.offset + each for each in ([0] * len(q) if lengths.table is None else lengths.table.tolist())]
+    contiguous = leftpad is None and cache.pages is None and cache.rows is None
+    if len(q) > 1 and len(set(ends)) == 1 and contiguous and not options.has_tensors:
+        return _decode_as_heads(q, cache, ends[0], options)
     results = []
     for b in range(len(q)):
-        end = lengths.offset + (0 if lengths.table is None else int(lengths.table[b]))
-        k, v = gather_cache(cache, b, 0 if leftpad is None else int(leftpad[b]), end)
+        k, v = gather_cache(cache, b, 0 if leftpad is None else int(leftpad[b]), ends[b])
         results.append(_attend(q[b], k, v, _indices(q[b]) + len(k) - q.shape[1], window_mask(options), options, b))
     return _stack(results)
 
 
 def _decode_as_heads(q: Tensor, cache: KVCache, end: int, options: ScoreOptions) -> tuple[Tensor, Tensor]:
-    """Decode sequences of one length as more heads of one sequence. A loop over hundreds takes a GPU's host 0.3 s."""
+    """Decode sequences of equal length by folding the batch into the heads, which is much faster than a loop."""
     outs, lses, (b, sq, h, _) = [], [], q.shape
     keys, values = cache.k[:b, :end], cache.v[:b, :end]
     positions, step = _indices(q[0]) + keys.shape[1] - sq, max(_MAX_SCORES_AT_ONCE // max(keys[0].numel(), 1), 1)
