@@ -155,9 +155,15 @@ def create_mask(
     return mask
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    # Traced by torch 2.11, this call would return True under torch.compile too.
+    return torch.compiler.is_exporting()
+
+
 def is_compiled_training(sq: int, sk: int) -> bool:
     """Return whether torch.compile is tracing a pass that may be a training step. An exported model never syncs."""
-    compiling = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    compiling = torch.compiler.is_dynamo_compiling() and not _is_exporting()
     return compiling and torch.is_grad_enabled() and sq == sk
 
 
