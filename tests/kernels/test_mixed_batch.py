@@ -19,7 +19,7 @@ from tests.kernels.support import (
 from tuner.backends.triton_hooks import intercepted
 from tuner.benchmark.accuracy import nan_filled_allocations
 from tuner_kernels import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-from tuner_kernels.attention import reference
+from tuner_kernels.attention import launch, reference
 from tuner_kernels.attention.inputs import KVCache, Packing, Rotary, ScoreOptions
 from tuner_kernels.attention.templates import attn, attn_decode, attn_varlen, indices, normal, paged_cache
 from tuner_kernels.backends import hardware_of
@@ -99,6 +99,22 @@ def test_random_batches_options_and_configs(device, seed, monkeypatch):
     assert out.dtype == (torch.bfloat16 if "q" in fp8 else q.dtype)
     assert_matches(out, exact)
     assert_lse_matches(lse, exact_lse)
+
+
+@pytest.mark.parametrize("lengths", [[1, 15, 32, 0, 1, 33, 14], [16, 17, 1, 2, 3, 40], [47, 1]])
+def test_prefills_beside_decodes_may_start_anywhere_in_a_tile(device, lengths):
+    shape, starts = SMALL | {"h": 2}, [3, *(3 + end for end in itertools.accumulate(lengths))]
+    q, keys = normal(shape, device, starts[-1] + 16, "h", "d"), [length + 5 for length in lengths]
+    cache, packing = (
+        paged_cache(shape, device, keys),
+        Packing(indices(starts, device), None, None, indices(keys, device)),
+    )
+    config = {"BLOCK_M": 16, "BLOCK_N": 32, "LOADS": "pointers", "PEEL": 0, "num_warps": 4, "num_stages": 2}
+    options, out = ScoreOptions(0.25, right=0), torch.zeros_like(q)
+    launch.varlen(config, q, cache, packing, None, options, out=out, decoded=1)
+    expected = reference.varlen(*wide(q, cache), packing, None, options)[0]
+    expected[[start for start, length in zip(starts, lengths, strict=False) if length == 1]] = 0
+    assert_matches(out, expected)
 
 
 @pytest.mark.parametrize("hint", [1, 2, 3, 7])

@@ -137,6 +137,24 @@ def locate_packed_tile(Cu, seqs, heads, BLOCK: tl.constexpr, LAST_FIRST: tl.cons
 
 
 @triton.jit
+def _locate_tile_beside_decodes(Cu, seqs, tokens, heads, BLOCK: tl.constexpr):
+    """Return this program's sequence, head and first row, with no search for a sequence's first tile.
+
+    Every sequence gets a program for each head, and those of a decode must exit quickly. They come last. Before them,
+    each block of packed rows gets the later tile that starts in it, if there is one. Both parts run backwards.
+    """
+    program, heads = tl.program_id(0).to(tl.uint32), tl.cast(heads, tl.uint32)
+    index, h = (program // heads).to(tl.int32), (program % heads).to(tl.int32)
+    block = tokens // BLOCK - index
+    b, row = seqs - 1 + block, 0
+    if block > 0:
+        b = sequence_of_row(Cu, seqs, block * BLOCK)
+        before = (block * BLOCK - tl.load(Cu + b)).to(tl.int32)
+        row = tl.where(before > 0, tl.cdiv(before, BLOCK) * BLOCK, 2**31 - 1)
+    return b, h, row
+
+
+@triton.jit
 def sequence_extent(Cu, Used, b):
     """Return sequence b's first row and its length. Either of Cu and Used may be None."""
     start = b * 0
@@ -211,7 +229,10 @@ def varlen_attention_kernel(
     # A TMA descriptor spans all sequences, so a store through it would overwrite the start of the next one.
     STORES: tl.constexpr = "pointers" if LOADS == "tma" else LOADS
     KV_LOADS: tl.constexpr = ("paged_descriptors" if LOADS == "descriptors" else "paged") if PAGE else LOADS
-    b, h, row = locate_packed_tile(CuQ, seqs, heads, BLOCK_M, LAST_FIRST=True)
+    if decoded is None:
+        b, h, row = locate_packed_tile(CuQ, seqs, heads, BLOCK_M, LAST_FIRST=True)
+    else:
+        b, h, row = _locate_tile_beside_decodes(CuQ, seqs, tokens, heads, BLOCK_M)
     q_start, sq = sequence_extent(CuQ, UsedQ, b)
     if decoded is not None:
         sq = tl.where(sq > decoded, sq, 0)
