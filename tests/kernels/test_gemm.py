@@ -439,10 +439,10 @@ def test_tiles_that_overlap_at_the_edges(device, layout, knobs):
 
 
 @pytest.mark.parametrize(("act", "loads"), [("none", "pointers"), ("silu", "tma"), ("swiglu", "tma")])
-@pytest.mark.parametrize("m", [40, 200])
-def test_an_fp8_tile_in_two_subtiles_along_m(device, act, loads, m, monkeypatch):
+@pytest.mark.parametrize(("m", "scales"), [(40, "row"), (200, "row"), (200, "block")])
+def test_an_fp8_tile_in_two_subtiles_along_m(device, act, loads, m, scales, monkeypatch):
     monkeypatch.setattr("tuner_kernels.gemm.launch.m_subtiles", lambda *_: 2)
-    given = {"m": m, "n": 80, "k": 160, "dtype": "fp8", "scales": "row", "act": act, "bias": 1, "residual": 1}
+    given = {"m": m, "n": 80, "k": 160, "dtype": "fp8", "scales": scales, "act": act, "bias": 1, "residual": 1}
     a, b, options = sample(given, device)
     tiles = {"BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 128, "num_warps": 4, "num_stages": 3}
     with nan_filled_allocations():

@@ -10,8 +10,8 @@ from tuner_kernels.common.configs import ConfigSet, KernelConfigs
 from tuner_kernels.common.dtypes import itemsize
 from tuner_kernels.common.operands import block_loadable, cdiv
 from tuner_kernels.gemm import cost, scales
-from tuner_kernels.gemm.launch import TAIL, columns_per_output, extra_columns
-from tuner_kernels.hardware import Hardware
+from tuner_kernels.gemm.launch import TAIL, columns_per_output, extra_columns, m_subtiles
+from tuner_kernels.hardware import Footprint, Hardware
 from tuner_kernels.runtime.knob_rules import (
     LOAD_STYLE,
     SWITCH,
@@ -225,24 +225,25 @@ _NVIDIA_FALLBACK = _config(m=64, n=64, k=32, stages=2, warps=4)
 def _nvidia_picks(shape: Shape, hardware: Hardware) -> list[Config]:
     """Return the H100's winners, other cards' usual tiles and a fallback, and then the same with APPROX."""
     known = _H100_PICKS if hardware.arch == "90" else _H100_PICKS + _OTHER_NVIDIA_PICKS
-    adapted = [_adapt_to_shape(pick, shape) for pick in known]
+    adapted = [_adapt_to_shape(pick, shape, hardware) for pick in known]
     picks = [pick | {"GROUP_M": 8, "APPROX": 0} for pick in (*adapted, _NVIDIA_FALLBACK)]
     picks += [pick | {"GROUP_M": 8, "APPROX": 1} for pick in adapted]
     pruned = _nvidia_prune(shape, hardware)
     return [pick for pick in picks if all(pick[name] in values for name, values in pruned.items())]
 
 
-def _adapt_to_shape(pick: Config, shape: Shape) -> Config:
+def _adapt_to_shape(pick: Config, shape: Shape, hardware: Hardware) -> Config:
     """Resize a pick for this shape's dtype and fusions, keeping its bytes per stage and its registers."""
     halve_n = shape["act"] == "swiglu" or (shape["dtype"] == "fp8" and pick["BLOCK_N"] > 128)
     block_k = pick["BLOCK_K"] * 2 // itemsize(shape["dtype"])
     short_of_smem = pick["PERSISTENT"] and (shape["residual"] or itemsize(shape["out"]) > 2)
-    # With block scales, every MMA has a temporary accumulator as large as the tile's own.
-    more_warps = shape["scales"] == "block" and pick["BLOCK_M"] >= 128
+    by_block = shape["scales"] == "block"
+    # With block scales, every MMA has a temporary accumulator. Only Hopper's subtiles along M leave room for it.
+    more_warps = by_block and pick["BLOCK_M"] >= 128 and (hardware.arch != "90" or shape["act"] == "swiglu")
     return pick | {
         "num_warps": 8 if more_warps else pick["num_warps"],
         "BLOCK_N": max(pick["BLOCK_N"] // (2 if halve_n else 1), 16),
-        "BLOCK_K": min(max(block_k, 32), scales.BLOCK if shape["scales"] == "block" else 256),
+        "BLOCK_K": min(max(block_k, 32), scales.BLOCK if by_block else 256),
         # Hopper's fp8 tiles are already stored in two subtiles along M.
         "SUBTILE": 4 if short_of_smem else 1 if shape["dtype"] == "fp8" else pick["SUBTILE"],
     }
@@ -263,6 +264,9 @@ def _nvidia_prune(shape: Shape, hardware: Hardware) -> Space:
         space["GROUP_M"] = [8]
     if m <= 32 or elements_per_core <= 64 * 128:
         space |= {"PERSISTENT": [0], "SUBTILE": [1]}
+    if shape["scales"] == "block":
+        # A persistent loop spills, and was 11% to 16% slower.
+        space["PERSISTENT"] = [0]
     return space if _allows_approx(shape) else space | {"APPROX": [0]}
 
 
@@ -301,8 +305,11 @@ def _nvidia_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
         return False
     tiles = cost.footprint(config, shape, hardware.arch)
     if shape["scales"] == "block":
-        # Each iteration's product is scaled before it is added.
-        tiles = tiles._replace(accumulators=tiles.accumulators + config["BLOCK_M"] * config["BLOCK_N"])
+        # Each iteration's product is scaled before it is added. The fp32 scales are pipelined like the operands.
+        m, n = config["BLOCK_M"], config["BLOCK_N"]
+        subtiles = 1 if shape["act"] == "swiglu" else m_subtiles(config, "fp8", hardware.arch, block_scales=True)
+        scale_bytes = 4 * (m + n * columns_per_output(shape["act"]))
+        tiles = Footprint(tiles.stage_bytes + scale_bytes, tiles.resident_bytes, tiles.accumulators + m * n // subtiles)
     elif shape["dtype"] == "fp8" and hardware.arch == "90":
         # Each iteration's MMAs go to a temporary accumulator, which is then added to the fp32 one.
         temporary = min(config["BLOCK_M"], 16 * config["num_warps"]) * min(config["BLOCK_N"], 128)

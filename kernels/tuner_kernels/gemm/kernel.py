@@ -77,6 +77,7 @@ def gemm_kernel(
     INT64_INDEX: tl.constexpr,
     M_DIVISOR: tl.constexpr,  # M is a multiple of it
     SCALE_COLS: tl.constexpr,  # see `block_scales_view`
+    SCALE_STAGES: tl.constexpr,  # see `main_loop`
     SM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -148,6 +149,7 @@ def gemm_kernel(
             STACKED,
             M_SUBTILES,
             BLOCK_SCALES,
+            SCALE_STAGES,
             EXTRA_N,
         )
 

@@ -25,6 +25,8 @@ _REDUCE_ROWS, _REDUCE_COLS = 4, 128
 _MAX_TAIL_SPLITS = 8
 # Storing one split's partial sums and reading them back takes about as long as this many terms of the product.
 _PARTIAL_SUM_TERMS = 512
+# With more registers, ptxas overlaps the MMAs of two block-scaled subtiles, and spills to hold both products.
+_BLOCK_SUBTILE_REGISTERS = 216
 
 
 class Fusion(NamedTuple):
@@ -59,10 +61,11 @@ def extra_columns(block_n: int) -> int:
 def m_subtiles(config: Config, dtype: str, arch: str, block_scales: bool) -> int:
     """Return how many parts along M a tile is computed in: 1 or 2.
 
-    On Hopper, ptxas serialises an fp8 MMA that covers more than 16 rows for each warp, so such a tile is halved.
+    On Hopper, ptxas serialises an fp8 MMA that covers more than 16 rows for each warp, so such a tile is halved. With
+    block scales, only a wide one is: its temporary accumulator would not fit in the registers.
     """
     serialised = (dtype, arch) == ("fp8", "90") and 4 <= config["num_warps"] <= config["BLOCK_M"] // 32
-    return 2 if serialised and not block_scales else 1
+    return 2 if serialised and (not block_scales or config["BLOCK_N"] >= 128) else 1
 
 
 @functools.lru_cache(256)
@@ -178,6 +181,8 @@ def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusi
     stacked = swiglu and loads == "tma" and b_t and not fusion.block_scales
     # The kernel has only one second accumulator, and a swiglu that is not stacked needs it for the up projection.
     subtiles = m_subtiles(knobs, ALL_NAMES[a.dtype], str(sm), fusion.block_scales) if stacked or not swiglu else 1
+    if subtiles > 1 and fusion.block_scales:
+        knobs["maxnreg"] = knobs.get("maxnreg") or _BLOCK_SUBTILE_REGISTERS
     if swiglu or subtiles > 1 or fusion.block_scales:
         knobs["BLOCK_N"] -= extra_columns(knobs["BLOCK_N"])
     block_m, block_n, block_k = knobs["BLOCK_M"], knobs["BLOCK_N"], knobs["BLOCK_K"]
@@ -197,7 +202,7 @@ def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusi
         b_strides=w.strides,
         C=c.argument(loads, rows, cols),
         c_strides=c.strides,
-        **scales.arguments(fusion.scale_a, fusion.scale_b, fusion.block_scales, n, block_n),
+        **scales.arguments(fusion.scale_a, fusion.scale_b, fusion.block_scales, n, knobs),
         Bias=None if fusion.bias is None else fusion.bias.contiguous(),
         Residual=residual and residual.argument(loads, rows, cols),
         r_strides=residual and residual.strides,

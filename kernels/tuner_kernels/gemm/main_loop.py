@@ -32,31 +32,32 @@ def _load_operand(view, row, col, R: tl.constexpr, C: tl.constexpr, T: tl.conste
 
 @triton.jit
 def block_scales_view(ScaleA, a_strides, ScaleB, b_strides, b, m, col, M, N, K, COLS: tl.constexpr):
-    """Return the block scales of a tile whose rows of A are `m`, for `main_loop`.
+    """Return the block scales of a tile whose rows of A are `m`, and of the subtile below it, for `main_loop`.
 
     The strides are between batches, between rows or blocks of columns, and between blocks along K. COLS is the tile's
     width, or 1 if every tile lies within one block.
     """
     b = tl.cast(b, tl.int64)
-    a = ScaleA + b * a_strides[0] + tl.minimum(m, M - 1).to(tl.int64) * a_strides[1]
+    ScaleA += b * a_strides[0]
+    a = ScaleA + tl.minimum(m, M - 1).to(tl.int64) * a_strides[1]
+    lower = ScaleA + tl.minimum(m + m.shape[0], M - 1).to(tl.int64) * a_strides[1]
     n = col
     if COLS > 1:
         n = tl.minimum(col + tl.arange(0, COLS), N - 1)[None, :]
     n, ScaleB = tl.cast(n, tl.int64), ScaleB + b * b_strides[0]
     gate, up = ScaleB + n // SCALE_BLOCK * b_strides[1], ScaleB + (N + n) // SCALE_BLOCK * b_strides[1]
-    return a, gate, up, a_strides[2], b_strides[2], K
+    return a, lower, gate, up, a_strides[2], b_strides[2], K
 
 
 @triton.jit
-def _load_scales(view, k, SEPARATE_UP: tl.constexpr):
-    """Load the scales of A, B and the up projection for the tile at k, which may lie past the end."""
-    a, b, up, a_stride, b_stride, K = view
+def _load_scales(view, k, M_SUBTILES: tl.constexpr, SEPARATE_UP: tl.constexpr):
+    """Return the factors for the two accumulators' products at k, which may lie past the end."""
+    a, lower, b, up, a_stride, b_stride, K = view
     block = tl.cast(tl.minimum(k, K - 1) // SCALE_BLOCK, tl.int64)
-    b_scale = tl.load(b + block * b_stride)
-    up_scale = b_scale
-    if SEPARATE_UP:
-        up_scale = tl.load(up + block * b_stride)
-    return tl.load(a + block * a_stride), b_scale, up_scale
+    a_scale, b_scale = tl.load(a + block * a_stride), tl.load(b + block * b_stride)
+    second_a = tl.load(lower + block * a_stride) if M_SUBTILES == 2 else a_scale
+    second_b = tl.load(up + block * b_stride) if SEPARATE_UP else b_scale
+    return a_scale[:, None] * b_scale, second_a[:, None] * second_b
 
 
 @triton.jit
@@ -82,7 +83,8 @@ def main_loop(
     SEPARATE_UP: tl.constexpr,
     STACKED: tl.constexpr,
     M_SUBTILES: tl.constexpr,
-    BLOCK_SCALES: tl.constexpr,  # it excludes PRE, STACKED and M_SUBTILES, and BLOCK_K must be at most SCALE_BLOCK
+    BLOCK_SCALES: tl.constexpr,  # it excludes PRE and STACKED, and BLOCK_K must be at most SCALE_BLOCK
+    SCALE_STAGES: tl.constexpr,  # num_stages with BLOCK_SCALES, or else None
     EXTRA_N: tl.constexpr = 0,
 ):
     """Multiply `steps` tiles along K, from step `split * steps` on, and return two accumulators.
@@ -92,9 +94,8 @@ def main_loop(
     """
     acc = tl.zeros((ROWS, 2 * BLOCK_N if STACKED else BLOCK_N), ACC_DTYPE)
     acc2 = tl.zeros((ROWS, EXTRA_N if EXTRA_N else acc.shape[1]), ACC_DTYPE)
-    if BLOCK_SCALES:
-        a_scale, b_scale, up_scale = _load_scales(scales, split * steps * BLOCK_K, SEPARATE_UP)
-    for step in range(steps):
+    # Triton pipelines a load that feeds no dot, such as a scale's, only if the loop has its own number of stages.
+    for step in tl.range(steps, num_stages=SCALE_STAGES):
         k = (split * steps + step) * BLOCK_K
         x = _load_operand(a_view, row, k, ROWS, BLOCK_K, A_T, A_LOADS)
         if M_SUBTILES == 2:
@@ -111,12 +112,12 @@ def main_loop(
             # The padding past K becomes ones, which are multiplied by B's padding of zeros.
             x = tl.exp(x.to(tl.float32)).to(x.dtype)
         if BLOCK_SCALES:
-            # Triton does not pipeline such small loads, so each step loads the next one's scales.
-            next_scales = _load_scales(scales, k + BLOCK_K, SEPARATE_UP)
-            acc += tl.dot(x, w) * (a_scale[:, None] * b_scale)
+            scale, scale2 = _load_scales(scales, k, M_SUBTILES, SEPARATE_UP)
+            acc += tl.dot(x, w) * scale
+            if M_SUBTILES == 2:
+                acc2 += tl.dot(x_lower, w) * scale2
             if SEPARATE_UP:
-                acc2 += tl.dot(x, w_up) * (a_scale[:, None] * up_scale)
-            a_scale, b_scale, up_scale = next_scales
+                acc2 += tl.dot(x, w_up) * scale2
         else:
             acc = dot(x, w, acc, PRECISION)
             if M_SUBTILES == 2:

@@ -13,6 +13,7 @@ from torch import Tensor
 from tuner_kernels.common.dtypes import ALL_NAMES
 from tuner_kernels.common.operands import cdiv
 from tuner_kernels.gemm.main_loop import SCALE_BLOCK
+from tuner_kernels.template import Config
 
 BLOCK: int = SCALE_BLOCK.value
 KINDS = ("none", "tensor", "row", "block")
@@ -76,8 +77,9 @@ def epilogue_arguments(scale_a: Tensor | None, scale_b: Tensor | None) -> dict[s
     }
 
 
-def arguments(scale_a: Tensor | None, scale_b: Tensor | None, by_block: bool, n: int, block_n: int) -> dict[str, Any]:
-    """Return all the scale arguments of a kernel with a main loop, whose output is n wide in tiles of `block_n`."""
+def arguments(scale_a: Tensor | None, scale_b: Tensor | None, by_block: bool, n: int, config: Config) -> dict[str, Any]:
+    """Return all the scale arguments of a kernel with a main loop, whose output is n wide."""
+    block_n = config["BLOCK_N"]
     block_a, block_b = (scale_a, scale_b) if by_block else (None, None)
     return {
         **(epilogue_arguments(None, None) if by_block else epilogue_arguments(scale_a, scale_b)),
@@ -86,6 +88,7 @@ def arguments(scale_a: Tensor | None, scale_b: Tensor | None, by_block: bool, n:
         "BlockB": block_b,
         "bb_strides": _strides(block_b, -3, -1, -2),
         "SCALE_COLS": block_n if by_block and (block_n > BLOCK or n % block_n) else 1,
+        "SCALE_STAGES": config.get("num_stages") if by_block else None,
     }
 
 

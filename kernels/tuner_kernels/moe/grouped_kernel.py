@@ -56,6 +56,7 @@ def grouped_gemm_kernel(
     GATE: tl.constexpr,  # the gate's activation, or "none" if there is no gate
     EXPERTS: tl.constexpr,  # `experts`, rounded up to a power of two
     SCALE_COLS: tl.constexpr,  # see `block_scales_view`
+    SCALE_STAGES: tl.constexpr,  # see `main_loop`
     SM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -122,6 +123,7 @@ def grouped_gemm_kernel(
         STACKED=STACKED,
         M_SUBTILES=1,
         BLOCK_SCALES=BLOCK_SCALES,
+        SCALE_STAGES=SCALE_STAGES,
     )
 
     if STACKED:

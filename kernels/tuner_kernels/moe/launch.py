@@ -69,7 +69,7 @@ def launch_grouped(
         b_strides=w.strides,
         C=c.tensor,
         c_strides=c.strides,
-        **scales.arguments(scale_a, weights.scale, weights.by_block, n, block_n),
+        **scales.arguments(scale_a, weights.scale, weights.by_block, n, knobs),
         Offsets=offsets.contiguous(),
         Gather=gather,
         experts=experts,
