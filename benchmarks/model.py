@@ -1,16 +1,16 @@
-"""On a GPU: the time to tune Llama-3-8B from an empty Triton cache, and what lookup loses on untuned token counts.
+"""On a GPU: what lookup in Llama-3-8B's table loses on untuned token counts.
 
-python benchmarks/model.py [NEW_FOLDER]
+python benchmarks/model.py [DATABASE]
+
+The model is tuned first, unless the database already holds its results.
 """
 
 import functools
 import json
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +34,10 @@ def tuner(*args: str) -> Any:
     return json.loads(done.stdout) if "--json" in args else None
 
 
-def main(folder: Path) -> None:
-    start = time.monotonic()
-    tuned = tuner("search", "--model", MODEL, "--db", f"{folder}/model.db", "--json")["results"]
-    print(f"{len(tuned)} shapes tuned in {time.monotonic() - start:.0f} s on {tuned[0]['device']}", flush=True)
-    tuner("export", "--db", f"{folder}/model.db", "--out", f"{folder}/table.json", "--device", "none")
+def main(folder: Path, db: str) -> None:
+    tuned = tuner("search", "--model", MODEL, "--db", db, "--json")["results"]
+    print(f"{len(tuned)} shapes are tuned on {tuned[0]['device']}", flush=True)
+    tuner("export", "--db", db, "--out", f"{folder}/table.json", "--device", "none")
 
     # Each token count takes one of the model's shapes, in turn.
     passes = [trace(load_config(MODEL), tokens=[tokens])[0] for tokens in UNTUNED]
@@ -46,7 +45,7 @@ def main(folder: Path) -> None:
     (folder / "untuned.json").write_text(json.dumps([{"kernel": name, "shape": shape} for name, shape, _ in chosen]))
     found = tuner("search", "--shapes", f"{folder}/untuned.json", "--db", f"{folder}/untuned.db", "--json")["results"]
 
-    # Only the rows that were just tuned may serve.
+    # Only the database's rows may serve.
     tables.SHIPPED = folder / "none"
     tuner_kernels.use_table(folder / "table.json")
     device, losses = backends.choose_device("auto"), []
@@ -64,6 +63,4 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["TRITON_CACHE_DIR"] = f"{scratch}/cache"
-        os.makedirs(folder := sys.argv[1] if len(sys.argv) > 1 else f"{scratch}/runs")
-        main(Path(folder))
+        main(Path(scratch), sys.argv[1] if sys.argv[1:] else f"{scratch}/model.db")

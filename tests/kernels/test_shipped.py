@@ -14,7 +14,7 @@ from tuner_kernels.runtime import table as tables
 from tuner_kernels.runtime.table_file import read
 
 H100 = dataclasses.replace(typical_card("cuda:90"), name="NVIDIA H100 80GB HBM3")
-# These have not been tuned on an H100.
+# The shipped table has no rows for these.
 NOT_SHIPPED = ("attn-bwd", "decode-fp8", "gemm-block", "moe")
 
 

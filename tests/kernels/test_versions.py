@@ -58,9 +58,8 @@ def test_a_real_change_is_noticed_and_a_new_name_is_not(recorded, tmp_path, kern
 
 def test_version_1_is_stored_as_the_hashes_in_existing_databases(tmp_path):
     with Store(str(shutil.copy(ROOT / "reports" / "example.db", tmp_path))) as store:
-        stored = {
-            (s.setup.kernel, s.setup.template, s.trials[0].outcome.kernel_metadata["check"]) for s in store.studies()
-        }
+        studies = [study for study in store.studies() if study.setup.kernel in TILED_KERNELS]
+        stored = {(s.setup.kernel, s.setup.template, s.trials[0].outcome.kernel_metadata["check"]) for s in studies}
     first = [dataclasses.replace(TEMPLATES[name], version=1, revisions={}, check_version=1) for name in TILED_KERNELS]
     assert stored == {(each.name, template_version(each, "cuda"), check_version(each)) for each in first}
 
