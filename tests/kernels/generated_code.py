@@ -51,7 +51,11 @@ CASES = {
         ("256x256x512,b=2,act=gelu,pre=exp,dtype=tf32,layout=tn", GEMM),
         ("2147483647x16x16", GEMM),
     ],
-    "grouped-gemm": [("256x256x264x3,layout=nn", GROUPED), ("256x256x512x3,dtype=fp8,scales=row", GROUPED)],
+    "grouped-gemm": [
+        ("256x256x264x3,layout=nn", GROUPED),
+        ("256x256x512x3,dtype=fp8,scales=row", GROUPED),
+        ("256x256x512x3,dtype=fp8,scales=block", GROUPED),
+    ],
     "moe": [
         ("600x256x128x3x2", GROUPED | {"GATHER": 0}),
         ("8x256x192x3x2,act=geglu,dtype=fp8,scales=block", GROUPED | {"GATHER": 1}),
@@ -63,6 +67,11 @@ HOPPER_CASES = {
     "attn": ("b=2,h=4,hkv=2,s=300,d=128,causal=1", HOPPER),
     "attn-varlen": ("lengths=70/0/33,h=2,d=64,window=40,softcap=30", HOPPER | {"CONSUMERS": 3, "PERSISTENT": 0}),
 }
+# So do the GEMM's block scales.
+BLOCK_SCALE_CASES = [
+    ("256x256x512,dtype=fp8,scales=block", GEMM | {"BLOCK_N": 128, "BLOCK_K": 128, "LOADS": "tma"}),
+    ("256x200x512,dtype=fp8,scales=block,act=swiglu", GEMM | {"SPLIT_K": 2, "LOADS": "pointers"}),
+]
 STYLES = {"cuda": ["pointers", "tma"], "hip": ["pointers", "descriptors"], "xpu": ["pointers", "descriptors"]}
 TARGETS = {"cuda": "cuda:90", "hip": "hip:gfx942", "xpu": "xpu:pvc"}
 
@@ -114,6 +123,9 @@ def digests(names=None):
         with mock.patch("triton.compiler.compile", _compile_to_ttir):
             for name in found:
                 found[name][backend] = entry(name, backend, cases_of(name, backend))
+                if name == "gemm":
+                    cases = [(shapes.parse(TEMPLATES[name], text), config) for text, config in BLOCK_SCALE_CASES]
+                    found[name][f"{backend} with block scales"] = entry(name, backend, cases)
                 if backend == "cuda" and name in HOPPER_CASES:
                     text, config = HOPPER_CASES[name]
                     case = shapes.parse(TEMPLATES[name], text), config | fixed_knobs(config["CONSUMERS"])

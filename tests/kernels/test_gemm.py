@@ -172,6 +172,14 @@ def test_a_split_tail_is_legal_only_if_its_partial_sums_fit_too():
     assert [gemm.allows(config | {"SUBTILE": count}, shape, CARDS[1]) for count in (2, 4)] == [False, True]
 
 
+@pytest.mark.parametrize(("n", "warps"), [(4096, 4), (2112, 8)])
+def test_a_large_block_scaled_tile_has_four_warps_only_if_its_columns_share_a_scale(n, warps):
+    shape = shapes.parse(gemm, f"4096x{n}x7168,dtype=fp8,scales=block")
+    default = gemm.default_for(shape, CARDS[1])
+    assert [default[name] for name in ("BLOCK_M", "BLOCK_N", "num_warps")] == [128, 128, warps]
+    assert gemm.allows(default | {"num_warps": 4}, shape, CARDS[1]) == (warps == 4)
+
+
 def test_a_search_starts_with_splits_where_the_last_wave_is_part_filled_but_no_default_has_one():
     h100 = CARDS[1]
     for text, value in (("777x3584x18944", 2), ("323x6144x5120", "tail")):

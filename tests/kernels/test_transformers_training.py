@@ -152,6 +152,12 @@ def test_a_compiled_step_is_one_graph_that_runs_the_dense_kernels_unless_it_is_p
         assert bool(calls.pop("gemm", 0)) == accelerated and calls == wanted
 
 
+def test_an_exported_model_does_not_choose_its_kernel_on_the_host(device):
+    ours, (ids, mask) = build("llama", device, "tuner"), batch(device, "left")
+    program = str(torch.export.export(ours, (ids,), {"attention_mask": mask, "use_cache": False}, strict=True))
+    assert "torch.ops.tuner.attn_varlen" in program and "torch.ops.tuner_transformers" not in program
+
+
 def test_the_compiled_op_runs_again_if_the_memory_that_its_graph_reads_is_reused(device):
     q, k, v = (torch.randn(1, 6, 2, 16, device=device, requires_grad=True) for _ in range(3))
     mask, found = torch.ones(6, 6, dtype=torch.bool, device=device).triu(), []

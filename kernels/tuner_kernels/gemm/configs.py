@@ -11,7 +11,7 @@ from tuner_kernels.common.dtypes import itemsize
 from tuner_kernels.common.operands import block_loadable, cdiv
 from tuner_kernels.gemm import cost, scales
 from tuner_kernels.gemm.launch import TAIL, columns_per_output, extra_columns, m_subtiles
-from tuner_kernels.hardware import Footprint, Hardware
+from tuner_kernels.hardware import Hardware
 from tuner_kernels.runtime.knob_rules import (
     LOAD_STYLE,
     SWITCH,
@@ -238,8 +238,10 @@ def _adapt_to_shape(pick: Config, shape: Shape, hardware: Hardware) -> Config:
     block_k = pick["BLOCK_K"] * 2 // itemsize(shape["dtype"])
     short_of_smem = pick["PERSISTENT"] and (shape["residual"] or itemsize(shape["out"]) > 2)
     by_block = shape["scales"] == "block"
-    # With block scales, every MMA has a temporary accumulator. Only Hopper's subtiles along M leave room for it.
-    more_warps = by_block and pick["BLOCK_M"] >= 128 and (hardware.arch != "90" or shape["act"] == "swiglu")
+    # With block scales, every MMA has a temporary accumulator. Four warps have room for it only with Hopper's subtiles
+    # along M, and one scale for all the columns.
+    has_room = hardware.arch == "90" and shape["act"] != "swiglu" and shape["n"] % scales.BLOCK == 0
+    more_warps = by_block and pick["BLOCK_M"] >= 128 and not has_room
     return pick | {
         "num_warps": 8 if more_warps else pick["num_warps"],
         "BLOCK_N": max(pick["BLOCK_N"] // (2 if halve_n else 1), 16),
@@ -309,7 +311,9 @@ def _nvidia_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
         m, n = config["BLOCK_M"], config["BLOCK_N"]
         subtiles = 1 if shape["act"] == "swiglu" else m_subtiles(config, "fp8", hardware.arch, block_scales=True)
         scale_bytes = 4 * (m + n * columns_per_output(shape["act"]))
-        tiles = Footprint(tiles.stage_bytes + scale_bytes, tiles.resident_bytes, tiles.accumulators + m * n // subtiles)
+        # Each thread holds the scales of a quarter of the columns.
+        live = m * n // subtiles + scales.scale_columns(shape["n"], n) // 4 * 32 * config["num_warps"]
+        tiles = tiles._replace(stage_bytes=tiles.stage_bytes + scale_bytes, accumulators=tiles.accumulators + live)
     elif shape["dtype"] == "fp8" and hardware.arch == "90":
         # Each iteration's MMAs go to a temporary accumulator, which is then added to the fp32 one.
         temporary = min(config["BLOCK_M"], 16 * config["num_warps"]) * min(config["BLOCK_N"], 128)

@@ -182,7 +182,8 @@ def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusi
     # The kernel has only one second accumulator, and a swiglu that is not stacked needs it for the up projection.
     subtiles = m_subtiles(knobs, ALL_NAMES[a.dtype], str(sm), fusion.block_scales) if stacked or not swiglu else 1
     if subtiles > 1 and fusion.block_scales:
-        knobs["maxnreg"] = knobs.get("maxnreg") or _BLOCK_SUBTILE_REGISTERS
+        # With more than eight warps, the core's size already allows fewer.
+        knobs["maxnreg"] = knobs.get("maxnreg") or (_BLOCK_SUBTILE_REGISTERS if knobs["num_warps"] <= 8 else None)
     if swiglu or subtiles > 1 or fusion.block_scales:
         knobs["BLOCK_N"] -= extra_columns(knobs["BLOCK_N"])
     block_m, block_n, block_k = knobs["BLOCK_M"], knobs["BLOCK_N"], knobs["BLOCK_K"]

@@ -77,9 +77,13 @@ def epilogue_arguments(scale_a: Tensor | None, scale_b: Tensor | None) -> dict[s
     }
 
 
+def scale_columns(n: int, block_n: int) -> int:
+    """Return how many of B's block scales a tile loads in a step: one, or one for each column if it may span blocks."""
+    return block_n if block_n > BLOCK or n % block_n else 1
+
+
 def arguments(scale_a: Tensor | None, scale_b: Tensor | None, by_block: bool, n: int, config: Config) -> dict[str, Any]:
     """Return all the scale arguments of a kernel with a main loop, whose output is n wide."""
-    block_n = config["BLOCK_N"]
     block_a, block_b = (scale_a, scale_b) if by_block else (None, None)
     return {
         **(epilogue_arguments(None, None) if by_block else epilogue_arguments(scale_a, scale_b)),
@@ -87,7 +91,7 @@ def arguments(scale_a: Tensor | None, scale_b: Tensor | None, by_block: bool, n:
         "ba_strides": _strides(block_a, -3, -2, -1),
         "BlockB": block_b,
         "bb_strides": _strides(block_b, -3, -1, -2),
-        "SCALE_COLS": block_n if by_block and (block_n > BLOCK or n % block_n) else 1,
+        "SCALE_COLS": scale_columns(n, config["BLOCK_N"]) if by_block else 1,
         "SCALE_STAGES": config.get("num_stages") if by_block else None,
     }
 

@@ -71,7 +71,7 @@ def _check_layer(shape: Shape) -> None:
 
 grouped = BuiltinTemplate(
     name="grouped-gemm",
-    version=1,
+    version=2,
     shape={
         "m": int,
         "n": int,
@@ -97,7 +97,7 @@ grouped = BuiltinTemplate(
 
 layer = BuiltinTemplate(
     name="moe",
-    version=1,
+    version=2,
     shape={
         "tokens": int,
         "h": int,

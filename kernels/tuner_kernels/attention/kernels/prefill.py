@@ -140,8 +140,8 @@ def locate_packed_tile(Cu, seqs, heads, BLOCK: tl.constexpr, LAST_FIRST: tl.cons
 def _locate_tile_beside_decodes(Cu, seqs, tokens, heads, BLOCK: tl.constexpr):
     """Return this program's sequence, head and first row, with no search for a sequence's first tile.
 
-    Every sequence gets a program for each head, and those of a decode must exit quickly. They come last. Before them,
-    each block of packed rows gets the later tile that starts in it, if there is one. Both parts run backwards.
+    The last `seqs * heads` programs compute each sequence's first tile, so those of a decode exit quickly. The others
+    each take a block of packed rows, and compute any other tile that starts in it. Later rows start first.
     """
     program, heads = tl.program_id(0).to(tl.uint32), tl.cast(heads, tl.uint32)
     index, h = (program // heads).to(tl.int32), (program % heads).to(tl.int32)
