@@ -67,7 +67,7 @@ HOPPER_CASES = {
     "attn": ("b=2,h=4,hkv=2,s=300,d=128,causal=1", HOPPER),
     "attn-varlen": ("lengths=70/0/33,h=2,d=64,window=40,softcap=30", HOPPER | {"CONSUMERS": 3, "PERSISTENT": 0}),
 }
-# So do the GEMM's block scales.
+# The GEMM's block scales have their own digest too, since no release had them.
 BLOCK_SCALE_CASES = [
     ("256x256x512,dtype=fp8,scales=block", GEMM | {"BLOCK_N": 128, "BLOCK_K": 128, "LOADS": "tma"}),
     ("256x200x512,dtype=fp8,scales=block,act=swiglu", GEMM | {"SPLIT_K": 2, "LOADS": "pointers"}),

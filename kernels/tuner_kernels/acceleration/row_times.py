@@ -109,12 +109,11 @@ def _estimates(launch: Launch, device: torch.device, mode: Mode) -> Iterator[_Es
 
 def _relative_work(launch: Launch, row: Row) -> float:
     """Return a launch's arithmetic over that of a row's own shape."""
-    flops, keys = launch.template.flops, launch.template.keys.items()
     # The count may need sample settings too, which no row has.
-    shape = {name: key.default for name, key in keys if key.default is not None} | launch.shape
+    flops, shape = launch.template.flops, _with_defaults(launch.template, launch.shape, samples=True)
     return flops(shape) / flops(shape | row.shape) if flops else 1
 
 
-def _with_defaults(template: BuiltinTemplate, shape: Shape) -> Shape:
+def _with_defaults(template: BuiltinTemplate, shape: Shape, samples: bool = False) -> Shape:
     keys = template.keys.items()
-    return {name: key.default for name, key in keys if key.default is not None and not key.sample} | shape
+    return {name: key.default for name, key in keys if key.default is not None and (samples or not key.sample)} | shape

@@ -312,7 +312,8 @@ def _nvidia_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
         subtiles = 1 if shape["act"] == "swiglu" else m_subtiles(config, "fp8", hardware.arch, block_scales=True)
         scale_bytes = 4 * (m + n * columns_per_output(shape["act"]))
         # Each thread holds the scales of a quarter of the columns.
-        live = m * n // subtiles + scales.scale_columns(shape["n"], n) // 4 * 32 * config["num_warps"]
+        column_scales = scales.scale_columns(shape["n"], n) // 4 * 32 * config["num_warps"]
+        live = m * n // subtiles + column_scales
         tiles = tiles._replace(stage_bytes=tiles.stage_bytes + scale_bytes, accumulators=tiles.accumulators + live)
     elif shape["dtype"] == "fp8" and hardware.arch == "90":
         # Each iteration's MMAs go to a temporary accumulator, which is then added to the fp32 one.

@@ -61,8 +61,8 @@ def extra_columns(block_n: int) -> int:
 def m_subtiles(config: Config, dtype: str, arch: str, block_scales: bool) -> int:
     """Return how many parts along M a tile is computed in: 1 or 2.
 
-    On Hopper, ptxas serialises an fp8 MMA that covers more than 16 rows for each warp, so such a tile is halved. With
-    block scales, only a wide one is: its temporary accumulator would not fit in the registers.
+    On Hopper, ptxas serialises an fp8 MMA that covers more than 16 rows for each warp, so such a tile is halved.
+    With block scales it is halved only from 128 columns up, where a whole tile's product would not fit in registers.
     """
     serialised = (dtype, arch) == ("fp8", "90") and 4 <= config["num_warps"] <= config["BLOCK_M"] // 32
     return 2 if serialised and (not block_scales or config["BLOCK_N"] >= 128) else 1
@@ -181,9 +181,9 @@ def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusi
     stacked = swiglu and loads == "tma" and b_t and not fusion.block_scales
     # The kernel has only one second accumulator, and a swiglu that is not stacked needs it for the up projection.
     subtiles = m_subtiles(knobs, ALL_NAMES[a.dtype], str(sm), fusion.block_scales) if stacked or not swiglu else 1
-    if subtiles > 1 and fusion.block_scales:
-        # With more than eight warps, the core's size already allows fewer.
-        knobs["maxnreg"] = knobs.get("maxnreg") or (_BLOCK_SUBTILE_REGISTERS if knobs["num_warps"] <= 8 else None)
+    # More than eight warps could not each have this many registers.
+    if subtiles > 1 and fusion.block_scales and knobs["num_warps"] <= 8 and not knobs.get("maxnreg"):
+        knobs["maxnreg"] = _BLOCK_SUBTILE_REGISTERS
     if swiglu or subtiles > 1 or fusion.block_scales:
         knobs["BLOCK_N"] -= extra_columns(knobs["BLOCK_N"])
     block_m, block_n, block_k = knobs["BLOCK_M"], knobs["BLOCK_N"], knobs["BLOCK_K"]

@@ -32,7 +32,9 @@ def _load_operand(view, row, col, R: tl.constexpr, C: tl.constexpr, T: tl.conste
 
 @triton.jit
 def block_scales_view(ScaleA, a_strides, ScaleB, b_strides, b, m, col, M, N, K, COLS: tl.constexpr):
-    """Return the block scales of a tile whose rows of A are `m`, and of the subtile below it, for `main_loop`.
+    """Return pointers to a tile's block scales, for `main_loop`.
+
+    `m` lists the tile's rows of A. With two subtiles along M, it lists the upper one's.
 
     The strides are between batches, between rows or blocks of columns, and between blocks along K. COLS is the tile's
     width, or 1 if every tile lies within one block.
@@ -51,7 +53,7 @@ def block_scales_view(ScaleA, a_strides, ScaleB, b_strides, b, m, col, M, N, K, 
 
 @triton.jit
 def _load_scales(view, k, M_SUBTILES: tl.constexpr, SEPARATE_UP: tl.constexpr):
-    """Return the factors for the two accumulators' products at k, which may lie past the end."""
+    """Return A's scale times B's at column k, for each of the two accumulators. k may lie past the end."""
     a, lower, b, up, a_stride, b_stride, K = view
     block = tl.cast(tl.minimum(k, K - 1) // SCALE_BLOCK, tl.int64)
     a_scale, b_scale = tl.load(a + block * a_stride), tl.load(b + block * b_stride)
