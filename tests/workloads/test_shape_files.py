@@ -213,6 +213,7 @@ def test_sources_add_up(read):
         ("gemm-fp16.txt", "2x3x4", "read as bf16, but the file's name says fp16"),
         ("f.csv", "M,N,K,kernelName\n2,3,4,a8w8_rowwise_256x32", "kernel's name says a8w8"),
         ("a8w8_blockscale.csv", "M,N,K,q_dtype_w\n2,3,4,torch.int8", "says blockscale"),
+        ("a8w8_blockscale.csv", "M,N,K,dtype,scales\n2,3,4,fp8,block", None),
         ("a8w8_tuned_gemm.csv", "M,N,K,dtype\n2,3,4,int8", None),
         ("bf16_gemm_fp32_out.csv", "M,N,K,kernelName\n2,3,4,bf16gemm_fp32bf16", None),
         ("print8.csv", "M,N,K\n2,3,4", None),

@@ -1,5 +1,6 @@
 """Shapes from a real PyTorch profiler trace, and from oneDNN's verbose log."""
 
+import contextlib
 import gzip
 import json
 
@@ -65,6 +66,24 @@ def test_a_real_trace_counts_each_call_once(tmp_path, monkeypatch):
     assert "over the limit" in tuner("shapes", "--shapes", packed).stderr
 
 
+def test_a_trace_tells_the_kind_of_scales_from_their_sizes(tmp_path):
+    a, b = (torch.empty(rows, 256, dtype=torch.float8_e4m3fn, device="meta") for rows in (16, 384))
+
+    def work():
+        for sizes in ([(), ()], [(16, 1), (1, 384)], [(16, 2), (2, 3)], [(16, 2), (2, 384)]):
+            # The profiler records a call before torch checks whether this device takes such scales.
+            with contextlib.suppress(RuntimeError):
+                torch._scaled_mm(
+                    a, b.T, *(torch.empty(each, device="meta") for each in sizes), None, None, torch.bfloat16
+                )
+
+    found, notes = read(profile(tmp_path / "trace.json", work))
+    assert found == expected(
+        *[("gemm", f"16x384x256,dtype=fp8,scales={kind}", 1) for kind in ("tensor", "row", "block")]
+    )
+    assert "no kernel for block scales other than" in notes
+
+
 def test_a_trace_that_cannot_serve_says_why(tmp_path):
     path = profile(tmp_path / "trace.json", lambda: torch.ones(2, 2) @ torch.ones(2, 2), record_shapes=False)
     assert "record_shapes=True" in tuner("shapes", "--shapes", path).stderr
@@ -113,6 +132,15 @@ def test_a_onednn_log_gives_the_products_and_attentions_that_ran(tmp_path):
         assert found == wanted and "line 9: left out" in notes and "line 10: skipped an unfinished" in notes
     path.write_text(lines[1])
     assert "no matmul ran" in tuner("shapes", "--shapes", path).stderr
+
+
+def test_a_onednn_log_has_block_scales_only_in_the_groups_that_the_gemm_takes(tmp_path):
+    scales = "src0:3:f32:1x128+wei:3:f32:128x128", "wei:2:f32", "src0:3:e8m0:1x32+wei:3:e8m0:32x1"
+    lines = (matmul("8x256:256x128", "f8_e4m3", attributes=f"attr-scales:{each}") for each in scales)
+    (path := tmp_path / "log.txt").write_text("\n".join(lines).replace("dst:f8_e4m3", "dst:bf16"))
+    found, notes = read(path)
+    assert found == expected(*[("gemm", f"8x128x256,dtype=fp8,scales={kind}", 1) for kind in ("block", "row")])
+    assert "line 3: left out, as there is no kernel for fp8 with scales in groups of 1x32 and 32x1" in notes
 
 
 @pytest.mark.parametrize(

@@ -19,13 +19,13 @@ _AITER_NAME = re.compile(r"tuned_(batched_)?gemm")
 _KERNEL_NAME_COLUMNS = ("kernel", "kernelname")
 
 
-def doubt(template: Template, shape: Shape, given: Pairs, file_name: str, fields: Pairs) -> str | None:
+def mismatch_note(template: Template, shape: Shape, given: Pairs, file_name: str, fields: Pairs) -> str | None:
     """Returns a note if a row's dtype or scales may be misread. `given` has the row's values for shape keys."""
     if "dtype" not in shape:
         return None
     if any(cells.key_for(template, name) == "dtype" for name, _ in given):
-        if "blockscale" in file_name.lower() and shape.get("scales", "none") != "none":
-            return f"the file's name says blockscale, which no kernel takes: this is read as scales={shape['scales']}"
+        if "blockscale" in file_name.lower() and (scales := shape.get("scales", "none")) not in ("none", "block"):
+            return f"the file's name says blockscale, but this is read as scales={scales}: add a scales column"
         return None
     source, word = "the file's name", _word_in_file_name(file_name, str(shape["dtype"]))
     if not word:

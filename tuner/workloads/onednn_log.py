@@ -103,7 +103,7 @@ def _gemm(
     dtype = "tf32" if dtype == "fp32" and "attr-fpmath:tf32" in attributes else dtype
     shape |= {"dtype": dtype, "out": _OUT_DTYPES[out], "bias": int("bia" in tensors)}
     if scales := re.search(r"attr-scales:(\S+)", attributes):
-        shape["scales"] = "row" if re.search(r"(src0?|wei):[1-9]", scales[1]) else "tensor"
+        shape["scales"] = _scale_kind(scales[1], dtype)
     post_ops = re.search(r"attr-post-ops:(\S+)", attributes)
     for step in post_ops[1].split("+") if post_ops else ():
         if step.removeprefix("eltwise_") in _ACTIVATIONS:
@@ -115,6 +115,15 @@ def _gemm(
         else:
             file.note(line, f"ignored the post-op {step.partition(':')[0]}, which the GEMM does not fuse")
     return Call.of("gemm", shape)
+
+
+def _scale_kind(scales: str, dtype: str) -> str:
+    """Returns the GEMM's `scales` for entries such as `wei:3:f32:128x128`: a mask, a dtype and a group size."""
+    if not (groups := re.findall(r":(\d+x\d+)", scales)):
+        return "row" if re.search(r"(src0?|wei):[1-9]", scales) else "tensor"
+    if (dtype, groups) != ("fp8", ["1x128", "128x128"]):
+        raise NoKernel(f"{dtype} with scales in groups of {' and '.join(groups)}")
+    return "block"
 
 
 def _dtype(name: str) -> str:

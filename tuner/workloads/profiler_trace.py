@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tuner.errors import BadInput
 from tuner.workloads.input_file import InputFile, Row
 from tuner.workloads.logged_calls import Call, NoKernel, attention, counted_rows
+from tuner_kernels.gemm.scales import blocks
 
 _EVENTS = re.compile(r'"traceEvents"\s*:\s*\[')
 _SEPARATOR = re.compile(r"[\s,]*")
@@ -163,9 +164,10 @@ def _product(op: str, dtype: str, dims: Sequence[Any], strides: Sequence[Any] | 
     elif op == "_int_mm":
         shape["out"] = "int32"
     elif op == "_scaled_mm":
-        scales = [math.prod(each) for each in dims[2:4]]
-        if scales not in ([1, 1], [shape["m"], shape["n"]]):
-            raise NoKernel("block scales")
-        shape |= {"scales": "tensor" if scales == [1, 1] else "row", "bias": int(any(dims[4:5]))}
+        m, n, k_blocks = shape["m"], shape["n"], blocks(shape["k"])
+        kinds = {(m * k_blocks, k_blocks * blocks(n)): "block", (m, n): "row", (1, 1): "tensor"}
+        if (counts := (math.prod(dims[2]), math.prod(dims[3]))) not in kinds:
+            raise NoKernel("block scales other than 1 x 128 for a and 128 x 128 for b")
+        shape |= {"scales": kinds[counts], "bias": int(any(dims[4:5]))}
         shape["out"] = _OUT_DTYPES.get(values[6], "bf16")
     return Call.of("gemm", shape)

@@ -195,8 +195,8 @@ def _shape_and_count(
     # A trace repeats a few shapes many times, so each is completed only once.
     if (text := f"{template.name}{given}") not in cache:
         cache[text] = _complete(template, given, row.delimiter)
-    if doubt := dtype_hints.doubt(template, cache[text], given, file.path.name, row.fields):
-        file.note(row.line, doubt)
+    if mismatch_note := dtype_hints.mismatch_note(template, cache[text], given, file.path.name, row.fields):
+        file.note(row.line, mismatch_note)
     return cache[text], counts.pop() if counts else 1
 
 
