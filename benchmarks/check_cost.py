@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import time
+from typing import Any
 
 from tuner import api
 from tuner.benchmark.local import LocalBenchmarker
@@ -16,14 +17,14 @@ from tuner.search import rebenchmark
 from tuner.workloads.suites import suites
 
 
-def main():
-    seconds = collections.Counter()
+def main() -> None:
+    seconds: dict[str, float] = collections.defaultdict(float)
 
-    def clock(owner, name, label):
+    def clock(owner: object, name: str, label: str) -> None:
         function = getattr(owner, name)
 
         @functools.wraps(function)
-        def timed(*args):
+        def timed(*args: Any) -> Any:
             start = time.perf_counter()
             try:
                 return function(*args)

@@ -32,7 +32,7 @@ from tuner.workloads import shapes
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.gemm.kernel import gemm_kernel
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.runtime import identity, lookup, pinning
+from tuner_kernels.runtime import identity, lookup, pinning, tracing
 from tuner_kernels.template import Shape, Template
 from tuner_kernels.version import template_version
 
@@ -85,7 +85,7 @@ def load_json(path: Path) -> Any:
 
 def load_and_index(path: Path) -> None:
     tuner_kernels.use_table(path)
-    lookup.config_for(GEMM, shapes.parse(GEMM, "1000x1000x1000"), HARDWARE)
+    tracing.config_for(GEMM, shapes.parse(GEMM, "1000x1000x1000"), HARDWARE)
 
 
 def seconds_and_megabytes(load: Callable[[Path], Any], path: Path) -> tuple[float, float]:
@@ -124,7 +124,7 @@ def new_lookups(template: Template, sizes: str, count: int, folder: Path) -> Non
     """Compare an op's whole first lookup of a shape that has no row with a bare linear scan for the nearest point."""
     keys, (first, *wanted) = dense_shapes(template, sizes, count, 0), dense_shapes(template, sizes, NEW_SHAPES + 1, 1)
     use_rows(template, keys, folder / "table.json")
-    lookup.config_for(template, first, HARDWARE)
+    tracing.config_for(template, first, HARDWARE)
     points = [[math.log2(shape[name]) for name in template.sizes] for shape in keys]
 
     def scan(shape: Shape) -> float:
@@ -134,7 +134,7 @@ def new_lookups(template: Template, sizes: str, count: int, folder: Path) -> Non
     def milliseconds(call: Callable[[Shape], Any], shape: Shape) -> float:
         return 1e3 * timeit.timeit(lambda: call(shape), number=1, timer=time.process_time)
 
-    ours = sorted(milliseconds(lambda shape: lookup.config_for(template, shape, HARDWARE), each) for each in wanted)
+    ours = sorted(milliseconds(lambda shape: tracing.config_for(template, shape, HARDWARE), each) for each in wanted)
     theirs = statistics.median(milliseconds(scan, each) for each in wanted[:SCANNED_SHAPES])
     print(
         f"{count} rows of {template.name} over {sizes}, a new lookup: median {statistics.median(ours):.2f} ms, 99th "
@@ -171,13 +171,13 @@ def cached_lookups(folder: Path) -> None:
         "bare": lambda: bare.run(*args, **full),
         "@triton.autotune": lambda: theirs.run(*args, **kwargs),
         "@pinned": lambda: own.run(*args, **kwargs),
-        "an op's lookup": lambda: lookup.config_for(GEMM, shape, HARDWARE),
+        "an op's lookup": lambda: tracing.config_for(GEMM, shape, HARDWARE),
         "@pinned's lookup": lambda: own.config_for(args, kwargs),
     }
     for count in (10, 10_000):
         use_rows(GEMM, keys := [shape | {"m": shape["m"] + n} for n in range(count)], folder / "table.json")
         for each in keys:
-            lookup.config_for(GEMM, each, HARDWARE)
+            tracing.config_for(GEMM, each, HARDWARE)
         us = fastest_microseconds(rivals)
         # What the two decorators add to a launch.
         us |= {name: us[name] - us["bare"] for name in ("@triton.autotune", "@pinned")}

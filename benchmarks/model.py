@@ -22,8 +22,8 @@ from tuner.benchmark import timing
 from tuner.workloads.hf_model import load_config
 from tuner.workloads.meta_model.passes import trace
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.runtime import lookup
 from tuner_kernels.runtime import table as tables
+from tuner_kernels.runtime import tracing
 
 MODEL = str(Path(__file__).parent.parent / "examples" / "llama-3-8b.json")
 UNTUNED = 2, 3, 5, 8, 12, 24, 40, 80, 100, 150, 200, 320, 450, 640, 900, 1200, 1700, 2300, 3000, 6000
@@ -37,7 +37,7 @@ def tuner(*args: str) -> Any:
 def main(folder: Path, db: str) -> None:
     tuned = tuner("search", "--model", MODEL, "--db", db, "--json")["results"]
     print(f"{len(tuned)} shapes are tuned on {tuned[0]['device']}", flush=True)
-    tuner("export", "--db", db, "--out", f"{folder}/table.json", "--device", "none")
+    tuner("export", "--db", db, "--out", f"{folder}/table.json")
 
     # Each token count takes one of the model's shapes, in turn.
     passes = [trace(load_config(MODEL), tokens=[tokens])[0] for tokens in UNTUNED]
@@ -53,7 +53,7 @@ def main(folder: Path, db: str) -> None:
     for result in found:
         template = TEMPLATES[result["kernel"]]
         inputs = template.inputs(result["shape"] | result["sample"], torch.device(device.torch_device))
-        configs = lookup.config_for(template, result["shape"], hardware), result["best"]["config"]
+        configs = tracing.config_for(template, result["shape"], hardware), result["best"]["config"]
         calls = [functools.partial(template.launch, config, *inputs) for config in configs]
         times = timing.time_interleaved(functools.partial(device.time, reset=lambda: None), calls, timing.PEERS)
         losses.append(statistics.median(times[0]) / statistics.median(times[1]))

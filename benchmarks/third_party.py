@@ -11,21 +11,23 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 
-def make_step(name):
+def make_step(name: str) -> Callable[[], Any]:
     """Return a function that runs one step of a program, and returns its outputs and gradients."""
     import torch
 
     torch.manual_seed(0)
     device = torch.accelerator.current_accelerator()
 
-    def randn(*sizes, scale=1.0):
+    def randn(*sizes: int, scale: float = 1.0) -> torch.Tensor:
         return (scale * torch.randn(sizes, device=device)).bfloat16().requires_grad_()
 
-    def with_gradients(op, *inputs):
-        def step():
+    def with_gradients(op: Callable[..., Any], *inputs: torch.Tensor) -> Callable[[], Any]:
+        def step() -> tuple[torch.Tensor, ...]:
             out = op(*inputs)
             return out, *torch.autograd.grad(out, inputs, torch.ones_like(out))
 
@@ -48,11 +50,11 @@ def make_step(name):
     return lambda: chunk_gated_delta_rule(*inputs)[:1]
 
 
-def program(name, outputs=None):
+def program(name: str, outputs: str | None = None) -> None:
     """Run the first step. With a file for its outputs, also time steady steps and print the figures."""
     import torch
 
-    def timed(steps):
+    def timed(steps: int) -> tuple[float, float, Any]:
         torch.accelerator.synchronize()
         start = time.perf_counter()
         for _ in range(steps):
@@ -70,12 +72,12 @@ def program(name, outputs=None):
         print(json.dumps({"first_s": first_s, "step_s": step_s, "host_s": host_s}))
 
 
-def main(name, *options):
+def main(name: str, *options: str) -> None:
     import torch
 
     with tempfile.TemporaryDirectory() as folder:
 
-        def run(label, *command):
+        def run(label: str, *command: str) -> tuple[float, str]:
             environment = os.environ | {"TRITON_CACHE_DIR": f"{folder}/{label}"}
             start = time.perf_counter()
             done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)

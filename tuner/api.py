@@ -31,7 +31,7 @@ from tuner.search.options import (
     no_progress,
     parse_duration,
 )
-from tuner.workloads import vllm_ladder
+from tuner.workloads import vllm_batch_sizes
 from tuner_db import Store, StoreError
 
 if TYPE_CHECKING:
@@ -227,9 +227,9 @@ def export(
     check_choice("format", format, EXPORT_FORMATS)
     kernels = _kernel_list(kernel)
     if for_vllm := format == "vllm":
-        if any(str(each).lower() != vllm_ladder.KERNEL for each in kernels):
-            raise BadInput(f"vLLM reads only the configs of {vllm_ladder.KERNEL}: drop --kernel, or --format vllm")
-        kernels = [vllm_ladder.KERNEL]
+        if any(str(each).lower() != vllm_batch_sizes.KERNEL for each in kernels):
+            raise BadInput(f"vLLM reads only the configs of {vllm_batch_sizes.KERNEL}: drop --kernel, or --format vllm")
+        kernels = [vllm_batch_sizes.KERNEL]
     out = Path(out) if for_vllm else table_path(out)
     check_count("max_configs", max_configs)
     _check_progress(progress)

@@ -241,6 +241,11 @@ class StudySummary:
         return self._valid_finalist(self.rebenchmark.default) if self.rebenchmark else None
 
     @property
+    def rebenchmarked_at(self) -> float:
+        """When the last trial that the re-benchmark saw ended, or 0 if there was no re-benchmark."""
+        return self.rebenchmark.seen_until if self.rebenchmark else 0
+
+    @property
     def gain(self) -> float | None:
         """The winner's speedup over the default."""
         best, default = self.best, self.default

@@ -106,6 +106,8 @@ def test_only_the_librarys_configs_are_legal_until_they_are_widened(device):
     assert {each["num_warps"] for each in space_of(launch, "cuda:90", settings={"num_warps": ["16"]}).legal} == {2, 16}
     with pytest.raises(api.BadInput, match="needs the same --set"):
         space_of(launch, "cuda:90", settings={"BLOCK": ["64"]})
+    with pytest.raises(api.BadInput, match="50,000 configs or more"):
+        space_of(launch, "cuda:90", settings=dict.fromkeys(("BLOCK", "maxnreg"), tuple(map(str, range(1, 300)))))
 
 
 def test_a_block_size_is_no_knob_if_the_grid_was_computed_outside(device):
@@ -174,3 +176,6 @@ def test_a_capture_that_others_can_change_or_that_is_damaged_is_refused(device):
     Path("capture").chmod(0o700)
     folder.storage_file(Path(launch.folder), 0).write_bytes(b"")
     assert "damaged" in tuner("search", "--capture", "capture").stderr
+    options = Path("capture", folder.OPTIONS_FILE)
+    options.write_text(options.read_text().replace("{", '{"unknown": 1, ', 1))
+    assert "unknown" in (stderr := tuner("search", "--capture", "capture").stderr) and "damaged" in stderr

@@ -233,6 +233,13 @@ def test_torch_compile_sees_a_norms_own_code(device):
     assert graphs[0] == graphs[1]
 
 
+def test_it_compiles_on_the_meta_device():
+    _, ours = pair(nn.Sequential(Attention(), Gated()), "meta")
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert torch.compile(ours, fullgraph=True, backend="eager")(torch.empty(2, 3, 16, device="meta")).is_meta
+
+
 def test_a_mask_goes_to_torch(device):
     assert check(*pair(Attention(), device), torch.eye(3, dtype=torch.bool, device=device)) == [(48, "none")]
 

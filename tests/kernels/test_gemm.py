@@ -132,7 +132,7 @@ def test_a_split_tail_gives_the_same_result_from_a_plan_too(device, seed, monkey
     monkeypatch.setattr(module, "hardware_of", lambda device: dataclasses.replace(hardware_of(device), cores=4))
     monkeypatch.setattr(module, "_PARTIAL_SUM_TERMS", 16)
     monkeypatch.setattr(plans, "enabled", True)
-    assert module.tail_of(16, 16, 1, given["m"], given["n"], given["k"], 4) == (given["n"] - 64, 4)
+    assert module.tail_columns_and_splits(16, 16, 1, given["m"], given["n"], given["k"], 4) == (given["n"] - 64, 4)
     with nan_filled_allocations():
         first, _, planned = (fused_gemm(a, b, **options, config=config) for _ in range(3))
     assert_matches(first, exact(a, b, **options))
@@ -172,11 +172,11 @@ def test_a_split_tail_is_legal_only_if_its_partial_sums_fit_too():
     assert [gemm.allows(config | {"SUBTILE": count}, shape, CARDS[1]) for count in (2, 4)] == [False, True]
 
 
-@pytest.mark.parametrize(("n", "warps"), [(4096, 4), (2112, 8)])
-def test_a_large_block_scaled_tile_has_four_warps_only_if_its_columns_share_a_scale(n, warps):
+@pytest.mark.parametrize(("n", "block_n", "warps"), [(4096, 128, 4), (2112, 64, 4), (2080, 128, 8)])
+def test_a_large_block_scaled_tile_has_four_warps_only_if_its_columns_share_a_scale(n, block_n, warps):
     shape = shapes.parse(gemm, f"4096x{n}x7168,dtype=fp8,scales=block")
     default = gemm.default_for(shape, CARDS[1])
-    assert [default[name] for name in ("BLOCK_M", "BLOCK_N", "num_warps")] == [128, 128, warps]
+    assert [default[name] for name in ("BLOCK_M", "BLOCK_N", "num_warps")] == [128, block_n, warps]
     assert gemm.allows(default | {"num_warps": 4}, shape, CARDS[1]) == (warps == 4)
 
 
@@ -449,7 +449,7 @@ def test_tiles_that_overlap_at_the_edges(device, layout, knobs):
 @pytest.mark.parametrize(("act", "loads"), [("none", "pointers"), ("silu", "tma"), ("swiglu", "tma")])
 @pytest.mark.parametrize(("m", "scales"), [(40, "row"), (200, "row"), (200, "block")])
 def test_an_fp8_tile_in_two_subtiles_along_m(device, act, loads, m, scales, monkeypatch):
-    monkeypatch.setattr("tuner_kernels.gemm.launch.m_subtiles", lambda *_: 2)
+    monkeypatch.setattr("tuner_kernels.gemm.launch.m_subtiles", lambda *_, separate_up: 1 if separate_up else 2)
     given = {"m": m, "n": 80, "k": 160, "dtype": "fp8", "scales": scales, "act": act, "bias": 1, "residual": 1}
     a, b, options = sample(given, device)
     tiles = {"BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 128, "num_warps": 4, "num_stages": 3}
@@ -478,7 +478,7 @@ def int8(*sizes):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"a": None}, "must be tensors"),
+        ({"a": None}, "a must be a tensor"),
         ({"act": "gleu"}, "gelu_tanh"),
         ({"pre": "log"}, "none, exp"),
         ({"b": torch.ones(5, 4)}, "must be"),

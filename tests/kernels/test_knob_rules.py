@@ -22,8 +22,8 @@ from tuner_kernels import fused_gemm, pinned, stats, use_table
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.fingerprint import digest
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.runtime import lookup
 from tuner_kernels.runtime import table as tables
+from tuner_kernels.runtime import tracing
 from tuner_kernels.runtime.knob_rules import KnobRules
 from tuner_kernels.runtime.table_file import read
 from tuner_kernels.version import template_version
@@ -148,9 +148,9 @@ def test_a_bad_row_is_named_at_load_and_the_others_serve(device, tmp_path, name)
         path = write(tmp_path / "t.json", name, hardware.name, rows, template=version)
         with pytest.warns(UserWarning, match=rf"(?s){path} has rows.*row 2, {name} .*: {knob} is {value!r}"):
             use_table(path)
-        assert lookup.config_for(template, key, hardware) == default
-        assert lookup.config_for(template, near, hardware) == template.default_for(near, hardware)
-        assert lookup.config_for(template, other, hardware)["num_stages"] == 1
+        assert tracing.config_for(template, key, hardware) == default
+        assert tracing.config_for(template, near, hardware) == template.default_for(near, hardware)
+        assert tracing.config_for(template, other, hardware)["num_stages"] == 1
     assert stats()["exact"] == len(BAD) + 1
 
 

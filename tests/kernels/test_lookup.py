@@ -19,8 +19,9 @@ from tuner_kernels import flash_attn_func, flash_attn_varlen_func, fused_gemm, p
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.fingerprint import digest
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.runtime import lookup, miss_log
+from tuner_kernels.runtime import lookup, miss_log, tracing
 from tuner_kernels.runtime import table as tables
+from tuner_kernels.runtime.pinned import _device_of
 from tuner_kernels.version import template_version
 
 H20 = dataclasses.replace(typical_card("cuda:90"), name="NVIDIA H20")
@@ -60,7 +61,7 @@ def marked(*sizes):
 
 
 def served(text, hardware=H20, template=GEMM, knob="GROUP_M"):
-    return lookup.config_for(template, shapes.parse(template, text), hardware)[knob]
+    return tracing.config_for(template, shapes.parse(template, text), hardware)[knob]
 
 
 def logged(path):
@@ -180,14 +181,14 @@ from tuner.workloads import shapes
 from triton.backends.compiler import GPUTarget
 from tuner.benchmark.compile_worker import CompileWorker
 from tuner.backends import typical_card
-from tuner_kernels.runtime import lookup, miss_log
+from tuner_kernels.runtime import tracing
 from tuner_kernels.registry import TEMPLATES
 
 card = typical_card("cuda:86")
 for name, text in (("gemm", "4096x4096x4096"), ("attn", "4x32x4096x128")):
     compiler, shape = CompileWorker(name), shapes.parse(TEMPLATES[name], text)
     compiler.prepare(GPUTarget("cuda", 86, 32), shape)
-    config = lookup.config_for(TEMPLATES[name], shape, card)
+    config = tracing.config_for(TEMPLATES[name], shape, card)
     print(card.shared_bytes, compiler.compile(config, card.shared_bytes).status)
 """
     assert python(code, TRITON_INTERPRET="0").split() == ["101376", "ok"] * 2
@@ -277,6 +278,11 @@ def block_of(kernel, x, *args, **kwargs):
         kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, *args, **kwargs)
     assert torch.equal(x, 2 * before)
     return seen[0]
+
+
+def test_a_pinned_launch_finds_the_device_of_tensors_in_a_tuple():
+    x = torch.empty(1, device="meta")
+    assert _device_of(((x, x), 4), {}) == _device_of((4,), {"pair": (x, x)}) == x.device
 
 
 def test_a_users_kernel_runs_pinned_and_falls_back_only_to_checked_rows(device, tmp_path):

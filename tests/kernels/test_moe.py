@@ -16,7 +16,7 @@ from tuner.workloads import shapes
 from tuner.workloads.suites import suites
 from tuner_kernels import fused_moe, grouped_gemm, stats, use_table
 from tuner_kernels.backends import hardware_of
-from tuner_kernels.gemm.quantize import quantize, round_trip
+from tuner_kernels.gemm.quantize import fake_quantize, quantize
 from tuner_kernels.gemm.reference import compiled
 from tuner_kernels.moe import inputs, launch, routing
 from tuner_kernels.moe.templates import grouped, layer
@@ -142,7 +142,7 @@ def test_activations_are_quantised_as_torch_rounds_them(device, by_block):
     values, scale = quantize(x, by_block)
     expected = in_fp8(x, 128 if by_block else 1100).nan_to_num()
     torch.testing.assert_close(scaled(values, scale, 1), expected, rtol=1e-6, atol=0)
-    torch.testing.assert_close(round_trip(x.double(), by_block), expected, rtol=1e-6, atol=0)
+    torch.testing.assert_close(fake_quantize(x.double(), by_block), expected, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("tokens", [1, 171, 1500])

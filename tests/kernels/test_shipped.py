@@ -9,8 +9,8 @@ from tuner.workloads.hf_model import TOKENS
 from tuner.workloads.suites import suites
 from tuner_kernels import stats
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.runtime import lookup
 from tuner_kernels.runtime import table as tables
+from tuner_kernels.runtime import tracing
 from tuner_kernels.runtime.table_file import read
 
 H100 = dataclasses.replace(typical_card("cuda:90"), name="NVIDIA H100 80GB HBM3")
@@ -30,7 +30,7 @@ def llama(tokens=TOKENS):
 
 def served(calls):
     for template, shape in calls:
-        lookup.config_for(template, {k: v for k, v in shape.items() if not template.keys[k].sample}, H100)
+        tracing.config_for(template, {k: v for k, v in shape.items() if not template.keys[k].sample}, H100)
     return stats()
 
 

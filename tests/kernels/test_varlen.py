@@ -156,7 +156,7 @@ def test_skewed_lengths_launch_few_empty_tiles(device):
     ("change", "error", "words"),
     [
         (lambda cu: {"mask": 0}, ValueError, "tags-upper"),
-        (lambda cu: {"q_tags": None}, TypeError, "q_tags is None"),
+        (lambda cu: {"q_tags": None}, TypeError, "q_tags must be a tensor"),
         (lambda cu: {"mask": 3}, ValueError, "tags-upper"),
         (lambda cu: {"k_tags": cu}, ValueError, r"k_tags is \[2\]: it must be \[8\]"),
         (lambda cu: {"cu_seqlens_k": cu[:1]}, ValueError, "cu_seqlens_k"),

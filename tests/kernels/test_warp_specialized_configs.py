@@ -17,7 +17,7 @@ from tuner_kernels import use_table
 from tuner_kernels.attention.templates import attn, attn_varlen
 from tuner_kernels.attention.warp_specialized import KNOBS_WHEN_OFF
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.runtime import dispatch, lookup
+from tuner_kernels.runtime import dispatch, tracing
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -84,14 +84,14 @@ def test_other_shapes_and_devices_do_not_have_its_knobs(kernel, text, card):
 @pytest.mark.parametrize(("near", "elsewhere"), [(["b", "sq", "sk"], config_of()), (None, DEFAULT)])
 def test_a_row_of_this_triton_serves_the_shapes_that_it_was_checked_on(tmp_path, near, elsewhere):
     use_row(tmp_path, config_of(), near=near)
-    assert lookup.config_for(attn, SHAPE, H100) == config_of()
-    assert lookup.config_for(attn, SHAPE | {"b": 3}, H100) == elsewhere
+    assert tracing.config_for(attn, SHAPE, H100) == config_of()
+    assert tracing.config_for(attn, SHAPE | {"b": 3}, H100) == elsewhere
 
 
 def test_a_row_of_another_triton_is_not_used(tmp_path):
     use_row(tmp_path, config_of(), triton_version="3.5.0")
     with pytest.warns(UserWarning) as warned:
-        assert lookup.config_for(attn, SHAPE, H100) == DEFAULT
+        assert tracing.config_for(attn, SHAPE, H100) == DEFAULT
     assert "has rows with WARP_SPECIALIZE" in str(warned[-1].message)
 
 
@@ -99,7 +99,7 @@ def test_a_row_without_its_knobs_runs_the_portable_kernel(tmp_path):
     old = {name: value for name, value in DEFAULT.items() if name not in KNOBS_WHEN_OFF} | {"BLOCK_N": 32}
     use_row(tmp_path, old)
     assert attn.allows(old, SHAPE, H100)
-    assert lookup.config_for(attn, SHAPE, H100) == old | KNOBS_WHEN_OFF
+    assert tracing.config_for(attn, SHAPE, H100) == old | KNOBS_WHEN_OFF
 
 
 def test_an_override_cannot_select_it_or_change_its_row(tmp_path, monkeypatch):

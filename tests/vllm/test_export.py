@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import store_winner, tuner
 from tuner import api
-from tuner.workloads.vllm_ladder import LADDER
+from tuner.workloads.vllm_batch_sizes import BATCH_SIZES
 from tuner_kernels.integrations.vllm import installed
 
 LAYER = {"h": 2048, "i": 768, "experts": 128, "top_k": 8, "dtype": "bf16", "scales": "none"}
@@ -39,14 +39,14 @@ def test_batch_sizes_that_are_not_tuned_keep_vllms_own_config(untuned):
     store_winner("tuner.db", {"m": 1}, {"B": 1})
     assert f"{FILE.name}: 3 tuned batch size(s), and vLLM's own configs for 17" in export().stdout
     tuned = {16: {"BLOCK_SIZE_M": 32}, 20: {"BLOCK_SIZE_M": 64}, 8192: {"BLOCK_SIZE_M": 128}}
-    expected = {tokens: {"cuda": tokens} for tokens in LADDER} | tuned
+    expected = {tokens: {"cuda": tokens} for tokens in BATCH_SIZES} | tuned
     assert json.loads(FILE.read_text()) == {str(tokens): config for tokens, config in expected.items()}
     assert sorted(os.listdir("out")) == [FILE.name, "tuner.json"]
 
 
 @pytest.mark.service
-def test_only_a_ladder_with_gaps_needs_vllm(no_vllm):
-    for tokens in LADDER[1:]:
+def test_only_a_file_with_untuned_batch_sizes_needs_vllm(no_vllm):
+    for tokens in BATCH_SIZES[1:]:
         store(tokens)
     refused = export()
     assert (refused.exit_code, os.path.exists("out")) == (1, False)
@@ -70,8 +70,8 @@ def test_each_device_and_kind_of_scales_has_its_file(untuned):
 def test_of_two_layers_with_one_file_name_the_last_searched_is_written(untuned):
     store(1, 16), store(2, 32, {"h": 4096})
     assert "Left out h=2048" in export().stderr
-    ladder = json.loads(FILE.read_text())
-    assert (ladder["1"], ladder["2"]) == ({"cuda": 1}, {"BLOCK_SIZE_M": 32})
+    configs = json.loads(FILE.read_text())
+    assert (configs["1"], configs["2"]) == ({"cuda": 1}, {"BLOCK_SIZE_M": 32})
 
 
 def test_a_config_that_failed_on_a_nearby_batch_size_is_left_out(untuned):

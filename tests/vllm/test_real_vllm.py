@@ -13,7 +13,7 @@ from tuner.backends import BACKENDS
 from tuner.search import space
 from tuner.tables import vllm_format
 from tuner.workloads import shapes
-from tuner.workloads.vllm_ladder import LADDER
+from tuner.workloads.vllm_batch_sizes import BATCH_SIZES
 from tuner_kernels import Hardware
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.integrations.vllm import configs, installed
@@ -64,7 +64,7 @@ def test_the_default_is_the_config_that_vllm_ships(hardware, layer):
 def test_every_batch_size_has_a_default_picks_and_a_cost(target):
     backend, arch = target.split(":")
     hardware = BACKENDS[backend].target.card(arch)
-    for tokens, scales in itertools.product(LADDER, ["none", "block"]):
+    for tokens, scales in itertools.product(BATCH_SIZES, ["none", "block"]):
         shape = shapes.parse(vllm_moe, f"tokens={tokens},h=7168,i=256,experts=256,top_k=8,scales={scales}")
         built = space.build(vllm_moe, shape, hardware, {})
         assert built.picks and all(built.cost(config, shape) > 0 for config in (built.default, *built.picks))
@@ -110,7 +110,7 @@ def test_vllms_loader_gives_the_winners_and_its_own_configs_between_them(device)
     winners, name = {each["shape"]["tokens"]: each["best"]["config"] for each in results}, results[0]["device"]
     folder = str(Path("tuned").absolute())
     loader = installed.fused_moe(installed.Platform(device.type, name=name), folder).get_moe_configs
-    assert list(loader(2, 16, None)) == list(LADDER)
+    assert list(loader(2, 16, None)) == list(BATCH_SIZES)
     for tokens, nearest in {1: 1, 2: 2, 8: 8, 11: 8, 16: 16, 27: 24, 1000: 1024, 9000: 4096}.items():
         shape = results[0]["shape"] | {"tokens": tokens}
         expected = winners.get(nearest) or installed.chosen_config(shape | {"tokens": nearest}, device.type, name)

@@ -10,7 +10,7 @@ import torch
 
 from tests.support import tuner, tuner_json
 from tuner.workloads import shapes
-from tuner.workloads.vllm_ladder import LADDER
+from tuner.workloads.vllm_batch_sizes import BATCH_SIZES
 from tuner_kernels.integrations.vllm import template
 from tuner_kernels.integrations.vllm.sorting import sort_pairs
 from tuner_kernels.integrations.vllm.source import LazyPackage
@@ -34,8 +34,8 @@ def batch_sizes(*options):
     return [row["shape"]["tokens"] for row in tuner_json("shapes", "--kernel", "vllm-moe", *options)]
 
 
-def test_a_layer_stands_for_the_whole_ladder(any_vllm):
-    assert batch_sizes("--shape", LAYER) == list(LADDER)
+def test_a_layer_stands_for_every_batch_size(any_vllm):
+    assert batch_sizes("--shape", LAYER) == list(BATCH_SIZES)
     assert batch_sizes("--shape", LAYER, "--tokens", "3,8192") == [3, 8192]
     assert batch_sizes("--shape", f"{LAYER},Tokens=5") == [5]
 
@@ -83,7 +83,7 @@ def model_shapes(config, *options):
 def test_a_model_gives_its_layer_at_the_18_batch_sizes(any_vllm, config, options, layer):
     rows = json.loads(model_shapes(config, *options.split()).stdout)
     keys = "tokens", "h", "i", "experts", "top_k", "dtype", "scales"
-    assert [tuple(row["shape"][key] for key in keys) for row in rows] == [(tokens, *layer) for tokens in LADDER]
+    assert [tuple(row["shape"][key] for key in keys) for row in rows] == [(tokens, *layer) for tokens in BATCH_SIZES]
     assert len(rows) == 18
 
 

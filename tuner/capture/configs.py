@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
+from tuner.errors import BadInput
 from tuner.search.space import distinct, parse_value
 from tuner_db import canonical
 from tuner_kernels.runtime.launch_options import GRF_MODE
@@ -24,7 +25,8 @@ def own_settings(listed: Sequence[Config], settings: Mapping[str, Sequence[str]]
 
 def expand(listed: Sequence[Config], settings: Mapping[str, Sequence[Value]], widen: bool) -> list[Config]:
     """Return each listed config with every combination of the `--set` values. `widen` adds other warps and stages."""
-    configs = _with_values(listed, settings)
+    if len(configs := _with_values(listed, settings)) == MAX_CONFIGS:
+        raise BadInput(f"--set gives a kernel {MAX_CONFIGS:,} configs or more: give fewer values")
     if widen:
         configs += _with_values(configs, {name: values for name, values in WIDENED.items() if name not in settings})
     return distinct(configs)

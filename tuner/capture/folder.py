@@ -36,6 +36,7 @@ MAX_BYTES = 16 * 2**30
 MAX_LAUNCHES = 10_000
 ID_DIGITS = 16
 
+FOLDER_VARIABLE = "TUNER_CAPTURE"
 _FORMAT = 1
 
 
@@ -104,7 +105,10 @@ def read_options(folder: Path) -> CaptureOptions:
     status = folder.stat()
     if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise BadInput(f"{folder} holds code to run, and others can change it: use a capture that only you can write")
-    return CaptureOptions(**stored)
+    try:
+        return CaptureOptions(**stored)
+    except TypeError as error:
+        raise BadInput(f"the capture is damaged in {folder} ({error}): capture it again") from error
 
 
 def read_launches(folder: Path) -> list[Launch]:

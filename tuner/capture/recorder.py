@@ -31,8 +31,6 @@ from tuner.search.space import distinct
 from tuner_kernels.runtime import identity, interception
 from tuner_kernels.template import Config, Shape
 
-FOLDER_VARIABLE = "TUNER_CAPTURE"
-
 
 @dataclass
 class _Key:
@@ -46,7 +44,7 @@ class _Key:
 
 def start() -> None:
     """Record this process's launches into the capture that $TUNER_CAPTURE names."""
-    interception.install(Recorder(Path(os.environ[FOLDER_VARIABLE])).handlers)
+    interception.install(Recorder(Path(os.environ[captures.FOLDER_VARIABLE])).handlers)
 
 
 @contextlib.contextmanager
@@ -75,7 +73,7 @@ class Recorder:
         self.handlers = interception.Handlers(self._autotuned, self._plain if self._options.plain_kernels else None)
 
     def _autotuned(self, autotuner: Any, _: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Launch with the first config that fits the device, in place of the fastest."""
+        """Launch with the first config that fits the device, without benchmarking."""
         key = self._note_call(autotuner, args, kwargs)
         while True:
             autotuner.best_config = config = key.configs[0]

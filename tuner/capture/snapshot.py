@@ -64,7 +64,8 @@ class Snapshot(KernelPickler):
         storage, index = value.untyped_storage(), None
         if storage.nbytes() and storage.data_ptr():
             index = self._indices.setdefault((storage.device, storage.data_ptr()), len(self._tensors))
-            self._tensors += [[]] * (index == len(self._tensors))
+            if index == len(self._tensors):
+                self._tensors.append([])
             self._tensors[index].append(value)
         return index, value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
 

@@ -41,7 +41,7 @@ def run_command(
     captures.create(folder, dataclasses.replace(options, program=command_name(command)))
     variables = program.environment_calling("tuner.capture.recorder:start") | dict(environment)
     # torch.compile would take the launches into its own graph and autotuner.
-    variables |= {"TUNER_CAPTURE": str(folder.absolute()), "TORCHDYNAMO_DISABLE": "1"}
+    variables |= {captures.FOLDER_VARIABLE: str(folder.absolute()), "TORCHDYNAMO_DISABLE": "1"}
     child = subprocess.Popen(command, env=variables, stdout=sys.__stderr__ if quiet_stdout else None)
     try:
         status = child.wait()
@@ -86,8 +86,10 @@ def kernels_to_verify(folder: Path) -> list["CapturedKernel"]:
     """Return the spec of each kernel in a capture, with every config that a search could have chosen."""
     from tuner.capture.template import CapturedKernel, by_kernel
 
-    groups = by_kernel(read(folder)).items()
-    return [CapturedKernel(name, [each.folder for each in group], {}, True, True) for name, group in groups]
+    return [
+        CapturedKernel(name, [each.folder for each in group], {}, widen=True, any_recorded=True)
+        for name, group in by_kernel(read(folder)).items()
+    ]
 
 
 def widens(widen: bool | None, executor: "Executor") -> bool:
@@ -114,7 +116,8 @@ def search(
     settings = options.settings or recorded.settings
     set_knobs = {name.lower() for name in settings}
     groups = {name: group for name, group in groups.items() if captures.matches(name, patterns)}
-    if unknown := set_knobs - {"grf_mode"}.union(*map(_knob_names, groups.values())) if groups else set():
+    known = {"grf_mode"}.union(*map(_knob_names, groups.values()))
+    if groups and (unknown := set_knobs - known):
         raise BadInput(
             f"no captured kernel has a knob named {', '.join(name for name in settings if name.lower() in unknown)}. "
             "An argument of a kernel with no autotuner is one only if --set named it in the capture, and the grid is "

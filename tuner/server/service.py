@@ -100,7 +100,7 @@ class Service:
         name, key = self.catalogue.lookup_key(kernel, shape)
         studies = map(self._store.summary, self._store.current_study_ids(name, key))
         finished = [s for s in studies if s.best and (device is None or s.setup.device.lower() == device.lower())]
-        finished.sort(key=lambda study: study.rebenchmark.seen_until if study.rebenchmark else 0)
+        finished.sort(key=lambda study: study.rebenchmarked_at)
         latest = {study.setup.device: study for study in finished}
         if not latest:
             raise Refused(404, f"there is no current result for {name} {shape}: search it first")

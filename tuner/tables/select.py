@@ -45,7 +45,7 @@ def winners(studies: list[StudySummary], allow_interpreter: bool) -> list[Select
             "every result was timed in the interpreter, which says nothing about a GPU: "
             "search on one, or pass --allow-interpreter"
         )
-    in_order = sorted(usable, key=lambda each: each.study.rebenchmark.seen_until if each.study.rebenchmark else 0)
+    in_order = sorted(usable, key=lambda each: each.study.rebenchmarked_at)
     latest = {(each.study.setup, canonical(each.study.key)): each for each in in_order}
     return [each for each in usable if latest[each.study.setup, canonical(each.study.key)] is each]
 

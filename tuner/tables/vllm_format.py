@@ -13,7 +13,7 @@ from typing import Any
 from tuner.errors import BadInput, TunerError
 from tuner.files import check_depth, write_atomically
 from tuner.tables.select import Selection
-from tuner.workloads.vllm_ladder import KERNEL, LADDER
+from tuner.workloads.vllm_batch_sizes import BATCH_SIZES, KERNEL
 from tuner_db import format_kv
 
 log = logging.getLogger(__name__)
@@ -46,13 +46,13 @@ def check_folder(folder: Path) -> None:
 
 def write_folder(folder: Path, selected: Sequence[Selection]) -> list[str]:
     """Write a file for each layer and device, and return a line about each. Nothing is written if one would fail."""
-    manifest, ladders = _read_manifest(folder), {}
+    manifest, files = _read_manifest(folder), {}
     for name, rows in _by_file(selected).items():
         tuned = {row.study.key["tokens"]: row.trial.config for row in rows}
         # vLLM takes the nearest batch size however far it is, so a gap would get a config tuned for another size.
-        untuned = {tokens: _own_config(rows[0], tokens) for tokens in LADDER if tokens not in tuned}
-        ladders[name] = {str(tokens): config for tokens, config in sorted((tuned | untuned).items())}
-        digest = _digest(ladders[name])
+        untuned = {tokens: _own_config(rows[0], tokens) for tokens in BATCH_SIZES if tokens not in tuned}
+        files[name] = {str(tokens): config for tokens, config in sorted((tuned | untuned).items())}
+        digest = _digest(files[name])
         known = digest, manifest.get(name, {}).get("sha256")
         if os.path.lexists(path := folder / name) and _digest(_read_json(path)) not in known:
             raise BadInput(f"{path} exists, and is not as tuner wrote it: choose another --out, or move it away")
@@ -63,11 +63,11 @@ def write_folder(folder: Path, selected: Sequence[Selection]) -> list[str]:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"cannot make {folder} ({error.strerror}): choose another --out") from error
-    for name, ladder in ladders.items():
-        write_atomically(folder / name, json.dumps(ladder, indent=4) + "\n")
+    for name, configs in files.items():
+        write_atomically(folder / name, json.dumps(configs, indent=4) + "\n")
     # If this is not reached, the same export can run again, since it finds the content that it would write.
     write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1) + "\n")
-    return [_describe(name, manifest[name]) for name in ladders]
+    return [_describe(name, manifest[name]) for name in files]
 
 
 def usable_rows(selected: Sequence[Selection]) -> list[Selection]:
@@ -83,7 +83,7 @@ def usable_rows(selected: Sequence[Selection]) -> list[Selection]:
     usable = []
     for name, rows in _by_file(safe).items():
         # A file's name leaves out h and top_k, and does not tell bf16 from fp16, or scales by row from one scale.
-        latest = max(rows, key=lambda row: row.study.rebenchmark.seen_until if row.study.rebenchmark else 0)
+        latest = max(rows, key=lambda row: row.study.rebenchmarked_at)
         usable += [row for row in rows if _origin(row) == _origin(latest)]
         for other in dict.fromkeys(_origin(row) for row in rows if _origin(row) != _origin(latest)):
             log.warning(

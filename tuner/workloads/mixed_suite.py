@@ -44,20 +44,21 @@ def _one_call(config: Config, q: Tensor, cache: KVCache, packing: Packing, shape
 def _two_calls(q: Tensor, cache: KVCache, packing: Packing, shape: Shape) -> dict[str, Callable[[], Any]]:
     """Return the peer: the decodes as a dense batch, and then the prefills alone, into one output."""
     assert cache.pages is not None and packing.used_k is not None
-    parts = [shape["decodes"], shape["prefills"]]
-    lengths, pages, cu = packing.used_k.split(parts), cache.pages.split(parts), packing.cu_q[parts[0] :] - parts[0]
-    out, first = torch.empty_like(q), parts[0]
+    decodes, out = shape["decodes"], torch.empty_like(q)
+    lengths, pages = (x.split([decodes, shape["prefills"]]) for x in (packing.used_k, cache.pages))
+    cu = packing.cu_q[decodes:] - decodes
     decode: dict[str, Any] = {"cache_seqlens": lengths[0], "page_table": pages[0], "max_seqlen_k": shape["sk"]}
     prefill: dict[str, Any] = {"seqused_k": lengths[1], "page_table": pages[1], "causal": True}
-    decode |= {"q": q[:first, None], "out": out[:first, None]}
-    prefill |= {"q": q[first:], "out": out[first:], "max_seqlen_q": shape["sq"], "max_seqlen_k": _lengths(shape)[1][-1]}
+    decode |= {"q": q[:decodes, None], "out": out[:decodes, None]}
+    prefill |= {"q": q[decodes:], "out": out[decodes:]}
+    prefill |= {"max_seqlen_q": shape["sq"], "max_seqlen_k": _lengths(shape)[1][-1]}
 
-    def apart() -> Tensor:
+    def two_calls() -> Tensor:
         flash_attn_with_kvcache(k_cache=cache.k, v_cache=cache.v, **decode)
         flash_attn_varlen_func(k=cache.k, v=cache.v, cu_seqlens_q=cu, **prefill)
         return out
 
-    return {"tuner, two calls": apart}
+    return {"tuner, two calls": two_calls}
 
 
 def _reference(q: Tensor, cache: KVCache, packing: Packing, shape: Shape, rows: Tensor | None = None) -> Tensor:

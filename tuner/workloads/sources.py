@@ -11,7 +11,7 @@ from typing import Any, Self
 from tuner import templates
 from tuner.errors import BadInput
 from tuner.templates import TemplateSpec
-from tuner.workloads import hf_model, miss_log, shape_file, shapes, vllm_ladder, vllm_model
+from tuner.workloads import hf_model, miss_log, shape_file, shapes, vllm_batch_sizes, vllm_model
 from tuner_db import WorkloadKind
 from tuner_kernels import Template
 from tuner_kernels.registry import TEMPLATES
@@ -129,13 +129,13 @@ def _check_options(sources: Sources) -> None:
     if not (sources.kernels or all(isinstance(each, Entry) for each in sources.texts)):
         raise BadInput("--shape does not say which kernel it is for: add --kernel")
     for name in ("tp", "ep", "tokens", "context", "train"):
-        for_ladder = (
-            name == "tokens" and sources.texts and vllm_ladder.KERNEL in map(str.lower, map(str, sources.kernels))
+        for_vllm = (
+            name == "tokens" and sources.texts and vllm_batch_sizes.KERNEL in map(str.lower, map(str, sources.kernels))
         )
-        if getattr(sources, name) and not (sources.model or for_ladder):
+        if getattr(sources, name) and not (sources.model or for_vllm):
             raise BadInput(f"--{name} is for a model's shapes: add --model, or drop it")
-    if sources.train and vllm_ladder.KERNEL in map(str.lower, map(str, sources.kernels)):
-        raise BadInput(f"{vllm_ladder.KERNEL} has no backward pass: drop --train")
+    if sources.train and vllm_batch_sizes.KERNEL in map(str.lower, map(str, sources.kernels)):
+        raise BadInput(f"{vllm_batch_sizes.KERNEL} has no backward pass: drop --train")
     if len(sources.tokens or ()) > _MAX_TOKEN_COUNTS:
         raise BadInput(f"--tokens is over the limit of {_MAX_TOKEN_COUNTS:,} counts: list fewer")
 
@@ -155,11 +155,11 @@ def _at_batch_sizes(
     template: Template, given: str | Mapping[str, Any], tokens: Sequence[int] | None
 ) -> list[str | Mapping[str, Any]]:
     """Returns a shape as it is or, for a layer of vLLM's that has no `tokens`, at each batch size."""
-    if template.name != vllm_ladder.KERNEL:
+    if template.name != vllm_batch_sizes.KERNEL:
         return [given]
     names = [name for name, _ in shapes.pairs(template, given)] if isinstance(given, str) else map(str, given)
     if "tokens" not in map(str.lower, names):
-        counts = tokens or vllm_ladder.LADDER
+        counts = tokens or vllm_batch_sizes.BATCH_SIZES
         return [f"{given},tokens={n}" if isinstance(given, str) else {**given, "tokens": n} for n in counts]
     if tokens:
         raise BadInput("both --shape and --tokens give the tokens: keep one")
@@ -198,9 +198,9 @@ def _read_all(
     if sources.model:
         config = hf_model.load_config(sources.model)
         try:
-            if vllm := chosen.get(vllm_ladder.KERNEL):
+            if vllm := chosen.get(vllm_batch_sizes.KERNEL):
                 layer = vllm_model.layer(config, sources.tp or 1, sources.ep or 1)
-                for tokens in sources.tokens or vllm_ladder.LADDER:
+                for tokens in sources.tokens or vllm_batch_sizes.BATCH_SIZES:
                     yield sources.model, vllm, shapes.complete(vllm, layer | {"tokens": tokens}), 1, {}
                 if len(chosen) == 1:
                     return

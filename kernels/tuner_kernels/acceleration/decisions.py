@@ -1,6 +1,6 @@
 """Decides whether a call runs our kernel or torch's, from the times that its table row records.
 
-A layer's call first meets a dict that holds the answer. Under torch.compile the answer is a constant of the graph.
+Answers are cached by shape. Under torch.compile an answer is a constant of the graph.
 """
 
 import itertools
@@ -24,6 +24,7 @@ from tuner_kernels.gemm.templates import gemm
 from tuner_kernels.registry import TEMPLATES
 from tuner_kernels.runtime import lookup, table
 from tuner_kernels.runtime.dispatch import needs_gradient, specialize_int
+from tuner_kernels.runtime.interception import constant_under_compile
 from tuner_kernels.template import Shape
 
 # A lookup costs far more than a decoding step can spare, so this many successive key lengths share an answer.
@@ -109,6 +110,7 @@ def use_ours(kernel: str, x: Tensor, sizes: dict[str, int], keys: Shape, force: 
     return answer
 
 
+@constant_under_compile
 def _shape_wins(kernel: str, shape: tuple[tuple[str, Any], ...], device: torch.device, mode: Mode) -> bool:
     template: Any = TEMPLATES[kernel]
     keys = dict(shape)
@@ -127,7 +129,7 @@ def use_attention(
     window: tuple[int, int],
     decode: bool,
     force: bool,
-    otherwise: Fallback = "sdpa",
+    fallback: Fallback = "sdpa",
     sinks: Tensor | None = None,
 ) -> bool:
     """Return whether the dense or the decode op should attend with these [b, heads, s, d] tensors."""
@@ -142,21 +144,22 @@ def use_attention(
         if force or not _all_static(sizes):
             return force
         sizes = tuple(specialize_int(n) for n in sizes)
-        return _attention_wins(sizes, window, kernel, otherwise, q.device, _compute_dtype(q), "compiled")
-    if not (force or may_win(kernel) or otherwise == "unfused" or (trains and may_win("attn"))):
+        return _attention_wins(sizes, window, kernel, fallback, q.device, _compute_dtype(q), "compiled")
+    if not (force or may_win(kernel) or fallback == "unfused" or (trains and may_win("attn"))):
         return False
     b, hkv, sk, dv = v.shape
     dtype = _compute_dtype(q) if _is_any_autocast_enabled() else q.dtype
     keys = sk // _KEYS_PER_ANSWER if decode else sk
     deterministic = trains and torch.are_deterministic_algorithms_enabled()
-    key = (q.shape, b, hkv, keys, dv, window, kernel, otherwise, dtype, q.device, force, deterministic)
+    key = (q.shape, b, hkv, keys, dv, window, kernel, fallback, dtype, q.device, force, deterministic)
     if (answer := _answers.get(key)) is None:
         sizes = (*q.shape, hkv, sk, dv)
         mode: Mode = "step" if decode else "prompt"
-        answer = _remember(key, force or _attention_wins(sizes, window, kernel, otherwise, q.device, dtype, mode))
+        answer = _remember(key, force or _attention_wins(sizes, window, kernel, fallback, q.device, dtype, mode))
     return answer and _allows_fused_attention() and _compatible(q, k, v, sinks)
 
 
+@constant_under_compile
 def _allows_fused_attention() -> bool:
     """Return False under `sdpa_kernel(SDPBackend.MATH)`, which a program sets for second derivatives or precision."""
     flags = torch.backends.cuda  # they apply to every device
@@ -169,19 +172,20 @@ def decode_may_win(
     window: tuple[int, int],
     device: torch.device,
     dtype: torch.dtype,
-    otherwise: Fallback = "sdpa with a mask",
+    fallback: Fallback = "sdpa with a mask",
 ) -> bool:
     """Return whether a masked decoding step may run our kernel. `sizes` are b, h, sq, d, hkv, sk and dv."""
-    if (answer := _answers.get(key := (sizes, window, device, dtype, otherwise))) is None:
-        answer = _remember(key, _attention_wins(sizes, window, "attn-decode", otherwise, device, dtype, "compiled"))
+    if (answer := _answers.get(key := (sizes, window, device, dtype, fallback))) is None:
+        answer = _remember(key, _attention_wins(sizes, window, "attn-decode", fallback, device, dtype, "compiled"))
     return answer
 
 
+@constant_under_compile
 def _attention_wins(
     sizes: tuple[int, ...],
     window: tuple[int, int],
     kernel: str,
-    otherwise: Fallback,
+    fallback: Fallback,
     device: torch.device,
     dtype: torch.dtype,
     mode: Mode,
@@ -197,11 +201,11 @@ def _attention_wins(
     grouped = shape["h"] > shape["hkv"]
     # Copying each KV head for every query head takes at least twice the time of the SDPA call that a decoding row was
     # timed beside, since decoding is bound by memory. So does storing a prompt's scores and reading them back.
-    if otherwise == "unfused":
+    if fallback == "unfused":
         slower = grouped or not decode
     else:
         # transformers copies the heads in compiled code with a mask, except on XPU.
-        slower = (otherwise, mode) == ("sdpa with a mask", "compiled") and decode and grouped and device.type != "xpu"
+        slower = (fallback, mode) == ("sdpa with a mask", "compiled") and decode and grouped and device.type != "xpu"
     forward = Launch(attn_decode if decode else attn, shape, torch_slowdown=2 if slower else 1)
     if kernel == "attn-bwd":
         return training_wins([forward, forward._replace(template=attn_bwd)], device, mode)
@@ -217,6 +221,7 @@ def _decide_gemm(x: Tensor, n: int, layout: str, bias: bool, act: str, force: bo
     return _best_gemm((x.shape[:-1].numel(), n, x.shape[-1]), layout, bias, act, x.device, _compute_dtype(x), mode)
 
 
+@constant_under_compile
 def _best_gemm(
     sizes: tuple[int, int, int], layout: str, bias: bool, act: str, device: torch.device, dtype: torch.dtype, mode: Mode
 ) -> Gemm:
@@ -228,6 +233,7 @@ def _best_gemm(
     return "torch, stacked" if shape["m"] <= _MAX_ROWS_TO_STACK else "torch"
 
 
+@constant_under_compile
 def _training_gemms_win(
     sizes: tuple[int, int, int],
     layout: str,
@@ -252,11 +258,6 @@ def _gemm_shape(
     (m, n, k), operands = sizes, "tf32" if dtype == torch.float32 and allows_tf32(device) else NAMES[dtype]
     shape: Shape = {"m": m, "n": n, "k": k, "layout": layout, "bias": int(bias), "act": act}
     return shape | {"dtype": operands, "out": NAMES[dtype]}
-
-
-# This is what torch.compiler.assume_constant_result does, but calling that would import the whole compiler.
-for _function in (_allows_fused_attention, _attention_wins, _best_gemm, _shape_wins, _training_gemms_win):
-    vars(_function)["_dynamo_marked_constant"] = True
 
 
 def _all_static(sizes: tuple[int, ...]) -> bool:

@@ -30,8 +30,8 @@ class ExpertsForward(Override):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         module = self.module()
-        worth_a_look = self.force or may_win("moe" if self.act else "grouped-gemm")
-        if worth_a_look and len(args) == 3 and not kwargs and (out := self._ours(module, *args)) is not None:
+        may_be_faster = self.force or may_win("moe" if self.act else "grouped-gemm")
+        if may_be_faster and len(args) == 3 and not kwargs and (out := self._ours(module, *args)) is not None:
             return out
         return type(module).forward(module, *args, **kwargs)
 

@@ -17,10 +17,10 @@ from tuner_kernels.acceleration.layers import (
     call_linear,
     can_skip,
     is_conv1d,
-    linear_with,
     parameters_of,
-    stacked_with,
     torch_linear,
+    try_fused_linear,
+    try_stacked_linear,
 )
 from tuner_kernels.attention.decode import flash_attn_with_kvcache
 from tuner_kernels.attention.dense import flash_attn_func
@@ -40,7 +40,7 @@ def activation_name(function: Any) -> str | None:
     return None
 
 
-def activated(
+def linear_activation(
     module: Any, x: Tensor, names: tuple[str, ...], child: str | None, act: str, form: str, force: bool
 ) -> Tensor:
     """Run a module's Linear layers and their activation, as one GEMM if that is faster.
@@ -58,7 +58,7 @@ def activated(
         if form == "gated":
             out = _fused_gate(layers, x, force)
         else:
-            out = linear_with(layers[0], x, act if form == "plain" else "swiglu", force)
+            out = try_fused_linear(layers[0], x, act if form == "plain" else "swiglu", force)
         if out is not None:
             return out
     # Skipping `nn.Module.__call__` pays for some of the checks. A backward pass needs the activation's input, so in
@@ -119,7 +119,7 @@ def _fused_gate(layers: Sequence[Any], x: Tensor, force: bool) -> Tensor | None:
     (gate, up), biases = found
     if gate.shape != up.shape or choose_gemm(x, gate.shape[0], "nt", len(biases) > 0, "swiglu", force) != "ours":
         return None
-    return stacked_with(*found, x, "swiglu", force)
+    return try_stacked_linear(*found, x, "swiglu", force)
 
 
 def _unfused(layers: Sequence[Any], x: Tensor, activate: Callable[[Tensor], Tensor], form: str) -> Tensor:

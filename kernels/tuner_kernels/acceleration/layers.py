@@ -46,7 +46,7 @@ class Override:
         return self.__dict__ | {"module": self.module()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, module=_gone if state["module"] is None else weakref.ref(state["module"]))
+        self.__dict__.update(state, module=_dead_reference if state["module"] is None else weakref.ref(state["module"]))
 
 
 def override_of(module: nn.Module, method: str) -> Override | None:
@@ -77,13 +77,13 @@ class SharedInput(Override):
         self.settings = tuple(names), sum(each.out_features for each in layers), layers[0].bias is not None, force
         self.enabled = True
         # Each later layer's (input, output), until it is called.
-        self.waiting: list[tuple[Tensor, Tensor] | None] = [None] * len(names)
+        self.pending: list[tuple[Tensor, Tensor] | None] = [None] * len(names)
 
     def compute(self, first: nn.Module, x: Tensor) -> Tensor | None:
         """Return the first layer's output and keep the others', or return None if they must run one by one."""
         names, n, bias, force = self.settings
         # A pass that raised may have left outputs behind.
-        self.waiting = [None] * len(names)
+        self.pending = [None] * len(names)
         if not self.enabled or type(x) is not Tensor or x.is_nested or (x.requires_grad and torch.is_grad_enabled()):
             return None
         if (gemm := choose_gemm(x, n, "nt", bias, "none", force)) == "torch" or (parent := self.module()) is None:
@@ -91,14 +91,14 @@ class SharedInput(Override):
         layers: list[Any] = [*map(parent._modules.get, names)]
         if layers[0] is not first or (found := parameters_of(layers)) is None or not can_skip(layers):
             return None
-        if (out := stacked_with(*found, x, "none", force, gemm == "ours")) is None:
+        if (out := try_stacked_linear(*found, x, "none", force, gemm == "ours")) is None:
             return None
         # Autograd forbids changing the parts of an ordinary split in place, as an adapter may.
         parts = out.unsafe_split_with_sizes([weight.shape[0] for weight in found[0]], -1)
         # With one strided input, `torch.cat` on CUDA copies a whole KV cache without vector loads.
         one_token = x.dim() > 2 and x.shape[-2] == 1
         for index in range(1, len(parts)):
-            self.waiting[index] = x, parts[index].contiguous() if one_token else parts[index]
+            self.pending[index] = x, parts[index].contiguous() if one_token else parts[index]
         return parts[0]
 
 
@@ -114,10 +114,10 @@ class SharedInputForward(LinearForward):
         if not index:
             if (out := group.compute(self.module(), input)) is not None:
                 return out
-        elif (waiting := group.waiting[index]) is not None:
-            group.waiting[index] = None
-            if waiting[0] is input:
-                return waiting[1]
+        elif (pending := group.pending[index]) is not None:
+            group.pending[index] = None
+            if pending[0] is input:
+                return pending[1]
             # This is cross-attention, so the fused GEMM's other outputs would always be wasted.
             group.enabled = False
         return call_linear(self.module(), input, self.force)
@@ -150,30 +150,30 @@ def call_linear(layer: Any, x: Tensor, force: bool) -> Tensor:
     parameters = layer._parameters
     if "weight" not in parameters or "bias" not in parameters:
         return type(layer).forward(layer, x)
-    weight, bias, inner = parameters["weight"], parameters["bias"], 1 if isinstance(layer, nn.Linear) else 0
+    weight, bias, k_axis = parameters["weight"], parameters["bias"], 1 if isinstance(layer, nn.Linear) else 0
     if (force or may_win("gemm")) and type(x) is Tensor and not x.is_nested:
-        n, biased, layout = weight.shape[1 - inner], bias is not None, _LAYOUTS[inner]
+        n, biased, layout = weight.shape[1 - k_axis], bias is not None, _LAYOUTS[k_axis]
         if needs_gradient(x, weight, bias):
             ours = train_with_gemm(x, n, layout, biased, weight.requires_grad, force)
-            if ours and x.shape[-1] == weight.shape[inner] and can_take(x, weight, bias, any_grad=True):
-                return _linear_with_gradients(x, weight, bias, inner)
-        elif choose_gemm(x, n, layout, biased, "none", force) == "ours" and _fits(x, weight, bias, inner, force):
-            return stacking.our_linear(x, weight if inner else weight.t(), bias, "none")
-    return functional.linear(x, weight if inner else weight.t(), bias)
+            if ours and x.shape[-1] == weight.shape[k_axis] and can_take(x, weight, bias, any_grad=True):
+                return _linear_with_gradients(x, weight, bias, k_axis)
+        elif choose_gemm(x, n, layout, biased, "none", force) == "ours" and _fits(x, weight, bias, k_axis, force):
+            return stacking.our_linear(x, weight if k_axis else weight.t(), bias, "none")
+    return functional.linear(x, weight if k_axis else weight.t(), bias)
 
 
-def linear_with(layer: Any, x: Tensor, act: str, force: bool) -> Tensor | None:
+def try_fused_linear(layer: Any, x: Tensor, act: str, force: bool) -> Tensor | None:
     """Return act(layer(x)) from our kernel, or None if torch should compute it."""
     parameters = layer._parameters
     if "weight" not in parameters or "bias" not in parameters or type(x) is not Tensor or x.is_nested:
         return None
-    weight, bias, inner = parameters["weight"], parameters["bias"], 1 if isinstance(layer, nn.Linear) else 0
-    columns, layout = columns_per_output(act), _LAYOUTS[inner]
-    if weight.shape[1 - inner] % columns:
+    weight, bias, k_axis = parameters["weight"], parameters["bias"], 1 if isinstance(layer, nn.Linear) else 0
+    columns, layout = columns_per_output(act), _LAYOUTS[k_axis]
+    if weight.shape[1 - k_axis] % columns:
         return None
-    n = weight.shape[1 - inner] // columns
-    if choose_gemm(x, n, layout, bias is not None, act, force) == "ours" and _fits(x, weight, bias, inner, force):
-        return stacking.our_linear(x, weight if inner else weight.t(), bias, act)
+    n = weight.shape[1 - k_axis] // columns
+    if choose_gemm(x, n, layout, bias is not None, act, force) == "ours" and _fits(x, weight, bias, k_axis, force):
+        return stacking.our_linear(x, weight if k_axis else weight.t(), bias, act)
     return None
 
 
@@ -186,7 +186,7 @@ def torch_linear(layer: Any, x: Tensor) -> Tensor:
     return functional.linear(x, weight if isinstance(layer, nn.Linear) else weight.t(), parameters["bias"])
 
 
-def stacked_with(
+def try_stacked_linear(
     weights: list[Tensor], biases: list[Tensor], x: Tensor, act: str, force: bool, ours: bool = True
 ) -> Tensor | None:
     """Return `act` of several layers' outputs side by side, from our GEMM or torch's. None if they must run apart."""
@@ -241,19 +241,19 @@ def parameters_of(layers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]] | 
     return (weights, biases) if len(biases) in (0, len(weights)) else None
 
 
-def _linear_with_gradients(x: Tensor, weight: Tensor, bias: Tensor | None, inner: int) -> Tensor:
+def _linear_with_gradients(x: Tensor, weight: Tensor, bias: Tensor | None, k_axis: int) -> Tensor:
     if (dtype := autocast.dtype_for(x)) is not None:
         # Autocast applies to einsum on a GPU, so this is the copy that it keeps for all the calls of a layer.
         x, weight = autocast.cast(dtype, x, torch.einsum("ij->ij", weight))
-    return differentiable_gemm(x, weight.t() if inner else weight, Fusion(x.dtype, bias=bias))
+    return differentiable_gemm(x, weight.t() if k_axis else weight, Fusion(x.dtype, bias=bias))
 
 
-def _gone() -> None:
+def _dead_reference() -> None:
     """Stand for a reference to a parent that was deleted while its layer lived on."""
 
 
-def _fits(x: Tensor, weight: Tensor, bias: Tensor | None, inner: int, force: bool) -> bool:
+def _fits(x: Tensor, weight: Tensor, bias: Tensor | None, k_axis: int, force: bool) -> bool:
     # Other sizes are left for torch to broadcast, or to report in its own words.
-    sized = x.dim() > 0 and x.shape[-1] == weight.shape[inner]
-    sized = sized and (bias is None or bias.shape == (weight.shape[1 - inner],))
+    sized = x.dim() > 0 and x.shape[-1] == weight.shape[k_axis]
+    sized = sized and (bias is None or bias.shape == (weight.shape[1 - k_axis],))
     return sized and can_take(x, weight, bias) and (force or not autocast_copies(weight))

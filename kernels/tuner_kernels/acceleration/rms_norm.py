@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from torch._C import _is_any_autocast_enabled, _is_tracing
 from torch.compiler import is_dynamo_compiling
 
-from tuner_kernels.acceleration import rewriting
+from tuner_kernels.acceleration import fx_trace
 from tuner_kernels.acceleration.layers import Override, can_skip
 from tuner_kernels.runtime.dispatch import needs_gradient
 
@@ -68,7 +68,7 @@ def override_for(module: Any) -> RmsNormCall | None:
         return None
     if "forward" in module.__dict__ or module.__dict__.get(CALL_IMPL):
         return None
-    if (traced := rewriting.trace(module, methods=True)) is None:
+    if (traced := fx_trace.trace(module, methods=True)) is None:
         return None
     graph, attributes = traced
     methods = [name for name, value in attributes.items() if isinstance(value, MethodType)]

@@ -22,7 +22,7 @@ DEVICE_BOUND_US = 200
 # A training step is seldom bound by the host. Its calls pay for our checks, and for an autograd function in Python.
 _CHECKS_US, _AUTOGRAD_US = 3, 50
 
-# How a call is made. An eager one is a prompt, or else a step, whose sizes will come again.
+# A prompt is an eager call whose sizes may not repeat. A step is an eager decoding step, whose sizes do.
 Mode = Literal["prompt", "step", "compiled"]
 
 
@@ -84,7 +84,7 @@ def training_wins(launches: Sequence[Launch], device: torch.device, mode: Mode) 
 
 
 def _estimates(launch: Launch, device: torch.device, mode: Mode) -> Iterator[_Estimate | None]:
-    """Yield what the nearest row says, and then what the row that the lookup picks says, or None for no evidence.
+    """Yield the estimates from the nearest row and from the row that the lookup picks. None means no usable timing.
 
     The lookup takes a millisecond, so a caller stops if the nearest row loses.
     """

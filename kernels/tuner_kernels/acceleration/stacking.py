@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from tuner_kernels.common.dtypes import NAMES
+from tuner_kernels.gemm.launch import columns_per_output
 from tuner_kernels.gemm.op import fused_gemm
 from tuner_kernels.gemm.reference import ACTIVATIONS
-from tuner_kernels.runtime import plans
+from tuner_kernels.runtime import autocast, plans
 
 _ATTRIBUTE = "_tuner_stack"
 
@@ -54,8 +54,7 @@ def unstack(parameters: Sequence[Tensor]) -> None:
 def stacked_gemm(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: str, ours: bool) -> Tensor | None:
     """Return act(x @ weights.T + biases) from one GEMM, ours or torch's, or None if they cannot be stacked."""
     if is_dynamo_compiling():
-        if torch.is_autocast_enabled(x.device.type) and x.dtype in NAMES:
-            x = x.to(torch.get_autocast_dtype(x.device.type))
+        (x,) = autocast.cast(autocast.dtype_for(x), x)
         return torch.ops.tuner_accelerate.stacked_gemm(x, weights, biases, act, ours)
     if x.is_meta:
         return _gemm(x, torch.cat(weights), torch.cat(biases) if biases else None, act, ours)
@@ -75,7 +74,7 @@ def stacked_gemm(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: st
 @plans.planned()
 def our_linear(x: Tensor, weight: Tensor, bias: Tensor | None, act: str) -> Tensor:
     """Return act(x @ weight.T + bias) from our GEMM. With a launch plan, it does not even make the transposed view."""
-    if is_dynamo_compiling() and not torch.is_autocast_enabled(x.device.type):
+    if is_dynamo_compiling() and autocast.dtype_for(x) is None:
         # The caller has checked the tensors. torch.compile would guard every function of `fused_gemm`'s own checks.
         return torch.ops.tuner.gemm(x, weight.t(), x.dtype, act, "none", bias, None, None, None, None)
     return fused_gemm(x, weight.transpose(0, 1), bias=bias, act=act)
@@ -97,7 +96,7 @@ def _run(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: str, ours:
 
 
 def _fake(x: Tensor, weights: list[Tensor], biases: list[Tensor], act: str, ours: bool) -> Tensor:
-    return x.new_empty(*x.shape[:-1], sum(each.shape[0] for each in weights) // (2 if act == "swiglu" else 1))
+    return x.new_empty(*x.shape[:-1], sum(each.shape[0] for each in weights) // columns_per_output(act))
 
 
 def _stacked(parameters: Sequence[Tensor]) -> Tensor | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from tuner_kernels.attention.inputs import Rotary
 from tuner_kernels.attention.shapes import check_heads
 from tuner_kernels.common.dtypes import FP8_FORMATS
-from tuner_kernels.runtime.dispatch import check_device_and_grad, check_tensors
+from tuner_kernels.runtime.dispatch import check_device_and_grad, check_not_none, check_tensors
 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, q_rank: int, kv_rank: int) -> None:
@@ -33,13 +33,6 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, q_rank: int, kv_rank: int) -> Non
     if q.shape[-1] != k.shape[-1]:
         raise ValueError(f"q has head size {q.shape[-1]} and k has {k.shape[-1]}: they must match")
     check_heads({"h": q.shape[-2], "hkv": k.shape[-2], "d": q.shape[-1], "dv": v.shape[-1]})
-
-
-def check_not_none(**tensors: Tensor | None) -> None:
-    """Raise TypeError if any of these arguments is None."""
-    for name, x in tensors.items():
-        if x is None:
-            raise TypeError(f"{name} is None: it must be a tensor")
 
 
 def check_batch(b: int, **tensors: Tensor) -> None:

@@ -66,8 +66,8 @@ def flash_attn_with_kvcache(
     With `cu_seqlens_q`, q and the output are packed as [tokens, h, _], and the log-sum-exp is [h, tokens].
     """
     options.check_others(others, qv)
-    pages = options.either(page_table=page_table, block_table=block_table)
-    sinks = options.either(sinks=sinks, s_aux=s_aux)
+    pages = options.resolve_alias(page_table=page_table, block_table=block_table)
+    sinks = options.resolve_alias(sinks=sinks, s_aux=s_aux)
     descales = options.descales_of((q, k_cache, v_cache), (q_descale, k_descale, v_descale))
     (q,) = arguments.widen_fp8(q, out)
     if dtype := autocast.dtype_for(q):
@@ -242,13 +242,13 @@ def _attend(
     inputs = q, cache, _positions(lengths, offset), arguments.int32(leftpad), scores
     targets = lse if with_lse else None, out, partials if kept_splits else None
     result = dispatch.run(attn_decode, shapes.decode_shape(q, cache, b, sq, scores, max_k), config, *inputs, *targets)
-    return outputs.returned(result, out), lse, partials.out, partials.lse
+    return outputs.op_output(result, out), lse, partials.out, partials.lse
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, ...]:
     (b, sq, h, _), dv = q.shape, v.shape[-1]
     *_, out, with_lse, kept_splits, _config = others
-    result, lse = outputs.returned(q.new_empty(b, sq, h, dv), out), outputs.new_lse(q, with_lse, b, h, sq)
+    result, lse = outputs.op_output(q.new_empty(b, sq, h, dv), out), outputs.new_lse(q, with_lse, b, h, sq)
     return result, lse, *new_partials(q, kept_splits, b, sq, h, dv)
 
 

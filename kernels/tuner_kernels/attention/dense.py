@@ -48,7 +48,7 @@ def flash_attn_func(
     """
     options.check_others(others, qv)
     descales = options.descales_of((q, k, v), (q_descale, k_descale, v_descale))
-    sinks = options.either(sinks=sinks, s_aux=s_aux)
+    sinks = options.resolve_alias(sinks=sinks, s_aux=s_aux)
     needs_grad = autograd.is_needed(q, k, v, sinks, alibi_slopes, out=out)
     q, k, v = arguments.widen_fp8(q, out, k, v)
     q, k, v = autocast.cast(autocast.dtype_for(q), q, k, v)
@@ -94,12 +94,12 @@ def _run(
         return outputs.without_keys(q, v.shape[-1], out, lse, scores)
     shape = {"b": b, "sq": sq, "sk": sk, "causal": int(right == 0)} | shapes.common_keys(q, v, scores)
     result = dispatch.run(attn, shape, config, q, k, v, scores, lse if with_lse else None, out)
-    return outputs.returned(result, out), lse
+    return outputs.op_output(result, out), lse
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     (b, sq, h, _), (*_, out, with_lse, _config) = q.shape, others
-    return outputs.returned(q.new_empty(b, sq, h, v.shape[-1]), out), outputs.new_lse(q, with_lse, b, h, sq)
+    return outputs.op_output(q.new_empty(b, sq, h, v.shape[-1]), out), outputs.new_lse(q, with_lse, b, h, sq)
 
 
 outputs.register_with_out("attn", _run, _fake, growing={"k": 1, "v": 1})

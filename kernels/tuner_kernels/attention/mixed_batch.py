@@ -90,12 +90,12 @@ def _run(
         dispatch.run(attn_varlen, shape, None, *inputs, short if has_short else None)
     with dispatch.device_guard(q):
         launch.zero_unused_rows(result, wanted, cu_q, used_q)
-    return outputs.returned(result, out), lse
+    return outputs.op_output(result, out), lse
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     (tokens, h, _), (*_, out, with_lse, _config) = q.shape, others
-    return outputs.returned(q.new_empty(tokens, h, v.shape[-1]), out), outputs.new_lse(q, with_lse, h, tokens)
+    return outputs.op_output(q.new_empty(tokens, h, v.shape[-1]), out), outputs.new_lse(q, with_lse, h, tokens)
 
 
 outputs.register_with_out(

@@ -63,7 +63,7 @@ def check_others(options: dict[str, Any], qv: Tensor | None) -> None:
             raise NotImplementedError(f"{name} is not supported: leave it at {_UNSUPPORTED[name]}")
 
 
-def either(**names: Tensor | None) -> Tensor | None:
+def resolve_alias(**names: Tensor | None) -> Tensor | None:
     """Return an argument that has two names, under whichever it was passed."""
     first, second = names.values()
     if first is not None and second is not None:

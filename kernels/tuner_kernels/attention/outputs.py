@@ -42,7 +42,7 @@ def final_out(result: Tensor, out: Tensor | None, written: Tensor | None, autoca
     return out.copy_(result) if written is None else out
 
 
-def returned(result: Tensor, out: Tensor | None) -> Tensor:
+def op_output(result: Tensor, out: Tensor | None) -> Tensor:
     """Return a torch op's output, which is empty if it was written to `out`. An op may not return its argument."""
     return result if out is None else result.new_empty(0)
 
@@ -58,12 +58,12 @@ def without_keys(
     """Return a torch op's output and log-sum-exp when no query sees a key. `packed` is (cu_seqlens_q, seqused_q)."""
     result = q.new_zeros(*q.shape[:-1], dv) if out is None else out.zero_()
     if options.sinks is None or lse.numel() == 0 or (packed and len(packed[0]) == 1):
-        return returned(result, out), lse.fill_(-torch.inf)
+        return op_output(result, out), lse.fill_(-torch.inf)
     lse.copy_(options.sinks[:, None])
     if packed:
         with dispatch.device_guard(q):
             launch.zero_unused_rows(result, lse, arguments.int32(packed[0]), arguments.int32(packed[1]))
-    return returned(result, out), lse
+    return op_output(result, out), lse
 
 
 def new_lse(q: Tensor, wanted: bool, *sizes: int) -> Tensor:

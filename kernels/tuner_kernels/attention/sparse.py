@@ -35,10 +35,10 @@ def sparse_attention(
     query is [b, s, h * d], key and value [b, s, hkv * d], and the caches [b, hkv, capacity, d]. With key and value
     None, query holds all three. `key_total_lengths` counts each sequence's tokens after the append.
     """
-    arguments.check_not_none(
+    dispatch.check_not_none(
         query=query, key_cache=key_cache, value_cache=value_cache, key_total_lengths=key_total_lengths
     )
-    arguments.check_not_none(block_row_indices=block_row_indices, block_col_indices=block_col_indices)
+    dispatch.check_not_none(block_row_indices=block_row_indices, block_col_indices=block_col_indices)
     dtype = autocast.dtype_for(query)
     query, key, value = autocast.cast_like_cache(dtype, key_cache, query, key, value)
     dispatch.check_tensors(query=query, key=key, value=value, key_cache=key_cache, value_cache=value_cache)

@@ -59,8 +59,8 @@ def flash_attn_varlen_func(
     are used only to choose the kernels and their configs. Without a page table, it has a backward pass.
     """
     options.check_others(others, qv)
-    pages = options.either(page_table=page_table, block_table=block_table)
-    sinks = options.either(sinks=sinks, s_aux=s_aux)
+    pages = options.resolve_alias(page_table=page_table, block_table=block_table)
+    sinks = options.resolve_alias(sinks=sinks, s_aux=s_aux)
     with_lse = bool(return_attn_probs or return_softmax_lse)
     descales = options.descales_of((q, k, v), (q_descale, k_descale, v_descale))
     if all(x is None for x in (cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, pages)) and getattr(q, "ndim", 0) == 4:
@@ -148,7 +148,7 @@ def segment_attention(
     inputs = q, k, v
     q, k, v = autograd.detached(needs_grad, *inputs)
     arguments.check_qkv(q, k, v, q_rank=3, kv_rank=3)
-    arguments.check_not_none(q_tags=q_tags, k_tags=k_tags, cu_seqlens_k=cu_seqlens_k)
+    dispatch.check_not_none(q_tags=q_tags, k_tags=k_tags, cu_seqlens_k=cu_seqlens_k)
     arguments.check_indices(q, (arguments.check_offsets(q, cu_seqlens_q) + 1,), cu_seqlens_k=cu_seqlens_k)
     arguments.check_indices(q, (q.shape[0],), q_tags=q_tags)
     arguments.check_indices(q, (k.shape[0],), k_tags=k_tags)
@@ -218,12 +218,12 @@ def _run(
     result = dispatch.run(attn_varlen, shape, config, q, cache, packing, tags, scores, wanted, out)
     with dispatch.device_guard(q):
         launch.zero_unused_rows(result, wanted, packing.cu_q, packing.used_q, token_axis=1 if tags is None else 0)
-    return outputs.returned(result, out), lse
+    return outputs.op_output(result, out), lse
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     q_tags, (*_, out, with_lse, _config) = others[5], others
-    return outputs.returned(q.new_empty(*q.shape[:-1], v.shape[-1]), out), _new_lse(q, q_tags, with_lse)
+    return outputs.op_output(q.new_empty(*q.shape[:-1], v.shape[-1]), out), _new_lse(q, q_tags, with_lse)
 
 
 def _new_lse(q: Tensor, tags: Tensor | None, wanted: bool) -> Tensor:

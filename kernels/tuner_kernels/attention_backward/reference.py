@@ -81,7 +81,7 @@ def _block(
     j: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the share of one sequence's gradients that comes from the pairs of queries i and keys j."""
-    (_, h, _), hkv, narrow, dtype = queries[0].shape, k.shape[1], k.dtype, queries[3].dtype
+    (_, h, _), hkv, input_dtype, dtype = queries[0].shape, k.shape[1], k.dtype, queries[3].dtype
     k, v = k[j].to(dtype), v[j].to(dtype)
     dq, dk, dv = [], torch.zeros_like(k), torch.zeros_like(v)
     for part in i.split(max(_MAX_SCORES_AT_ONCE // max(len(j) * h, 1), 1)):
@@ -92,7 +92,7 @@ def _block(
             capped = torch.tanh(s / options.softcap)
             s, ds = options.softcap * capped, ds * (1 - capped**2)
         p = (s - lse[..., None]).exp().where(mask(part[:, None] + offset, j[None, :])[:, None, None], 0)
-        p, ds = p.to(narrow).to(dtype), (p * ds).to(narrow).to(dtype) * options.scale
+        p, ds = p.to(input_dtype).to(dtype), (p * ds).to(input_dtype).to(dtype) * options.scale
         dq.append(torch.einsum("ihgj,jhd->ihgd", ds, k).flatten(1, 2))
         dk += torch.einsum("ihgj,ihgd->jhd", ds, q)
         dv += torch.einsum("ihgj,ihgd->jhd", p, dout)

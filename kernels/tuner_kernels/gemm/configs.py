@@ -235,16 +235,20 @@ def _nvidia_picks(shape: Shape, hardware: Hardware) -> list[Config]:
 def _adapt_to_shape(pick: Config, shape: Shape, hardware: Hardware) -> Config:
     """Resize a pick for this shape's dtype and fusions, keeping its bytes per stage and its registers."""
     halve_n = shape["act"] == "swiglu" or (shape["dtype"] == "fp8" and pick["BLOCK_N"] > 128)
+    block_n = max(pick["BLOCK_N"] // (2 if halve_n else 1), 16)
     block_k = pick["BLOCK_K"] * 2 // itemsize(shape["dtype"])
     short_of_smem = pick["PERSISTENT"] and (shape["residual"] or itemsize(shape["out"]) > 2)
     by_block = shape["scales"] == "block"
+    if by_block and hardware.arch == "90" and shape["n"] % scales.BLOCK == 64:
+        # A wider tile would not divide n, and so would load a scale for each column. That took twice the time.
+        block_n = min(block_n, 64)
     # With block scales, every MMA has a temporary accumulator. Four warps have room for it only with Hopper's subtiles
     # along M, and one scale for all the columns.
-    has_room = hardware.arch == "90" and shape["act"] != "swiglu" and shape["n"] % scales.BLOCK == 0
+    has_room = hardware.arch == "90" and shape["act"] != "swiglu" and shape["n"] % min(block_n, scales.BLOCK) == 0
     more_warps = by_block and pick["BLOCK_M"] >= 128 and not has_room
     return pick | {
         "num_warps": 8 if more_warps else pick["num_warps"],
-        "BLOCK_N": max(pick["BLOCK_N"] // (2 if halve_n else 1), 16),
+        "BLOCK_N": block_n,
         "BLOCK_K": min(max(block_k, 32), scales.BLOCK if by_block else 256),
         # Hopper's fp8 tiles are already stored in two subtiles along M.
         "SUBTILE": 4 if short_of_smem else 1 if shape["dtype"] == "fp8" else pick["SUBTILE"],
@@ -309,7 +313,7 @@ def _nvidia_fits(config: Config, shape: Shape, hardware: Hardware) -> bool:
     if shape["scales"] == "block":
         # Each iteration's product is scaled before it is added. The fp32 scales are pipelined like the operands.
         m, n = config["BLOCK_M"], config["BLOCK_N"]
-        subtiles = 1 if shape["act"] == "swiglu" else m_subtiles(config, "fp8", hardware.arch, block_scales=True)
+        subtiles = m_subtiles(config, "fp8", hardware.arch, block_scales=True, separate_up=shape["act"] == "swiglu")
         scale_bytes = 4 * (m + n * columns_per_output(shape["act"]))
         # Each thread holds the scales of a quarter of the columns.
         column_scales = scales.scale_columns(shape["n"], n) // 4 * 32 * config["num_warps"]

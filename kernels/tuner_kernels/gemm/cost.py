@@ -3,7 +3,7 @@
 from tuner_kernels.common.dtypes import itemsize
 from tuner_kernels.common.operands import cdiv
 from tuner_kernels.common.perf_model import LAUNCH_CLOCKS, KernelWork, estimate_clocks
-from tuner_kernels.gemm.launch import TAIL, columns_per_output, extra_columns, m_subtiles, tail_of
+from tuner_kernels.gemm.launch import TAIL, columns_per_output, extra_columns, m_subtiles, tail_columns_and_splits
 from tuner_kernels.hardware import Footprint, Hardware
 from tuner_kernels.template import Config, Shape
 
@@ -50,7 +50,9 @@ def memory_bytes(s: Shape) -> int:
 
 def tail_split(config: Config, shape: Shape, hardware: Hardware) -> tuple[int, int]:
     """Return how many of the last columns SPLIT_K="tail" would split along K, and into how many parts."""
-    return tail_of(config["BLOCK_M"], config["BLOCK_N"], shape["b"], shape["m"], shape["n"], shape["k"], hardware.cores)
+    return tail_columns_and_splits(
+        config["BLOCK_M"], config["BLOCK_N"], shape["b"], shape["m"], shape["n"], shape["k"], hardware.cores
+    )
 
 
 def clocks(config: Config, shape: Shape, hardware: Hardware) -> float:

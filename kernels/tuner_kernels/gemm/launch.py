@@ -58,18 +58,23 @@ def extra_columns(block_n: int) -> int:
     return block_n - (1 << block_n.bit_length() - 1)
 
 
-def m_subtiles(config: Config, dtype: str, arch: str, block_scales: bool) -> int:
+def m_subtiles(config: Config, dtype: str, arch: str, block_scales: bool, separate_up: bool = False) -> int:
     """Return how many parts along M a tile is computed in: 1 or 2.
 
     On Hopper, ptxas serialises an fp8 MMA that covers more than 16 rows for each warp, so such a tile is halved.
     With block scales it is halved only from 128 columns up, where a whole tile's product would not fit in registers.
+    `separate_up` says that a swiglu's up projection is not stacked with its gate, and so takes the second accumulator.
     """
+    if separate_up:
+        return 1
     serialised = (dtype, arch) == ("fp8", "90") and 4 <= config["num_warps"] <= config["BLOCK_M"] // 32
     return 2 if serialised and (not block_scales or config["BLOCK_N"] >= 128) else 1
 
 
 @functools.lru_cache(256)
-def tail_of(block_m: int, block_n: int, batch: int, m: int, n: int, k: int, cores: int) -> tuple[int, int]:
+def tail_columns_and_splits(
+    block_m: int, block_n: int, batch: int, m: int, n: int, k: int, cores: int
+) -> tuple[int, int]:
     """Return how many of the last columns SPLIT_K="tail" computes apart, and in how many splits along K.
 
     They are the columns whose tiles would not fill a whole wave. It is (0, 1) if splitting them saves nothing.
@@ -98,7 +103,7 @@ def launch(config: Config, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
     block_m, block_n = config["BLOCK_M"], config["BLOCK_N"]
     # The columns of a gate, or of block scales, cannot be cut at any tile.
     can_cut = fusion.act != "swiglu" and not fusion.block_scales and n > block_n
-    tail, splits = tail_of(block_m, block_n, math.prod(batch), m, n, k, hardware_of(a.device).cores)
+    tail, splits = tail_columns_and_splits(block_m, block_n, math.prod(batch), m, n, k, hardware_of(a.device).cores)
     if can_cut and a.is_meta:
         # This call only compiles, for a device and token counts that may have a tail or none. So it does both.
         _launch_with_tail(out, config, a, b, fusion, tail=n - block_n, splits=2)
@@ -179,8 +184,7 @@ def _launch_matmul(knobs: Config, a: Tensor, b: Tensor, c: Operand, fusion: Fusi
     operands = (x, w, c, residual) if residual else (x, w, c)
     knobs["LOADS"] = loads = "pointers" if int64_index else load_style(knobs["LOADS"], *operands)
     stacked = swiglu and loads == "tma" and b_t and not fusion.block_scales
-    # The kernel has only one second accumulator, and a swiglu that is not stacked needs it for the up projection.
-    subtiles = m_subtiles(knobs, ALL_NAMES[a.dtype], str(sm), fusion.block_scales) if stacked or not swiglu else 1
+    subtiles = m_subtiles(knobs, ALL_NAMES[a.dtype], str(sm), fusion.block_scales, separate_up=swiglu and not stacked)
     # More than eight warps could not each have this many registers.
     if subtiles > 1 and fusion.block_scales and knobs["num_warps"] <= 8 and not knobs.get("maxnreg"):
         knobs["maxnreg"] = _BLOCK_SUBTILE_REGISTERS

@@ -39,8 +39,7 @@ def fused_gemm(
     fp8 operands may instead have block scales: [..., m, k / 128] for a, and [k / 128, n / 128] for b.
     With 16-bit or 32-bit operands, every tensor has a gradient.
     """
-    if a is None or b is None:
-        raise TypeError("a and b must be tensors, not None")
+    dispatch.check_not_none(a=a, b=b)
     needs_grad = dispatch.check_device(a=a, b=b, bias=bias, residual=residual, scale_a=scale_a, scale_b=scale_b)
     if dtype := autocast.dtype_for(a):
         a, b = autocast.cast(dtype, a, b)

@@ -50,7 +50,7 @@ def _allocate(x: Tensor, by_block: bool) -> tuple[Tensor, Tensor]:
 dispatch.register_op("quantize", _run, _allocate)
 
 
-def round_trip(x: Tensor, by_block: bool) -> Tensor:
+def fake_quantize(x: Tensor, by_block: bool) -> Tensor:
     """Return a matrix as `quantize` rounds it, computed in torch, in its own dtype."""
     width = scales.BLOCK if by_block else x.shape[1]
     groups = functional.pad(x.float(), (0, -x.shape[1] % width)).unflatten(1, (-1, width))

@@ -57,13 +57,13 @@ def check(given: Sequence[ScaleArgument], operands: torch.dtype) -> None:
                 f"{each.name} is {list(each.scale.shape)}: give one value, or one for each {each.each}, as "
                 f"{list(each.plain[0])}, or for fp8 one for each block of {BLOCK}, as {list(each.by_block[0])}"
             )
-    for first in (each for each in given if not each.is_plain()):
+    if first := next((each for each in given if not each.is_plain()), None):
         if ALL_NAMES[operands] != "fp8":
             raise ValueError(
                 f"{first.name} has block scales, which are for fp8 and not {operands}: give one value, or one for each "
                 f"{first.each}, as {list(first.plain[0])}"
             )
-        for other in (each for each in given if not each.is_by_block()):
+        if other := next((each for each in given if not each.is_by_block()), None):
             raise ValueError(f"{first.name} has block scales, so {other.name} must too, as {list(other.by_block[0])}")
 
 

@@ -11,6 +11,7 @@ from tuner_kernels.attention.shapes import uses_decode_op
 from tuner_kernels.attention.varlen import flash_attn_varlen_func
 from tuner_kernels.integrations.transformers_compiled import dense_or_masked
 from tuner_kernels.integrations.transformers_mask import USE_EAGER, Mask, with_varlen_offsets
+from tuner_kernels.runtime import autocast
 from tuner_kernels.runtime.dispatch import needs_gradient
 
 # Models forward their caller's keyword arguments to each layer, so only those that change the result are refused.
@@ -37,8 +38,7 @@ def attention_forward(
     """Run one layer's attention, for AttentionInterface. Takes [b, heads, s, d]; returns [b, sq, h, dv] and None."""
     _check_supported(dropout, others)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    if not q.is_meta and torch.is_autocast_enabled(q.device.type):
-        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    q, k, v = autocast.cast(autocast.dtype_for(q), q, k, v)
     if q.shape[0] == 1:  # learned queries are shared by the batch
         q = q.expand(k.shape[0], -1, -1, -1)
     (b, sq, _, _), sk = q.shape, k.shape[1]

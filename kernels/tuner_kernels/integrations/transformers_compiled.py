@@ -18,6 +18,7 @@ from transformers.utils.import_utils import is_tracing
 
 from tuner_kernels.attention.dense import flash_attn_func
 from tuner_kernels.attention.varlen import flash_attn_varlen_func
+from tuner_kernels.runtime import autocast
 
 # A CUDA graph would replay the choice of the step that it captured. With fixed strides, Inductor would give the forward
 # and the backward op separate copies of a recomputed input.
@@ -65,8 +66,7 @@ def dense_or_masked(
 
     Otherwise `mask` applies: a tensor for SDPA, or the varlen op's cu_q, cu_k, used_q and used_k.
     """
-    if torch.is_autocast_enabled(q.device.type):
-        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    q, k, v = autocast.cast(autocast.dtype_for(q), q, k, v)
     masks = (mask, None, None, None, None) if isinstance(mask, Tensor) else (None, *mask)
     return _forward(q, k, v, sinks, is_dense, *masks, scale, softcap, *window)[0]
 

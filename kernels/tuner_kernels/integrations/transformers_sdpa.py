@@ -1,4 +1,4 @@
-"""The attention of an accelerated transformers model: its own, with our kernels for the calls that they win.
+"""Runs a transformers model's attention on our kernels where they are faster, and on its own code elsewhere.
 
 Its own is `sdpa`, or `eager` if it has attention sinks, which SDPA lacks. The model gets the very masks that it would
 have, so any call can go to torch. A mask that our kernels can express also carries that form, or the means to work it
@@ -95,7 +95,7 @@ def _can_switch(model_class: Any, own: str | None) -> bool:
     for name in {each.__module__ for each in classes}:
         with contextlib.suppress(KeyError, OSError, TypeError):
             source += inspect.getsource(sys.modules[name])
-    # A model that FlashAttention can run tells the interface all that its one eager function computes.
+    # A model that supports FlashAttention passes every option to the interface, so its eager function hides nothing.
     has_sinks = "s_aux=" in source and model_class._supports_flash_attn and not model_class._supports_sdpa
     one_function = {*re.findall(r"def (\w*eager\w*)\(", source)} == {_EAGER_FUNCTION}
     if not (own == "sdpa" or (own == "eager" and has_sinks and one_function)):
@@ -151,8 +151,8 @@ def _attention_with_sinks(
         out = _masked_attention(module, query, key, value, attention_mask, scale, tuner_force, "unfused", sinks)
         if out is not None:
             return out, None
-    homes = (sys.modules[each.__module__] for each in type(module).__mro__)
-    eager = next(getattr(home, _EAGER_FUNCTION) for home in homes if hasattr(home, _EAGER_FUNCTION))
+    modules = (sys.modules[each.__module__] for each in type(module).__mro__)
+    eager = next(getattr(home, _EAGER_FUNCTION) for home in modules if hasattr(home, _EAGER_FUNCTION))
     return eager(module, query, key, value, attention_mask, **others)
 
 
@@ -164,7 +164,7 @@ def _masked_attention(
     tensor: Tensor,
     scale: float | None,
     force: bool,
-    otherwise: Fallback,
+    fallback: Fallback,
     sinks: Tensor | None = None,
 ) -> Tensor | None:
     """Return the attention from our kernel, or None if torch should compute it."""
@@ -175,7 +175,7 @@ def _masked_attention(
             return None
         source = source or getattr(tensor, "tuner_conversion", None)
     sizes = q.shape[0], q.shape[2], k.shape[2]
-    if source is None or not use_attention(q, k, v, source.window, uses_decode_op(*sizes[1:]), force, otherwise, sinks):
+    if source is None or not use_attention(q, k, v, source.window, uses_decode_op(*sizes[1:]), force, fallback, sinks):
         return None
     mask = source if isinstance(source, Mask) else source.mask
     # A padded prefill runs the varlen op, of which the dense op's row says nothing.

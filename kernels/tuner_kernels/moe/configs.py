@@ -5,6 +5,7 @@ pairs few enough to list. docs/moe.md explains the knobs.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,8 +22,6 @@ from tuner_kernels.moe.launch import DOWN_KNOBS, split_config
 from tuner_kernels.runtime import launch_options
 from tuner_kernels.runtime.knob_rules import SWITCH, TILE_SIZE, KnobRules, oversized_tile, powers_of_two, whole_numbers
 from tuner_kernels.template import Config, Shape, Space
-
-_ANY = float("inf")
 
 
 class _Tiles(NamedTuple):
@@ -48,14 +47,14 @@ class _Range(NamedTuple):
 
 _GENERIC = [
     _Range(
-        _ANY,
+        math.inf,
         _Tiles(m=[16, 64, 128], n=[32, 64, 128], k=[32, 64, 128], stages=[1, 2], warps=[4, 8]),
         [_Tiles(m=64, n=64, k=64, stages=2, warps=4), _Tiles(m=16, n=32, k=32, stages=2, warps=4)],
     )
 ]
 _INTERPRETER = [
     _Range(
-        _ANY,
+        math.inf,
         _Tiles(m=[16, 32, 64], n=[32, 64, 128], k=[32, 64, 128], stages=[2], warps=[4]),
         [_Tiles(m=64, n=128, k=128, stages=2, warps=4)],
     )
@@ -75,7 +74,7 @@ _NVIDIA = [
         ],
     ),
     _Range(
-        _ANY,
+        math.inf,
         _Tiles(m=[32, 64, 128], n=[64, 128, 256], k=[64, 128], stages=[3, 4, 5], warps=[4, 8]),
         [
             _Tiles(m=128, n=256, k=64, stages=4, warps=8),
@@ -110,7 +109,7 @@ _INTEL = [
         ],
     ),
     _Range(
-        _ANY,
+        math.inf,
         _Tiles(m=[64, 128, 256], n=[64, 128, 256], k=[32, 64], stages=[2, 3], warps=[16, 32, 64]),
         [
             _Tiles(m=256, n=256, k=32, stages=2, warps=32),
@@ -252,5 +251,5 @@ LAYER = KernelConfigs(
     },
     knob_rules=KnobRules(_paired(_GROUPED_KNOBS, _DOWN_RULES) | {"GATHER": SWITCH}, _layer_conflict),
     supports=_layer_supports,
-    cost=lambda config, shape, hardware: sum(each or _ANY for each in _both_clocks(config, shape, hardware)),
+    cost=lambda config, shape, hardware: sum(each or math.inf for each in _both_clocks(config, shape, hardware)),
 )

@@ -12,7 +12,7 @@ from tuner_kernels.template import Config, Shape
 
 def products(shape: Shape) -> tuple[Shape, Shape]:
     """Return the shapes of a layer's two grouped GEMMs. The first has the extra key `gated`."""
-    # An op cannot know `ep`, so its shapes lack that.
+    # Shapes from op calls have no `ep`.
     rows = math.ceil(shape["tokens"] * shape["top_k"] / shape.get("ep", 1))
     shared = {name: shape[name] for name in ("experts", "scales", "dtype", "out")} | {"m": rows, "layout": "nt"}
     return shared | {"n": shape["i"], "k": shape["h"], "gated": 1}, shared | {"n": shape["h"], "k": shape["i"]}
@@ -29,7 +29,7 @@ def dense_config(config: Config) -> Config:
     return config | {"PERSISTENT": 0, "SUBTILE": 1, "SPLIT_K": 1}
 
 
-def busy_experts(shape: Shape) -> float:
+def active_experts(shape: Shape) -> float:
     """Return how many experts are expected to get a row, if routing is uniform."""
     return shape["experts"] * (1 - (1 - 1 / shape["experts"]) ** shape["m"])
 
@@ -41,7 +41,7 @@ def flops(shape: Shape) -> int:
 
 def weight_bytes(shape: Shape) -> float:
     """Return the size of the busy experts' matrices."""
-    return busy_experts(shape) * flops(shape | {"m": 1}) / 2 * itemsize(shape["dtype"])
+    return active_experts(shape) * flops(shape | {"m": 1}) / 2 * itemsize(shape["dtype"])
 
 
 def memory_bytes(s: Shape) -> float:
@@ -56,7 +56,7 @@ def layer_bytes(shape: Shape) -> float:
 
 def clocks(config: Config, shape: Shape, hardware: Hardware) -> float:
     """Estimate a grouped GEMM's time, in clocks."""
-    busy = busy_experts(shape)
+    busy = active_experts(shape)
     one_row_of_tiles = dense_cost.work(dense_config(config), dense_shape(shape) | {"m": 1}, hardware)
     # On average, a group's last tile is half empty.
     row_tiles = busy * max(shape["m"] / busy / config["BLOCK_M"] + 0.5, 1)

@@ -33,7 +33,7 @@ def grouped_gemm(
     a is [rows, k], b is [experts, k, n], and `offsets` holds the row at which each expert's group ends. Rows past the
     last group are left unwritten. fp8 operands need fp32 scales: by tensor, by row of a and column of b, or by block.
     """
-    _check_given(a=a, b=b, offsets=offsets)
+    dispatch.check_not_none(a=a, b=b, offsets=offsets)
     dispatch.check_device_and_grad(a=a, b=b, offsets=offsets, scale_a=scale_a, scale_b=scale_b)
     a, b = autocast.cast(autocast.dtype_for(a), a, b)
     if a.dim() != 2 or b.dim() != 3 or a.shape[1] != b.shape[1]:
@@ -72,7 +72,7 @@ def fused_moe(
     scales: by expert, by row or by 128 x 128 block. The activations are then quantised to fp8 too.
     """
     given = {"x": x, "w_gate_up": w_gate_up, "w_down": w_down, "topk_weights": topk_weights, "topk_ids": topk_ids}
-    _check_given(**given)
+    dispatch.check_not_none(**given)
     dispatch.check_device_and_grad(**given, scale_gate_up=scale_gate_up, scale_down=scale_down)
     x, w_gate_up, w_down = autocast.cast(autocast.dtype_for(x), x, w_gate_up, w_down)
     if act not in GATES:
@@ -174,12 +174,6 @@ def _layer_scales(
 
 def _is_fp8(x: Tensor) -> bool:
     return ALL_NAMES.get(x.dtype) == "fp8"
-
-
-def _check_given(**tensors: Any) -> None:
-    for name, x in tensors.items():
-        if x is None:
-            raise TypeError(f"{name} must be a tensor, not None")
 
 
 def _check_index(name: str, x: Tensor) -> None:

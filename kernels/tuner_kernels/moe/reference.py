@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tuner_kernels.gemm import scales
-from tuner_kernels.gemm.quantize import round_trip
+from tuner_kernels.gemm.quantize import fake_quantize
 from tuner_kernels.gemm.reference import ACTIVATIONS, Baselines, compiled
 from tuner_kernels.moe.launch import GATES, Weights
 
@@ -29,7 +29,7 @@ def layer_reference(
     """Compute the layer in plain torch, one expert at a time, in x's dtype."""
 
     def product(a: Tensor, weights: Weights, expert: int) -> Tensor:
-        return (a if weights.scale is None else round_trip(a, weights.by_block)) @ _matrix(weights, expert, x.dtype)
+        return (a if weights.scale is None else fake_quantize(a, weights.by_block)) @ _matrix(weights, expert, x.dtype)
 
     out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
     for expert in topk_ids[(topk_ids >= 0) & (topk_ids < len(gate_up.b))].unique().tolist():

@@ -52,7 +52,8 @@ class CapturedRows:
         """Return what the library's pruning leaves of these configs. Triton does not prune a single config."""
         if len(configs) == 1:
             return list(configs)
-        # A copy, since another thread may be using the autotuner. Its `perf_model` only guesses what a row measured.
+        # Use a copy, since another thread may be using the autotuner. Drop `perf_model`, so that an estimate cannot
+        # prune a config that was measured.
         autotuner = copy.copy(self.kernel)
         autotuner.configs, autotuner.perf_model = list(configs), None
         autotuner.nargs = dict(zip(autotuner.arg_names, args, strict=False))
@@ -73,7 +74,8 @@ class CapturedRows:
             return None
         if found := [each for each in judged if not identity.differing_knobs(knobs, each)]:
             return found[0]
-        # Pruning that builds its own configs may ignore what it is given, and so has no view on launch options.
+        # A prune function that builds its own configs may ignore its input. Then a row is accepted if it differs only
+        # in launch options.
         builds_configs = not any(similar is each for each in listed)
         ignores_input = builds_configs and [*map(identity.knobs_of, judged)] == [*map(identity.knobs_of, kept)]
         unlisted = identity.differing_knobs(knobs, replaced)

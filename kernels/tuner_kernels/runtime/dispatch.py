@@ -120,6 +120,13 @@ def check_device_and_grad(**tensors: torch.Tensor | None) -> None:
         raise NotImplementedError(f"{name} requires a gradient, and there is no backward pass: use torch.no_grad()")
 
 
+def check_not_none(**tensors: Any) -> None:
+    """Raise TypeError if any of these arguments is None."""
+    for name, x in tensors.items():
+        if x is None:
+            raise TypeError(f"{name} must be a tensor, not None")
+
+
 def check_device(**tensors: torch.Tensor | None) -> str | None:
     """Raise unless the tensors share a device. Return the name of the first that needs a gradient. None is skipped."""
     given = [(name, x) for name, x in tensors.items() if x is not None]

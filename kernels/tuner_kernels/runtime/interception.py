@@ -4,7 +4,7 @@ import functools
 import gc
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import triton
 from torch._C._dynamo import eval_frame
@@ -15,6 +15,8 @@ from tuner_kernels.runtime.identity import jit_function
 
 # Takes the kernel, its class's own `run`, and that method's positional and keyword arguments.
 Handler = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _LEFT_ALONE = "_tuner_left_alone"
 
@@ -129,6 +131,12 @@ def _hook_jit_functions() -> None:
     for kind in (triton.JITFunction, InterpretedFunction):
         original, kind.run = kind.run, hooked(kind.run)
         unhooked_jit_runs[kind.run] = original
+
+
+def constant_under_compile(function: _Function) -> _Function:
+    """Do what `torch.compiler.assume_constant_result` does, without importing the whole compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def hidden_from_dynamo(run: Any) -> Any:

@@ -71,4 +71,5 @@ def _grows(shape: Shape) -> bool:
 
 
 def _group(length: int, known: set[int]) -> int:
+    """Return a length's cache key: itself if a row has it, or else its rounded value, negated so as not to collide."""
     return length if length in known else -rounded(length)

@@ -101,16 +101,6 @@ def stats(by: str | None = None) -> dict[str, Any]:
     return dict(sorted(kernels.items())) if by else overall
 
 
-def config_for(template: Template, shape: Shape, hardware: Hardware) -> Config:
-    """Return the config to run a shape with, and count the call. A template's shapes must all have one key order."""
-    key = (template, id(hardware), *shape.values())
-    choice = choices.get(key) or choose_for_template(template, key, shape, hardware)
-    choice.calls += 1
-    if choice.calls >= choice.next_flush:
-        flush_calls(choice)
-    return choice.config
-
-
 def choose(
     key: Hashable,
     kernel: str,

@@ -11,7 +11,7 @@ from triton.runtime.jit import KernelInterface
 from tuner_kernels.backends import hardware_of
 from tuner_kernels.common.dtypes import ALL_NAMES
 from tuner_kernels.hardware import Hardware
-from tuner_kernels.runtime import dispatch, interception, knob_rules, launch_options, lookup, row_checks
+from tuner_kernels.runtime import dispatch, interception, knob_rules, launch_key, launch_options, lookup, row_checks
 from tuner_kernels.runtime import table as tables
 from tuner_kernels.runtime.launch_options import LAUNCH_OPTIONS
 from tuner_kernels.runtime.row_index import RowIndex
@@ -156,21 +156,17 @@ def _device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
     for x in args:
         if isinstance(x, torch.Tensor):
             return x.device
-    tensors = (getattr(x, "base", x) for x in (*args, *kwargs.values()))
-    return next((x.device for x in tensors if isinstance(x, torch.Tensor)), torch.get_default_device())
+    return launch_key.device_of([*args, *kwargs.values()])
 
 
 # torch.compile can pass only constants to an untraced function, so it refers to a kernel by its index here.
 _kernels: list[_PinnedKernel] = []
 
 
+@interception.constant_under_compile
 def _config_while_tracing(kernel_id: int, *key: Any) -> tuple[tuple[str, Any], ...]:
     kernel = _kernels[kernel_id]
     choice = kernel.choose((kernel, *key))
     choice.calls += 1
     # Torch refuses `num_ctas` in a launch, and every triton.Config states it.
     return tuple(item for item in choice.config.items() if item != ("num_ctas", 1))
-
-
-# This is what torch.compiler.assume_constant_result does, but calling that would import the whole compiler.
-vars(_config_while_tracing)["_dynamo_marked_constant"] = True

@@ -65,7 +65,7 @@ class Launcher:
             except _DOES_NOT_FIT as error:
                 if on_miss == "error":
                     raise
-                self._give_up(choice, error)
+                self._discard_row(choice, error)
                 self._drop_from_cache(args, kwargs)
             else:
                 choice.calls += 1
@@ -88,7 +88,7 @@ class Launcher:
             try:
                 result = run(self.kernel, *new_args, **new_kwargs)
             except _DOES_NOT_FIT as error:
-                self._give_up(choice, error)
+                self._discard_row(choice, error)
             else:
                 choice.calls += 1
                 return result
@@ -164,7 +164,7 @@ class Launcher:
         if (config := self._cached.pop(key, None)) is not None and self.kernel.cache.get(key) is config:
             del self.kernel.cache[key]
 
-    def _give_up(self, choice: PinnedChoice, error: Exception) -> None:
+    def _discard_row(self, choice: PinnedChoice, error: Exception) -> None:
         if choice.served == "exact":
             message = f"The row for {self._describe(choice.shape)} cannot run here, and is not used: {error}"
             warnings.warn(message, stacklevel=2)

@@ -14,7 +14,7 @@ from tuner_kernels.runtime.symbols import NotTraceableError, Symbol, has_symbols
 if TYPE_CHECKING:
     from tuner_kernels.runtime.tracing import Trace
 
-# The Python function behind each of `torch.ops.tuner`.
+# Maps each op in `torch.ops.tuner` to its Python implementation.
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 # The methods that give a view or a copy, and whose result's layout is the same on the meta device.

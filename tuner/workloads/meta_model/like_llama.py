@@ -20,6 +20,10 @@ _SYNONYMS = {
 _ACTIVATIONS = ("silu", "relu", "relu2", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 
 
+class MissingField(ValueError):
+    """The config lacks a field that every Llama-like model has."""
+
+
 def with_usual_names(config: dict[str, Any]) -> dict[str, Any]:
     """Return the fields that are not null, also under Llama's names."""
     fields = {name: value for name, value in config.items() if value is not None}
@@ -36,7 +40,7 @@ def rewrite(config: dict[str, Any]) -> dict[str, Any]:
     def size(name: str, default: int | None = None) -> int:
         """Return a field that must be a positive integer. If the default is 0, then 0 is allowed too."""
         if (value := fields.get(name, default)) is None:
-            raise ValueError(f"the config lacks {name}: add it, or give a transformer's config.json")
+            raise MissingField(f"the config lacks {name}: add it, or give a transformer's config.json")
         if type(value) not in (int, float) or not (value >= (default != 0) and value % 1 == 0):
             raise ValueError(f"{name} is {value!r}: give a positive whole number")
         return int(value)

@@ -1,6 +1,5 @@
 """Runs an accelerated model's prefill and decode steps, or training steps, on the meta device, and counts shapes."""
 
-import contextlib
 import inspect
 import itertools
 from collections import Counter
@@ -14,6 +13,7 @@ import tuner_kernels
 from tuner.errors import BadInput, describe_error
 from tuner.workloads import hf_model, shapes
 from tuner.workloads.meta_model import build, layers, quantisation, recurrence, tensor_parallel
+from tuner.workloads.meta_model.like_llama import MissingField
 from tuner.workloads.meta_model.recorder import Call, Recorder
 from tuner_kernels.attention.shapes import DTYPE_KEY
 from tuner_kernels.common.dtypes import DTYPES
@@ -121,7 +121,7 @@ def _run_first_that_works(
                 notes.append(f"`accelerate` leaves {which}, so they give no shapes")
             return model, passes
     except ValueError as error:
-        if not failure or "lacks" not in str(error):
+        if not (failure and isinstance(error, MissingField)):
             raise BadInput(str(error)) from error
     raise BadInput(f"transformers cannot run this model ({failure}): fix the config, or list its shapes for --shapes")
 
@@ -170,10 +170,16 @@ class _Runner:
 
     def _static(self, batch: int, capacity: int, *lengths: int) -> Iterator[list[Call]]:
         """Yield the calls of the last of several passes with a static cache, if the model can use one."""
-        if self._cache_name:
-            with contextlib.suppress(Exception):
-                cache = {self._cache_name: transformers.StaticCache(self._model.config, max_cache_len=capacity)}
-                yield [self._text(batch, length, cache)[0] for length in lengths][-1]
+        if not self._cache_name:
+            return
+        try:
+            cache = {self._cache_name: transformers.StaticCache(self._model.config, max_cache_len=capacity)}
+            passes = [self._text(batch, length, cache)[0] for length in lengths]
+        except MemoryError:
+            raise
+        except Exception:
+            return
+        yield passes[-1]
 
     def _decodes(self) -> bool:
         bidirectional = getattr(self._config, "use_bidirectional_attention", None) is True

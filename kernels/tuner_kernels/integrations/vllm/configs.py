@@ -70,7 +70,7 @@ def memory_bytes(shape: Shape) -> float:
 
 
 def default(shape: Shape, hardware: Hardware) -> Config:
-    """Return what vLLM runs untuned, so that a search reports its gain over that, and ends with nothing slower."""
+    """Return vLLM's own untuned config. A search then reports its gain over vLLM, and never returns a slower one."""
     # Where vLLM sets no warps or stages, Triton's defaults apply.
     own = {"GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 3 if hardware.backend == "cuda" else 2}
     own |= launch_options.device_defaults(hardware) | installed.chosen_config(shape, hardware.backend, hardware.name)
