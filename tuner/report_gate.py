@@ -44,7 +44,7 @@ def failure(comparison: Comparison, fail_on: set[str], slack: float) -> str | No
         counts = ", ".join(f"{count} {name}" for name, count in Counter(name for _, name, _ in failing).items())
         named = [f"{row['kernel']} {row['shape']}" + (f" ({why})" if why else "") for row, _, why in failing]
         return f"{counts} of {len(shapes)} shape(s): {_first_few(named, '; ')}"
-    if not timed:
+    if not (timed or any(verdict_name(row["verdict"]) == "fixed" for _, row in shapes)):
         sides = f"{comparison.before_name} and {comparison.after_name}"
         return f"nothing was compared, since no shape has a winner in both {sides}: search the same shapes in each"
     return None

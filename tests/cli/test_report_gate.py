@@ -40,6 +40,7 @@ def folder(tmp_path_factory):
                 store_winner(db, {"m": name}, {"B": 1}, us=side)
     store_winner(folder / "tuner.db", {"m": "unrelated"}, {"B": 1})
     store_winner(folder / "card.db", {"m": "steady"}, {"B": 1}, device="Card B", timer="profiler")
+    store_winner(folder / "repaired.db", {"m": "repaired"}, {"B": 1})
     shutil.copy(folder / "card.db", folder / "copy.db")
     return folder
 
@@ -184,3 +185,8 @@ def test_the_page_of_two_databases_shows_nothing_of_a_third():
 def test_the_summary_as_json():
     (row,) = json.loads(api.report(format="json"))["results"]
     assert (row["shape"], row["marks"], row["best_us"], row["trials"]) == ("m=unrelated", [], 10, 1)
+
+
+def test_a_change_that_only_fixes_shapes_passes():
+    result = compare("--fail-on", "slower,failed", sides=("old.db", "repaired.db"))
+    assert result.exit_code == 0 and "| mended |" in result.stdout

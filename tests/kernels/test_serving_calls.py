@@ -164,6 +164,14 @@ def test_a_graph_replays_a_batch_with_other_lengths(gpu, captured):
     assert_matches(out, reference.varlen(*wide(q, cache), packing, None, ScoreOptions(D**-0.5, right=0))[0])
 
 
+def test_a_positional_dropout_p_is_noticed(device):
+    q = torch.ones(1, 4, 1, 16, device=device)
+    with pytest.warns(UserWarning, match="softmax_scale is 0.*no dropout_p"):
+        flash_attn_func(q, q, q, 0.0, causal=True)
+    with pytest.raises(TypeError, match="no dropout_p"):
+        flash_attn_func(q, q, q, 0.0, None, True)
+
+
 def test_positional_options_are_in_flash_attention_3s_order():
     def positional(op):
         parameters = inspect.signature(op).parameters.values()

@@ -137,7 +137,17 @@ def test_limits_and_bad_input(server):
     assert server.submit("double", {"n": 10**400})[0] == 400
     assert server.call("/v1/best?kernel=attn-sparse&shape=h=32,s=524288,d=128")[0] == 404
     assert server.call("/v1/jobs/999")[0] == server.call("/v1/best?kernel=double&shape=n=7")[0] == 404
-    assert "/v1/jobs/{id}/cancel" in server.call("/openapi.json")[1]["paths"]
+    schema = server.call("/openapi.json")[1]
+    assert "/v1/jobs/{id}/cancel" in schema["paths"]
+    fields = [each for model in schema["components"]["schemas"].values() for each in model["properties"].values()]
+    fields += [
+        each for path in schema["paths"].values() for route in path.values() for each in route.get("parameters", ())
+    ]
+    assert [each for each in fields if not each.get("description")] == []
+    assert "does not take vllm-moe" in server.submit("vllm-moe", "1x128x64x4x2")[1]["error"]
+    assert (
+        "as FILE.py:NAME" in tuner("search", "--server", server.url, "--kernel", "double", "--shapes", "s.csv").stderr
+    )
     result = tuner("search", "--server", server.url, "--kernel", "double", "--shape", "m=8")
     local = tuner("search", "--device", "cpu", "--kernel", DOUBLE, "--shape", "m=8")
     assert (result.exit_code, result.stderr) == (local.exit_code, local.stderr)

@@ -14,6 +14,7 @@ from tuner import templates
 from tuner.backends.interpreter import Interpreter
 from tuner.benchmark import host_faults
 from tuner.benchmark.benchmark_worker import BenchmarkWorker
+from tuner.benchmark.kernel_errors import check_toolchain
 from tuner.errors import HostFault
 from tuner_db import Outcome, Store, summarize_error
 
@@ -133,6 +134,16 @@ except HostFault as error:
 except Exception as error:
     print(describe_launch_error(error, dict()))
 """
+
+
+def test_a_failed_mlir_pass_gives_the_message_that_triton_only_prints():
+    def compile_again():
+        # As Triton 3.9 fails.
+        os.write(2, b"standard.py:314:12: error: 'tt.splat' op requires the same element type\nmodule {}\n")
+        raise RuntimeError("PassManager::run failed")
+
+    check_toolchain(error := RuntimeError("PassManager::run failed"), None, compile_again)
+    assert str(error) == "PassManager::run failed: 'tt.splat' op requires the same element type"
 
 
 @pytest.mark.service

@@ -5,13 +5,15 @@ import functools
 import gc
 import inspect
 import linecache
+import os
+import re
 import sysconfig
 import tempfile
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import IO, Any
 
 import triton
 from triton.compiler.errors import CompilationError
@@ -50,10 +52,13 @@ def describe_launch_error(error: BaseException, config: Config) -> str:
 
 
 def check_toolchain(error: Exception, kernel: Any, compile_again: Call) -> None:
-    """Raise HostFault if a compile failed because of Triton's cache or tools, and not because of its config."""
+    """Raise HostFault if a compile failed because of Triton's cache or tools, and not because of its config.
+
+    If it failed in an MLIR pass, add the pass's message to the error. Triton only prints that.
+    """
     if isinstance(error, TritonError):
         return
-    with tempfile.TemporaryDirectory() as empty, triton.knobs.cache.scope():
+    with tempfile.TemporaryDirectory() as empty, triton.knobs.cache.scope(), _stderr_in_a_file() as printed:
         triton.knobs.cache.dir = empty
         getattr(kernel, "device_caches", {}).clear()
         try:
@@ -62,11 +67,27 @@ def check_toolchain(error: Exception, kernel: Any, compile_again: Call) -> None:
             if any(frame.f_globals.get("__name__") in _HOST_MODULES for frame, _ in _frames(again)):
                 cause = summarize_error(describe_error(again))
                 raise HostFault.of(f"Triton's tools do not work ({cause})", "fix what `tuner doctor` finds") from error
+            printed.seek(0)
+            if found := re.search(r": error: (.+)", printed.read()):
+                error.args = (f"{error}: {found[1]}",)
             return
     cause = summarize_error(describe_error(error))
     raise HostFault.of(
         f"Triton's cache in {triton_cache_folder()} is broken ({cause})", "delete that folder"
     ) from error
+
+
+@contextlib.contextmanager
+def _stderr_in_a_file() -> Iterator[IO[str]]:
+    """Send the process's stderr to a temporary file. `redirect_stderr` would miss what native code prints."""
+    with tempfile.TemporaryFile("w+", errors="replace") as file:
+        saved = os.dup(2)
+        os.dup2(file.fileno(), 2)
+        try:
+            yield file
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Path, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
@@ -20,7 +20,7 @@ from tuner_db.jobs import Job, State
 
 log = logging.getLogger(__name__)
 
-JobId = Annotated[int, Path(ge=0, lt=2**31)]
+JobId = Annotated[int, Path(ge=0, lt=2**31, description="The job's number")]
 
 
 def create_app(service: Service, token: str | None, hosts: Collection[str] = ()) -> FastAPI:
@@ -63,9 +63,9 @@ def create_app(service: Service, token: str | None, hosts: Collection[str] = ())
 
     @app.get("/v1/jobs")
     def jobs(
-        state: State | None = None,
+        state: Annotated[State | None, Query(description="Only jobs in this state")] = None,
         before: Annotated[int | None, Query(ge=1, lt=2**31, description="Only jobs with a lower id")] = None,
-        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+        limit: Annotated[int, Query(ge=1, le=1000, description="The most jobs to list")] = 100,
     ) -> schemas.Jobs:
         """Lists jobs, newest first."""
         return schemas.Jobs(jobs=[schemas.Heading(**vars(each)) for each in service.jobs.newest(limit, state, before)])
@@ -81,16 +81,24 @@ def create_app(service: Service, token: str | None, hosts: Collection[str] = ())
         return job_response(service.cancel(id))
 
     @app.get("/v1/best")
-    def best(kernel: schemas.Name, shape: str, device: schemas.Name | None = None) -> schemas.Best:
-        """Returns the current best config for exactly this shape. `device` is a device model's name."""
+    def best(
+        kernel: Annotated[schemas.Name, Query(description="The kernel's name")],
+        shape: Annotated[str, Query(description="As --shape takes it")],
+        device: Annotated[schemas.Name | None, Query(description="Only this device model")] = None,
+    ) -> schemas.Best:
+        """Returns the current best config for exactly this shape."""
         return schemas.Best(results=service.best(kernel, shape, device))
 
-    @app.get("/v1/table", response_class=PlainTextResponse)
+    @app.get(
+        "/v1/table",
+        response_class=Response,
+        responses={200: {"content": {"text/x-python": {}, "application/json": {}}}},
+    )
     def table(
-        format: schemas.Format = "py",
-        kernel: schemas.Name | None = None,
-        max_configs: Annotated[int | None, Query(ge=1, lt=2**63)] = None,
-        allow_interpreter: bool = False,
+        format: Annotated[schemas.Format, Query(description="A Python module, or JSON")] = "py",
+        kernel: Annotated[schemas.Name | None, Query(description="Only this kernel")] = None,
+        max_configs: Annotated[int | None, Query(ge=1, lt=2**63, description="As `tuner export --max-configs`")] = None,
+        allow_interpreter: Annotated[bool, Query(description="As `tuner export --allow-interpreter`")] = False,
     ) -> Response:
         """Downloads the table as a file, from stored results only."""
         options = {

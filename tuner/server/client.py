@@ -167,8 +167,11 @@ def _read_shapes(sources: Mapping[str, Any]) -> list[dict[str, Any]]:
     names_file = any(not value.isdigit() and os.path.isfile(os.path.expanduser(value)) for value in values)
     if kernels and texts and not names_file and not any(sources[name] for name in sources.keys() - {"kernel", "texts"}):
         return [{"kernel": name, "shape": text} for name in _names(kernels) for text in texts]
+    from tuner.templates import BUILT_IN
     from tuner.workloads.sources import Sources, gather
 
+    if name := next((each for each in kernels if not is_file(each) and each.lower() not in BUILT_IN), None):
+        raise BadInput(f"shape files and models are read here, which needs {name}'s template: give it as FILE.py:NAME")
     entries = gather(Sources(**sources))
     return [{"kernel": entry.template.name, "shape": entry.shape, "count": entry.count} for entry in entries]
 

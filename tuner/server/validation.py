@@ -107,6 +107,8 @@ class RequestValidator:
                 return template
         if ":" in name or "/" in name or name.endswith(".py"):
             raise BadInput(f"a server runs no file that a request names: choose from {', '.join(self._templates)}")
+        if name.lower() in templates.BUILT_IN:
+            raise BadInput(f"this server does not take {name}: search it on that machine, without --server")
         raise unknown_name("kernel", name, self._templates)
 
     def _register(self, spec: str) -> None:

@@ -67,7 +67,7 @@ def verify_table(
             if name in specs:
                 results += _verify_kernel(table, rows, specs[name], options, device, workers, progress)
             else:
-                reason = "its template is unknown: pass --kernel FILE.py:NAME, or --capture"
+                reason = f"the template of {name} is unknown: pass --kernel FILE.py:NAME, or --capture"
                 results += [_result(row, device.timing, "skipped", reason) for row in rows]
     skipped = sum(result.status == "skipped" for result in results)
     if skipped == len(results):

@@ -1,5 +1,6 @@
 """The options that callers of FlashAttention pass: those that are used, the hints, and those that are refused."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ _UNSUPPORTED: dict[str, Any] = {
 }
 # These choose a schedule or an implementation, and change no result.
 _HINTS = ("deterministic", "fa_version", "is_mix_batch", "scheduler_metadata", "ver")
+_ORDER = "Positional options are in FlashAttention-3's order, with no dropout_p"
 
 
 def get_scheduler_metadata(
@@ -54,6 +56,8 @@ def get_scheduler_metadata(
 
 def check_others(options: dict[str, Any], qv: Tensor | None) -> None:
     """Raise for a keyword argument that is unknown, or that asks for a feature that the ops lack."""
+    if isinstance(qv, bool):
+        raise TypeError(f"qv is {qv}. {_ORDER}")
     for name, value in (*options.items(), ("qv", qv)):
         if name in _HINTS:
             continue
@@ -98,7 +102,9 @@ def score_options(
     if softcap < 0 or chunk < 0:
         raise ValueError(f"softcap is {softcap} and attention_chunk is {chunk}: each must be positive, or 0 for none")
     if isinstance(causal, float) or (isinstance(causal, Tensor) and causal.numel() != 1):
-        raise TypeError("causal must be a bool. Positional options are in FlashAttention-3's order, with no dropout_p")
+        raise TypeError(f"causal must be a bool. {_ORDER}")
+    if not torch.compiler.is_compiling() and isinstance(softmax_scale, int | float) and softmax_scale == 0:
+        warnings.warn(f"softmax_scale is 0, so all keys get the same weight. {_ORDER}", stacklevel=2)
     sides = (-1, -1) if window_size is None else window_size
     # FlashAttention-4 writes an open side as None.
     left, right = (-1 if side is None else whole_number("window_size", side) for side in sides)

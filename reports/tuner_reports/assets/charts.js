@@ -4,7 +4,7 @@
 const BEST = "#0072B2", NEAR = "#56B4E9", DEFAULT = "#E69F00", BASELINE = "#CC79A7", FAILED = "#D55E00";
 const TRIAL = "#9AA3AB", INK = "#1C2329";
 const ROOFS = [BEST, "#009E73", INK, NEAR];
-const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "cross", "star"];
+const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "cross", "star", "triangle-down", "x", "pentagon", "hourglass"];
 
 // Plotly interprets HTML in labels, so stored text must be escaped.
 const escapeHtml = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");

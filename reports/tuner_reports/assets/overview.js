@@ -40,7 +40,7 @@ function showHeadline(rows) {
     const unfinished = rows.some((row) => row.counts.ok || !failedIn(row));
     return fill("answer", unfinished ? "No search has finished. If one was stopped, run the same command again to resume it." : [
       "No config was correct. Reproduce a failure below with its ", code("tuner run"), " command, fix the cause, and search again with ",
-      code("--retry failed"), ".",
+      element("code", { style: "white-space: nowrap" }, "--retry failed"), ".",
     ]);
   }
   // Interpreter and stale results enter the headline only if there are no others.

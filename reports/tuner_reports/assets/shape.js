@@ -88,7 +88,7 @@ function drawKnobCharts(row, timed) {
   drawParallel(row, timed);
   const known = timed.filter((trial) => trial.spills !== null);
   draw("spills", withMarks("Spills against time", row), trialPoints(details, known, (trial) => trial.spills), {
-    xaxis: axis("spilled registers (bytes)"), yaxis: logAxis("time (µs)", timed.map((trial) => trial.us)),
+    xaxis: axis("spilled registers (bytes)", known.some((trial) => trial.spills) ? {} : { tickvals: [0] }), yaxis: logAxis("time (µs)", timed.map((trial) => trial.us)),
   });
   drawGrf("grf", withMarks("Time of the same tiles", row), "µs", details.grf);
 }
@@ -143,8 +143,8 @@ function drawParallel(row, timed) {
     lines("default", DEFAULT, 7, (trial) => trial.index === details.default),
     lines("winner", BEST, 2.5, (trial) => trial.index === details.winner),
   ], {
-    xaxis: axis("", { tickvals: names.map((_, x) => x), ticktext: names, gridcolor: TRIAL, range: [-0.4, varied.length + 0.4] }),
-    yaxis: { visible: false, range: [-0.08, 1.08] },
+    xaxis: axis("", { tickvals: names.map((_, x) => x), ticktext: names, gridcolor: TRIAL, range: [-0.4, varied.length + 0.4], ticklabeloverflow: "allow" }),
+    yaxis: { visible: false, range: [-0.08, 1.08] }, margin: { r: 60 },
     annotations: [...varied.flatMap(ticks), label(varied.length, 0, micros(fastest)), label(varied.length, 1, micros(slowest))],
   });
 }

@@ -82,7 +82,7 @@ function baselineFinding({ compared, behind, lead }) {
   const among = `the ${plural(compared.length, "shape")} timed beside one`, leadOf = (row) => row.calls * row.baseline.lead;
   if (!behind.length) return `No baseline is ahead on ${among}.`;
   return [`A baseline is still ahead on ${behind.length} of ${among}, by ${duration(lead)} in all.`,
-    someShapes(behind.toSorted((a, b) => leadOf(b) - leadOf(a)), (row) => `${row.baseline.name}, by ${duration(leadOf(row))}`)];
+    someShapes(behind.toSorted((a, b) => leadOf(b) - leadOf(a)), (row) => `${row.baseline.name}, by ${duration(leadOf(row))} over ${plural(row.calls, "call")}`)];
 }
 
 function wrongFinding({ shapes, wrong, ownWrong }, kind) {

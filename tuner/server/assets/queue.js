@@ -45,7 +45,7 @@ const COLUMNS = [
   { head: "Job", width: 76, cell: (job) => element("a", { href: `queue/${job.id}` }, `Job ${job.id}`) },
   { head: "State", width: 86, cell: stateOf },
   { head: "Shapes", cell: workOf },
-  { head: "Progress", width: 300, cell: progressOf },
+  { head: "Progress", width: 230, cell: progressOf },
   { head: "Submitted", width: 160, cell: (job) => [element("p", {}, dateOf(job.submitted_at)), element("small", {}, durationOf(job))] },
   { head: "Results", width: 72, cell: (job) => (job.progress.length ? element("a", { href: dashboardUrl(job) }, "View") : null) },
   { head: "Action", width: 86, cell: actionsOf },

@@ -74,7 +74,7 @@ def folder() -> Path:
     """Return the installed vLLM's folder. Raise ImportError if there is none whose MoE kernel can be launched."""
     spec = importlib.util.find_spec("vllm")
     if not (spec and spec.origin):
-        raise ImportError("vllm-moe needs vLLM, which is not installed: run the tuner in the environment that has it")
+        raise ImportError("vllm-moe needs vLLM, which is not installed: install it, or put its source on PYTHONPATH")
     path = Path(spec.origin).parent
     file = path / _MOE_FOLDER / "fused_moe.py"
     text = file.read_text(encoding="utf-8") if file.is_file() else ""
