@@ -5,6 +5,7 @@ This runs on every call that has no plan, so it makes no tensor views, and cache
 
 import contextvars
 import functools
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ Axes = tuple[int | None, int | None, int, int]
 
 BSHD: Axes = (0, 2, 1, 3)  # [batch, sequence, head, head size]
 THD: Axes = (None, 1, 0, 2)  # [token, head, head size]
+
+_thread = threading.local()
 
 _ALIGNMENT = 16
 # Intel's block loads need rows of at least 64 bytes, and wrap silently past 2^24 rows or bytes in a row.
@@ -128,8 +131,10 @@ def ensure_cuda_context() -> None:
 
     Autograd's thread may have none yet, and Triton sets one only after it has encoded a launch's descriptors.
     """
-    if torch.cuda.is_initialized():
+    # Setting the device takes longer than encoding, and a growing cache's descriptors are encoded at every step.
+    if not hasattr(_thread, "has_cuda_context") and torch.cuda.is_initialized():
         torch.cuda.set_device(torch.cuda.current_device())
+        _thread.has_cuda_context = True
 
 
 def with_scratch(launch: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

@@ -31,10 +31,9 @@ def encoder(fields: dict[str, Any], metadata: dict[str, Any]) -> Encoder:
 
     def encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> list[Any]:
         ensure_cuda_context()
-        base = SimpleNamespace(data_ptr=lambda: address)
-        return make_tensordesc_arg(
-            descriptor(fields | {"shape": [*shape], "strides": [*strides]}, base), metadata, *unused
-        )
+        made = descriptor(fields, SimpleNamespace(data_ptr=lambda: address))
+        made.shape, made.strides = shape, strides
+        return make_tensordesc_arg(made, metadata, *unused)
 
     return encode
 
