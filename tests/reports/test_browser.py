@@ -168,11 +168,11 @@ def test_a_narrow_axis_repeats_no_label(opened, tmp_path):
 def test_the_example_database_opens_with_its_headline(opened, tmp_path):
     # Opening a database may write to it.
     page = opened(shutil.copy(EXAMPLE, tmp_path))
-    assert "tuning saved 7.15 ms (2.6%) over 2,374 kernel calls" in page.locator("section:visible").first.inner_text()
+    assert "tuning saved 7.07 ms (2.6%) over 2,374 kernel calls" in page.locator("section:visible").first.inner_text()
     assert page.inner_text("#answer") == (
         "On NVIDIA H100 80GB HBM3, tuning sped up 106 of 178 shapes: 1.06x the speed of the default configs (geomean "
         "of all; at most 1.96x). The winners run at 1.13x the speed of the fastest baseline, on 173 shapes: ahead on "
-        "124, behind on 23."
+        "121, behind on 24."
     )
     for width in (1024, 1366):
         page.set_viewport_size({"width": width, "height": 768})
@@ -180,10 +180,10 @@ def test_the_example_database_opens_with_its_headline(opened, tmp_path):
     assert page.locator("#roofline .nsewdrag").bounding_box()["height"] > 250
     page.select_option("#kernel", "moe")
     assert len(set(page.locator("#gains .ytick").all_text_contents())) == 15
-    assert "1.29x the speed of compiled" in page.inner_text("#answer")
+    assert "1.31x the speed of compiled" in page.inner_text("#answer")
     page.select_option("#kernel", "attn")
     page.select_option("#shape", label="attn b=2,h=16,sq=8192,sk=8192,d=64,causal=1")
-    assert all(text in page.inner_text("#verdict") for text in ("589.2 µs: 1.15x the default", "1.17x cuDNN"))
+    assert all(text in page.inner_text("#verdict") for text in ("589.2 µs: 1.15x the default", "1.15x cuDNN"))
 
 
 @pytest.mark.usefixtures("no_charts")

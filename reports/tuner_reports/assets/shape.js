@@ -144,7 +144,7 @@ function drawParallel(row, timed) {
     lines("winner", BEST, 2.5, (trial) => trial.index === details.winner),
   ], {
     xaxis: axis("", { tickvals: names.map((_, x) => x), ticktext: names, gridcolor: TRIAL, range: [-0.4, varied.length + 0.4], ticklabeloverflow: "allow" }),
-    yaxis: { visible: false, range: [-0.08, 1.08] }, margin: { r: 60 },
+    yaxis: { visible: false, range: [-0.08, 1.08] }, margin: { l: 10, r: 60, t: 62, b: 10 },
     annotations: [...varied.flatMap(ticks), label(varied.length, 0, micros(fastest)), label(varied.length, 1, micros(slowest))],
   });
 }
