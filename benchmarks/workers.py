@@ -1,6 +1,6 @@
 """One search on one scripted device, and on eight. It needs no GPU.
 
-PYTHONPATH=. python benchmarks/workers.py [SHAPES]
+OPENBLAS_NUM_THREADS=1 PYTHONPATH=. python benchmarks/workers.py [SHAPES]
 """
 
 import sys

@@ -11,8 +11,8 @@ from tuner.workloads.hf_model import TOKENS
 from tuner.workloads.suites import suites
 from tuner_kernels import stats
 from tuner_kernels.registry import TEMPLATES
+from tuner_kernels.runtime import lookup, tracing
 from tuner_kernels.runtime import table as tables
-from tuner_kernels.runtime import tracing
 from tuner_kernels.runtime.table_file import read
 
 H100 = dataclasses.replace(typical_card("cuda:90"), name="NVIDIA H100 80GB HBM3")
@@ -57,4 +57,7 @@ def test_an_h100_has_a_legal_row_for_llama_and_every_tuned_suite():
 
 def test_an_h100_has_a_near_row_for_llama_at_other_token_counts():
     calls = llama([5, 23, 100, 777, 5000])
-    assert served(calls) == {"exact": 0, "near": len(calls), "default": 0}
+    assert served(calls) == {"exact": 0, "near": len(calls) - 1, "default": 1}
+    # The cost model prefers the default's splits for a batch of 5 to those of the nearest row.
+    [other] = (choice for choice in lookup.choices.values() if choice.served != "near")
+    assert (other.kernel, other.shape["b"], other.served) == ("attn-decode", 5, "unsuited")
