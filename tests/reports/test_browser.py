@@ -301,7 +301,7 @@ def test_a_program_leads_with_its_kernels_on_one_device(opened, tmp_path):
         "1 config gave a wrong result, including 1 that may be in use today.",
         "gemm m=64: the program's own BLOCK_M=32,BLOCK_N=64,grf_mode=256,SPLITS=1",
         "A baseline is still ahead on 1 of the 1 shape timed beside one, by 2.00 ms in all.",
-        "gemm m=64: oneDNN, by 2.00 ms",
+        "gemm m=64: oneDNN, by 2.00 ms over 1,000 calls",
     ]
     assert cells(page, "ran-kernels") == [
         ["gemm", "2", "1,100", "19.00 ms", "14.00 ms", "100%", "5.00 ms 26.3%", "2.00 ms 1 shape", "1"],

@@ -92,7 +92,7 @@ def create_app(service: Service, token: str | None, hosts: Collection[str] = ())
     @app.get(
         "/v1/table",
         response_class=Response,
-        responses={200: {"content": {"text/x-python": {}, "application/json": {}}}},
+        responses={200: {"content": {"text/x-python": {}, "application/json": {"schema": {"type": "object"}}}}},
     )
     def table(
         format: Annotated[schemas.Format, Query(description="A Python module, or JSON")] = "py",

@@ -32,7 +32,7 @@ def encoder(fields: dict[str, Any], metadata: dict[str, Any]) -> Encoder:
     def encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> list[Any]:
         ensure_cuda_context()
         made = descriptor(fields, SimpleNamespace(data_ptr=lambda: address))
-        made.shape, made.strides = shape, strides
+        made.shape, made.strides = [*shape], [*strides]
         return make_tensordesc_arg(made, metadata, *unused)
 
     return encode
