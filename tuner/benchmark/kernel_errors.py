@@ -54,7 +54,7 @@ def describe_launch_error(error: BaseException, config: Config) -> str:
 def check_toolchain(error: Exception, kernel: Any, compile_again: Call) -> None:
     """Raise HostFault if a compile failed because of Triton's cache or tools, and not because of its config.
 
-    If it failed in an MLIR pass, add the pass's message to the error. Triton only prints that.
+    If an MLIR pass failed, append its message to `error`, since Triton writes that message only to stderr.
     """
     if isinstance(error, TritonError):
         return

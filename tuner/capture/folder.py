@@ -108,7 +108,7 @@ def read_options(folder: Path) -> CaptureOptions:
     try:
         return CaptureOptions(**stored)
     except TypeError as error:
-        raise BadInput(f"the capture is damaged in {folder} ({error}): capture it again") from error
+        raise _damaged(folder, error) from error
 
 
 def read_launches(folder: Path) -> list[Launch]:
@@ -127,7 +127,7 @@ def read_launch(folder: Path) -> Launch:
         if any(storage_file(folder, at).stat().st_size != each.nbytes for at, each in enumerate(launch.storages)):
             raise ValueError("a file is cut short")
     except (OSError, KeyError, TypeError, ValueError, RecursionError) as error:
-        raise BadInput(f"the capture is damaged in {folder} ({error}): capture it again") from error
+        raise _damaged(folder, error) from error
     return launch
 
 
@@ -164,3 +164,7 @@ def _stored_options(folder: Path) -> dict[str, Any] | None:
     except (OSError, ValueError, RecursionError):
         return None
     return stored if isinstance(stored, dict) and "tuner_capture" in stored else None
+
+
+def _damaged(folder: Path, error: Exception) -> BadInput:
+    return BadInput(f"the capture is damaged in {folder} ({error}): capture it again")

@@ -152,7 +152,7 @@ def _attention_with_sinks(
         if out is not None:
             return out, None
     modules = (sys.modules[each.__module__] for each in type(module).__mro__)
-    eager = next(getattr(home, _EAGER_FUNCTION) for home in modules if hasattr(home, _EAGER_FUNCTION))
+    eager = next(getattr(each, _EAGER_FUNCTION) for each in modules if hasattr(each, _EAGER_FUNCTION))
     return eager(module, query, key, value, attention_mask, **others)
 
 

@@ -40,7 +40,7 @@ def flops(shape: Shape) -> int:
 
 
 def weight_bytes(shape: Shape) -> float:
-    """Return the size of the busy experts' matrices."""
+    """Return the size of the active experts' matrices."""
     return active_experts(shape) * flops(shape | {"m": 1}) / 2 * itemsize(shape["dtype"])
 
 
@@ -50,16 +50,16 @@ def memory_bytes(s: Shape) -> float:
 
 
 def layer_bytes(shape: Shape) -> float:
-    """Return a layer's least memory traffic: the busy experts' weights, the input and the output."""
+    """Return a layer's least memory traffic: the active experts' weights, the input and the output."""
     return sum(map(weight_bytes, products(shape))) + 2 * shape["tokens"] * shape["h"] * itemsize(shape["out"])
 
 
 def clocks(config: Config, shape: Shape, hardware: Hardware) -> float:
     """Estimate a grouped GEMM's time, in clocks."""
-    busy = active_experts(shape)
+    active = active_experts(shape)
     one_row_of_tiles = dense_cost.work(dense_config(config), dense_shape(shape) | {"m": 1}, hardware)
     # On average, a group's last tile is half empty.
-    row_tiles = busy * max(shape["m"] / busy / config["BLOCK_M"] + 0.5, 1)
+    row_tiles = active * max(shape["m"] / active / config["BLOCK_M"] + 0.5, 1)
     programs = math.ceil(row_tiles * one_row_of_tiles.programs)
     return estimate_clocks(
         one_row_of_tiles._replace(programs=programs, dram_bytes=memory_bytes(shape)), config, hardware

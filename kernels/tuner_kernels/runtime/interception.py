@@ -134,7 +134,10 @@ def _hook_jit_functions() -> None:
 
 
 def constant_under_compile(function: _Function) -> _Function:
-    """Do what `torch.compiler.assume_constant_result` does, without importing the whole compiler."""
+    """Make torch.compile call a function while tracing, and keep its result as a constant of the graph.
+
+    `torch.compiler.assume_constant_result` does the same, but imports the whole compiler.
+    """
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
