@@ -4,6 +4,7 @@ pip install fla-core liger-kernel
 python benchmarks/third_party.py gla|delta|liger [OPTIONS OF tuner tune]
 """
 
+import contextlib
 import json
 import os
 import statistics
@@ -13,7 +14,10 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
+
+ROUNDS, STEPS = 60, 10
 
 
 def make_step(name: str) -> Callable[[], Any]:
@@ -51,53 +55,76 @@ def make_step(name: str) -> Callable[[], Any]:
 
 
 def program(name: str, outputs: str | None = None) -> None:
-    """Run the first step. With a file for its outputs, also time steady steps and print the figures."""
+    """Run the first step. With a file for its outputs, print its times, and then a round's for each line of input."""
     import torch
 
-    def timed(steps: int) -> tuple[float, float, Any]:
+    def timed(steps: int) -> tuple[dict[str, float], Any]:
         torch.accelerator.synchronize()
         start = time.perf_counter()
         for _ in range(steps):
             result = step()
         queued = time.perf_counter()
         torch.accelerator.synchronize()
-        return (time.perf_counter() - start) / steps, (queued - start) / steps, result
+        return {"step_s": (time.perf_counter() - start) / steps, "host_s": (queued - start) / steps}, result
 
     step = make_step(name)
-    first_s, _, result = timed(1)
+    first, result = timed(1)
     if outputs:
         torch.save([x.detach().cpu() for x in result], outputs)
-        steady = [timed(10)[:2] for _ in range(30)]
-        step_s, host_s = (statistics.median(each) for each in zip(*steady, strict=True))
-        print(json.dumps({"first_s": first_s, "step_s": step_s, "host_s": host_s}))
+        print(json.dumps(first), flush=True)
+        for _ in sys.stdin:
+            # The other program has just run, so this one's caches are cold.
+            step()
+            print(json.dumps(timed(STEPS)[0]), flush=True)
+
+
+def next_times(process: subprocess.Popen[str]) -> dict[str, float]:
+    """Return the next times that a program prints, and skip what its libraries print."""
+    for line in process.stdout or ():
+        if line.startswith('{"step_s"'):
+            return json.loads(line)
+    raise SystemExit(f"The program exited with status {process.wait()}.")
+
+
+def next_round(process: subprocess.Popen[str]) -> dict[str, float]:
+    print(file=process.stdin, flush=True)
+    return next_times(process)
 
 
 def main(name: str, *options: str) -> None:
     import torch
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
 
-        def run(label: str, *command: str) -> tuple[float, str]:
-            environment = os.environ | {"TRITON_CACHE_DIR": f"{folder}/{label}"}
-            start = time.perf_counter()
-            done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
-            return time.perf_counter() - start, done.stdout
+        def environment(label: str) -> dict[str, str]:
+            return os.environ | {"TRITON_CACHE_DIR": f"{folder}/{label}"}
 
         ours, theirs = [sys.executable, "-m", "tuner"], [sys.executable, str(Path(__file__).resolve()), "program", name]
-        table = f"{folder}/table.json"
-        tune_s, text = run("tune", *ours, "tune", "--out", table, "--db", f"{folder}/db", *options, "--", *theirs)
-        print(text, f"tuner tune: {tune_s:.1f} s", flush=True)
+        table, start = f"{folder}/table.json", time.perf_counter()
+        tune = [*ours, "tune", "--out", table, "--db", f"{folder}/db", *options, "--", *theirs]
+        subprocess.run(tune, env=environment("tune"), check=True)
+        tune_s = time.perf_counter() - start
+        print(f"tuner tune: {tune_s:.1f} s", flush=True)
+
         commands = {"pinned": [*ours, "pin", "--table", table, "--", *theirs], "autotuned": theirs}
-        pinned, autotuned = (
-            json.loads(run(label, *command, f"{folder}/{label}.pt")[1].splitlines()[-1])
-            for label, command in commands.items()
-        )
+        processes, first_s = [], []
+        for label, command in commands.items():
+            process = subprocess.Popen(
+                [*command, f"{folder}/{label}.pt"], env=environment(label), stdin=PIPE, stdout=PIPE, text=True
+            )
+            processes.append(running.enter_context(process))
+            first_s.append(next_times(process)["step_s"])
+        # A shared host's speed drifts, so the programs take turns.
+        rounds = [[next_round(process) for process in processes] for _ in range(ROUNDS)]
         pairs = zip(*(torch.load(f"{folder}/{label}.pt") for label in commands), strict=True)
         error = max(((a.float() - b.float()).norm() / b.float().norm()).item() for a, b in pairs)
-    print(f"tuner tune: {autotuned['first_s'] / tune_s:.2f}x sooner than autotune's first step")
-    for key, label in (("first_s", "First step"), ("step_s", "Steady step"), ("host_s", "Host time of a step")):
-        ratio = autotuned[key] / pinned[key]
-        print(f"{label}: {pinned[key]:.4g} s pinned, {autotuned[key]:.4g} s autotuned, {ratio:.3f}x")
+
+    print(f"tuner tune: {first_s[1] / tune_s:.2f}x sooner than autotune's first step")
+    times = {"First step": first_s}
+    for key, label in (("step_s", "Steady step"), ("host_s", "Host time of a step")):
+        times[label] = [statistics.median(each[key] for each in side) for side in zip(*rounds, strict=True)]
+    for label, (pinned, autotuned) in times.items():
+        print(f"{label}: {pinned:.4g} s pinned, {autotuned:.4g} s autotuned, {autotuned / pinned:.3f}x")
     print(f"Largest relative difference of an output: {error:.2g}")
 
 
