@@ -19,7 +19,7 @@ from tuner.template_checks import guard
 from tuner_kernels import Template
 from tuner_kernels.integrations.vllm.template import vllm_moe
 from tuner_kernels.registry import TEMPLATES
-from tuner_kernels.version import BuiltinTemplate
+from tuner_kernels.version import RESERVED_NAMES, BuiltinTemplate, has_builtin_launch
 
 # The templates that a name stands for: those of our ops, and those that launch another library's kernel.
 BUILT_IN: dict[str, Template] = TEMPLATES | {vllm_moe.name: vllm_moe}
@@ -106,8 +106,15 @@ def _with_its_library(template: Template) -> Template:
     return template
 
 
+def is_built_in(template: Template) -> bool:
+    """Return whether a template has a built-in's name and launches its kernel."""
+    return template.name in BUILT_IN and BUILT_IN[template.name].launch is template.launch
+
+
 def _check_name(template: Template) -> None:
-    if BUILT_IN.get(template.name, template).launch is not template.launch:
+    # Only a source hash as its version tells a template's rows from those of the built-in with its name.
+    ambiguous = template.name in RESERVED_NAMES or has_builtin_launch(template)
+    if ambiguous and template.name in BUILT_IN and not is_built_in(template):
         raise BadInput(
             f"{template.name!r} is a built-in kernel, whose ops would run these configs: rename the template"
         )

@@ -1,8 +1,9 @@
 """The versions under which a template's results are stored. A result of another version is stale."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from tuner_kernels.fingerprint import digest, fingerprint
 from tuner_kernels.runtime.knob_rules import BY_KERNEL, LAUNCH_OPTION_RULES, KnobRules
@@ -17,6 +18,9 @@ _VERSION_1 = {
     "attn-sparse": ("baab4283eb46b7c6", "821d3c49e6c27659", "61745035da5fe168"),
     "gemm": ("de17d436775e34e2", "6c44416ddf9c7895", "a2ae88d7c4a0383c"),
 }
+# A user's template may have any other built-in's name, since it may be older than that built-in.
+RESERVED_NAMES = frozenset(_VERSION_1)
+_SOURCE_HASH = re.compile("[0-9a-f]{16}")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -48,16 +52,24 @@ class BuiltinTemplate(Template):
         BY_KERNEL.setdefault(self.original_name, self.knob_rules)
 
 
+def has_builtin_launch(template: Template) -> TypeGuard[BuiltinTemplate]:
+    """Return whether a template is a built-in, or a copy of one that still launches its kernel."""
+    return isinstance(template, BuiltinTemplate) and _is_builtin(template.launch)
+
+
+def is_builtin_result(kernel: str, version: str) -> bool:
+    """Return whether results with this kernel name and version are a built-in's, and not a user's template's."""
+    return kernel in RESERVED_NAMES or (kernel in BY_KERNEL and not _SOURCE_HASH.fullmatch(version))
+
+
 def knob_rules_of(template: Template) -> KnobRules:
     """Return a built-in's rules for its knobs. Of a user's kernel, only Triton's launch options can be checked."""
-    if isinstance(template, BuiltinTemplate) and _is_builtin(template.launch):
-        return template.knob_rules
-    return LAUNCH_OPTION_RULES
+    return template.knob_rules if has_builtin_launch(template) else LAUNCH_OPTION_RULES
 
 
 def template_version(template: Template, backend: str) -> str:
     """Return a built-in's explicit version on that backend, or the source hash of a user's template."""
-    if not (isinstance(template, BuiltinTemplate) and _is_builtin(template.launch)):
+    if not has_builtin_launch(template):
         return fingerprint(template)
     if template.external_version:
         return f"{template.version}+{template.external_version()}"

@@ -102,6 +102,8 @@ class RequestValidator:
         for broken, error in self._load_errors.items():
             if broken.lower() == name.lower():
                 raise BadInput(error)
+        if name in self._templates:
+            return self._templates[name]
         for template in self._templates.values():
             if template.name.lower() == name.lower():
                 return template

@@ -23,9 +23,10 @@ from tuner.tables import select
 from tuner.tables.select import Selection
 from tuner.templates import TemplateSpec
 from tuner.workloads import shapes
-from tuner_db import Outcome, Store, canonical, format_kv, summarize_error
+from tuner_db import Outcome, Setup, Store, canonical, format_kv, summarize_error
 from tuner_kernels.runtime.row_index import MAX_FACTOR
 from tuner_kernels.template import Config, Shape, Template
+from tuner_kernels.version import is_builtin_result
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +45,17 @@ def validate_rows(
     progress: ProgressFactory = no_progress,
 ) -> None:
     """Check the rows of one kernel that were measured on this device."""
-    if isinstance(spec, str) and ":" not in spec and spec not in templates.BUILT_IN:
-        log.warning("The rows of %s are not checked on nearby shapes: pass --kernel FILE.py:NAME.", spec)
-        return
-    template = templates.load(spec)
     with Store(db) as store:
-        setups = {study.setup for study in store.summaries(template.name, counted=False) if not study.stale}
+
+        def current_setups(kernel: str) -> set[Setup]:
+            return {study.setup for study in store.summaries(kernel, counted=False) if not study.stale}
+
+        is_name = isinstance(spec, str) and ":" not in spec
+        if is_name and not any(is_builtin_result(each.kernel, each.template) for each in current_setups(str(spec))):
+            log.warning("The rows of %s are not checked on nearby shapes: pass --kernel FILE.py:NAME.", spec)
+            return
+        template = templates.load(spec)
+        setups = current_setups(template.name)
         # New times are stored beside the search's, so they must come from its timer. Models may differ in that.
         for timer in sorted({setup.timer for setup in setups if setup.timing == device.timing}):
             with workers.session(spec, backends.with_timer(device, timer)) as session:
@@ -67,7 +73,7 @@ class NeighborShapeCheck:
     def __init__(self, session: DeviceSession, template: Template, key: Shape, config: Config) -> None:
         self._session, self._template, self._key, self._config = session, template, key, config
         # The ops ask a built-in template what is legal. Nothing asks a user's, so its config must work everywhere.
-        self._built_in = template.name in templates.BUILT_IN
+        self._built_in = templates.is_built_in(template)
         each_larger = [self._resized([name], _largest_sizes) for name in template.sizes]
         # A limit on a product of sizes shows only when they grow together. For a built-in, `legal` covers that.
         all_larger = None if self._built_in else self._resized(template.sizes, _largest_sizes)

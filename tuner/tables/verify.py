@@ -26,6 +26,7 @@ from tuner_kernels.runtime import launch_options
 from tuner_kernels.runtime.table import alias_of
 from tuner_kernels.runtime.table_file import Row, Table, read
 from tuner_kernels.template import Config, Shape, Template
+from tuner_kernels.version import is_builtin_result
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,9 @@ def verify_table(
         raise BadInput(
             f"cannot read {path} ({error.strerror})" if isinstance(error, OSError) else str(error)
         ) from error
-    specs: dict[str, TemplateSpec] = {name: name for name in templates.BUILT_IN}
+    specs: dict[str, TemplateSpec] = {
+        name: name for (name, _), setup in table.setups.items() if is_builtin_result(name, setup["template"])
+    }
     specs |= {templates.load(spec).name: spec for spec in options.kernels}
     results: list[VerifyResult] = []
     with SharedWorkers(TIMEOUT_S, spare) as workers:
@@ -176,7 +179,7 @@ class RowVerifier:
             return
         self._benchmarker = session.benchmarker(shape, 0, majority.reference if majority else None)
         self._trials = [self._benchmarker.submit(config) for config in self._configs]
-        serves_others = template.name in templates.BUILT_IN if row.near is None else row.near
+        serves_others = templates.is_built_in(template) if row.near is None else row.near
         self._neighbors = NeighborShapeCheck(session, template, row.shape, self._config) if serves_others else None
 
     def result(self, slack: float, same_timer: bool) -> VerifyResult:

@@ -155,7 +155,7 @@ def _at_batch_sizes(
     template: Template, given: str | Mapping[str, Any], tokens: Sequence[int] | None
 ) -> list[str | Mapping[str, Any]]:
     """Returns a shape as it is or, for a layer of vLLM's that has no `tokens`, at each batch size."""
-    if template.name != vllm_batch_sizes.KERNEL:
+    if template.name != vllm_batch_sizes.KERNEL or not templates.is_built_in(template):
         return [given]
     names = [name for name, _ in shapes.pairs(template, given)] if isinstance(given, str) else map(str, given)
     if "tokens" not in map(str.lower, names):
@@ -197,8 +197,9 @@ def _read_all(
         notes += file.notes + [f"{path} holds no shapes"] * empty
     if sources.model:
         config = hf_model.load_config(sources.model)
+        built_in = {name: template for name, template in chosen.items() if templates.is_built_in(template)}
         try:
-            if vllm := chosen.get(vllm_batch_sizes.KERNEL):
+            if vllm := built_in.get(vllm_batch_sizes.KERNEL):
                 layer = vllm_model.layer(config, sources.tp or 1, sources.ep or 1)
                 for tokens in sources.tokens or vllm_batch_sizes.BATCH_SIZES:
                     yield sources.model, vllm, shapes.complete(vllm, layer | {"tokens": tokens}), 1, {}
@@ -207,7 +208,7 @@ def _read_all(
             counts = sources.tokens or (() if sources.train else hf_model.TOKENS)
             tp, ep = sources.tp or 1, sources.ep or 1
             calls, caveats = hf_model.read(config, tp, counts, sources.context, ep, sources.train)
-            wanted = [call for call in calls if not chosen or call[0] in chosen]
+            wanted = [call for call in calls if not chosen or call[0] in built_in]
             workload = "model", " ".join([sources.model, *_model_options(sources), *only])
             for kernel, given, count in wanted:
                 shape = shapes.complete(TEMPLATES[kernel], given)

@@ -16,6 +16,7 @@ import triton
 
 from tuner_kernels.runtime import knob_rules
 from tuner_kernels.runtime.table_file import Row, Table, read, shape_key
+from tuner_kernels.version import RESERVED_NAMES, is_builtin_result
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
 
@@ -32,7 +33,8 @@ def load(path: Path) -> Table:
     table = read(path)
 
     def problem(row: Row) -> str | None:
-        return knob_rules.BY_KERNEL.get(row.kernel, knob_rules.LAUNCH_OPTION_RULES).problem(row.knobs)
+        built_in = is_builtin_result(row.kernel, table.setups[row.kernel, row.device]["template"])
+        return _rules(row.kernel, built_in).problem(row.knobs)
 
     warn_of_bad_rows(table, "knobs", problem)
     return table
@@ -64,9 +66,12 @@ def rows_for(kernel: str, device: str, version: str | None) -> Iterator[tuple[Ta
     """Yield each table with its rows for this kernel and device, from lowest to highest precedence.
 
     It warns of rows that were measured with another Triton, or another `version` of the template if that is given.
-    Those of them that turn on an experimental knob are left out.
+    Those of them that turn on an experimental knob are left out. A built-in and a user's kernel of the same name get
+    only their own rows.
     """
-    layers, rules = [*_layers([kernel], device)], knob_rules.BY_KERNEL.get(kernel, knob_rules.LAUNCH_OPTION_RULES)
+    built_in = is_builtin_result(kernel, version) if version else kernel in RESERVED_NAMES
+    layers = [each for each in _layers([kernel], device) if is_builtin_result(kernel, each[1]["template"]) == built_in]
+    rules = _rules(kernel, built_in)
     current = {"triton": triton.__version__} | ({"template": version} if version else {})
     for index, (table, setup, rows) in enumerate(layers):
         changes = [f"{name} {setup[name]}, not {current[name]}" for name in current if setup[name] != current[name]]
@@ -148,6 +153,10 @@ def forget() -> None:
         state.clear()
     for cached in (_shipped_tables, _tables_from_environment):
         cached.cache_clear()
+
+
+def _rules(kernel: str, built_in: bool) -> knob_rules.KnobRules:
+    return knob_rules.BY_KERNEL[kernel] if built_in else knob_rules.LAUNCH_OPTION_RULES
 
 
 def _layers(names: Sequence[str], device: str) -> Iterator[tuple[Table, Mapping[str, Any], list[Row]]]:
