@@ -112,10 +112,10 @@ def _list(result: Any) -> list[Any]:
 
 
 def _truth(result: Any) -> bool:
-    # A reason for refusing, as text or in a tuple, would count as True.
-    if result is True or result is False or result is None or hasattr(result, "__float__"):
-        return bool(result)
-    raise _WrongResult(result, "True or False")
+    # A reason for refusing, as text or in a tuple, would count as True. So would a generator that lacks its `all`.
+    if result and result is not True and isinstance(result, str | tuple | Iterator):
+        raise _WrongResult(result, "True or False")
+    return bool(result)
 
 
 def _cost(result: Any) -> float:

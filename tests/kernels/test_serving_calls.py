@@ -263,6 +263,12 @@ def test_with_no_keys_the_log_sum_exp_is_the_sink(device):
     assert lse.T.tolist() == [sinks.tolist()] * 2 + [[-torch.inf] * H]
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_causal_may_be_a_float_that_equals_a_bool(device, causal):
+    q, ops = calls(device)
+    assert torch.equal(ops["packed"](q, causal=float(causal)), ops["packed"](q, causal=causal))
+
+
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [

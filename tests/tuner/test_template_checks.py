@@ -22,7 +22,7 @@ mine = replace(templates.load({double!r}), **{{"sample": None, "flops": lambda _
 WRONG_RESULTS = {
     "space": ["None", "{'BLOCK': 64}", "{'BLOCK': range(10**12)}", "{1: [2]}"],
     "default": ["None", "[64]"],
-    "legal": ["'too large'", "(False, 'too large')"],
+    "legal": ["'too large'", "(False, 'too large')", "(x > 0 for x in [0])"],
     "picks": ["None", "{'BLOCK': 64}", "iter(dict, None)"],
     "cost": ["'3'", "None", "0", "float('nan')"],
     "derive": ["None"],
@@ -63,6 +63,12 @@ def test_an_exit_or_an_exception_names_its_line(tmp_path, field, body):
 def test_a_wrong_result_names_the_function(tmp_path, field, result):
     with pytest.raises(BadInput, match=rf"mine.py:2: `{field}` of template double "):
         call_everything(write(tmp_path, field, f"return {result}"))
+
+
+@pytest.mark.parametrize(("result", "allowed"), [("[64]", True), ("{64}", True), ("[]", False), ("''", False)])
+def test_legal_may_return_what_python_takes_as_true_or_false(tmp_path, result, allowed):
+    template = templates.load(write(tmp_path, "legal", f"return {result}"))
+    assert template.legal({}, {}, hardware_of(CPU)) is allowed
 
 
 @pytest.mark.parametrize("field", ["derive", "check_shape"])

@@ -98,6 +98,12 @@ def test_the_shapes_serve_the_real_model_and_it_calls_every_gemm(family, device,
     assert [shape for shape in gemms if ("gemm", shape) not in called] == []
 
 
+def test_attention_with_a_softcap_gives_shapes():
+    found = Traced(GQA | {"model_type": "gemma2", "sliding_window": 18, "attn_logit_softcapping": 50.0}, context=64)
+    assert found.counts("attn", "window", "softcap") == {(18, 50.0): 1, (0, 50.0): 1}
+    assert found.counts("attn-decode", "softcap").keys() == {(50.0,)}
+
+
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 def test_skipping_repeated_layers_changes_nothing(family, monkeypatch):
     config = FAMILIES[family] | {"num_hidden_layers": 6}

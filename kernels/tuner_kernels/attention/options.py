@@ -101,7 +101,7 @@ def score_options(
     softcap, chunk = 0.0 if softcap is None else softcap, whole_number("attention_chunk", chunk)
     if softcap < 0 or chunk < 0:
         raise ValueError(f"softcap is {softcap} and attention_chunk is {chunk}: each must be positive, or 0 for none")
-    if isinstance(causal, float) or (isinstance(causal, Tensor) and causal.numel() != 1):
+    if (isinstance(causal, float) and causal not in (0, 1)) or (isinstance(causal, Tensor) and causal.numel() != 1):
         raise TypeError(f"causal must be a bool. {_ORDER}")
     if not torch.compiler.is_compiling() and isinstance(softmax_scale, int | float) and softmax_scale == 0:
         warnings.warn(f"softmax_scale is 0, so all keys get the same weight. {_ORDER}", stacklevel=2)

@@ -132,6 +132,10 @@ class _Runner:
     def __init__(self, model: Any, train: bool) -> None:
         self._model, self._config, self._train = model.train(train), model.config.get_text_config(), train
         tuner_kernels.accelerate(model, force=True)
+        if getattr(self._config, "attn_logit_softcapping", None):
+            # `accelerate` leaves such attention to torch, so these shapes are for `register_with_transformers`.
+            tuner_kernels.register_with_transformers()
+            self._config._attn_implementation_internal = "tuner"
         self._recorder = Recorder(model)
         self.notes: list[str] = []
         recurrence.shorten(model, self._recorder.calls)
