@@ -9,7 +9,7 @@ from typing import Any
 from tuner.errors import BadInput, unknown_name
 from tuner.results import INTERPRETER_NOTE
 from tuner_db import StudySummary, Trial, canonical, format_kv
-from tuner_reports.comparison import MIN_CHANGE, VERDICTS, Comparison, all_trials_failed, verdict_name
+from tuner_reports.comparison import MIN_CHANGE, VERDICTS, Comparison, all_trials_failed, is_unfinished, verdict_name
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,9 @@ def failure(comparison: Comparison, fail_on: set[str], slack: float) -> str | No
     shapes = comparison.pairs_with_rows()
     timed = [(old, new) for (old, new), _ in shapes if old and new and old.best and new.best]
     _warn_of_unlike_times(timed)
-    _warn_of_passed_verdicts([row for _, row in shapes], fail_on, slack)
+    _warn_of_unfinished([pair for pair, _ in shapes], (comparison.before_name, comparison.after_name))
+    if allowed := sum(row["verdict"] == "slower" and row["change"] <= slack for _, row in shapes):
+        log.warning("%d shape(s) are slower by no more than the %g%% that --slack allows.", allowed, 100 * slack)
     if "failed" in fail_on:
         _warn_of_passed_failures([(old, new) for (old, new), _ in shapes if new and new.best])
     failing = [(row, *found) for (old, new), row in shapes if (found := _problem(old, new, row, fail_on, slack))]
@@ -59,6 +61,9 @@ def _problem(
         return "failed", why
     if verdict in fail_on and not (verdict == "slower" and row["change"] <= slack):
         return verdict, ""
+    # Its verdict may be another, such as `new` or `missing`.
+    if "unfinished" in fail_on and any(is_unfinished(study) for study in (old, new) if study):
+        return "unfinished", ""
     change = row["change"] or 0
     if "slower" in fail_on and verdict == "same" and change > slack and math.log1p(change) > MIN_CHANGE:
         return "too noisy to judge", f"{change:+.1%}, but the intervals overlap: search again on an idle device"
@@ -97,12 +102,11 @@ def _first_few(names: list[str], separator: str) -> str:
     return separator.join(names[:_MAX_NAMED] + more)
 
 
-def _warn_of_passed_verdicts(rows: list[dict[str, Any]], fail_on: set[str], slack: float) -> None:
-    """Warn of shapes that pass although they are unfinished or slower."""
-    if "unfinished" not in fail_on and (unfinished := sum(row["verdict"] == "unfinished" for row in rows)):
-        log.warning("%d shape(s) were not compared, because their search is unfinished.", unfinished)
-    if allowed := sum(row["verdict"] == "slower" and row["change"] <= slack for row in rows):
-        log.warning("%d shape(s) are slower by no more than the %g%% that --slack allows.", allowed, 100 * slack)
+def _warn_of_unfinished(pairs: list[tuple[StudySummary | None, StudySummary | None]], names: tuple[str, str]) -> None:
+    """Warn of each side's shapes whose search stopped before it chose a winner."""
+    for side, name in enumerate(names):
+        if count := sum(is_unfinished(study) for pair in pairs if (study := pair[side])):
+            log.warning("%d shape(s) were not compared, because their search in %s is unfinished.", count, name)
 
 
 def _warn_of_passed_failures(pairs: list[tuple[StudySummary | None, StudySummary]]) -> None:

@@ -69,13 +69,16 @@ def _verdict(old: StudySummary | None, new: StudySummary | None) -> str:
     if (was := old.best) and (now := new.best):
         significant = summary.ratio(was, now)["significant"] and abs(math.log(now.us / was.us)) > MIN_CHANGE
         return "same" if not significant else "slower" if now.us > was.us else "faster"
-    if new.best:
-        return "mended" if all_trials_failed(old) else "new"
-    if not all_trials_failed(new):
+    if all_trials_failed(new) and old.counts["ok"]:
+        return "failed"
+    if is_unfinished(old) or is_unfinished(new):
         return "unfinished"
-    if all_trials_failed(old):
-        return "same"
-    return "failed" if old.counts["ok"] else "new"
+    return "mended" if new.best else "same"
+
+
+def is_unfinished(study: StudySummary) -> bool:
+    """Returns whether a shape's search stopped before it chose a winner."""
+    return not (study.best or all_trials_failed(study))
 
 
 def all_trials_failed(study: StudySummary) -> bool:

@@ -1,12 +1,17 @@
 """`tuner report --compare` as a gate in CI."""
 
 import json
+import os
+import re
 import shutil
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
-from tests.support import NO_RULES, SETUP, store_winner, tuner
+from tests.support import NO_RULES, ROOT, SETUP, store_winner, tuner
 from tuner import api
 from tuner_db import Finalist, Outcome, Rebenchmark, Store
 
@@ -67,13 +72,14 @@ def test_json_has_each_verdict_and_is_printed_when_the_gate_fails():
         "never worked": "same",
         "faster": "faster",
         "repaired": "fixed",
-        "resumed": "new",
+        "resumed": "unfinished",
         "added": "new",
     }
-    assert (found["before"], found["after"], found["counts"]["unfinished"]) == ("old.db", "new.db", 2)
+    assert (found["before"], found["after"], found["counts"]["unfinished"]) == ("old.db", "new.db", 3)
     assert [found["results"][1][name] for name in ("before_us", "after_us", "change_percent")] == [10, 12, 20]
     assert result.exit_code == 1
-    assert "2 shape(s) were not compared" in result.stderr
+    assert "1 shape(s) were not compared, because their search in old.db is unfinished" in result.stderr
+    assert "2 shape(s) were not compared, because their search in new.db is unfinished" in result.stderr
     reason = "3 failed, 1 slower, 1 missing of 11 shape(s): gemm m=broken (no config is correct); gemm m=slower;"
     assert reason in result.stderr
 
@@ -84,7 +90,7 @@ def test_json_has_each_verdict_and_is_printed_when_the_gate_fails():
         ("--format md", 0, ""),
         ("--fail-on slower --slack 19", 1, "1 slower of"),
         ("--fail-on slower --slack 21", 0, "1 shape(s) are slower by no more than the 21% that --slack allows"),
-        ("--fail-on Unfinished --fail-on fixed", 1, "2 unfinished, 1 fixed of"),
+        ("--fail-on Unfinished --fail-on fixed", 1, "3 unfinished, 1 fixed of"),
         ("--fail-on slow", 2, "did you mean slower"),
         ("--fail-on=", 2, "names no verdict"),
         ("--fail-on slower --slack nan", 2, "give a percentage"),
@@ -164,6 +170,64 @@ def test_a_slowdown_within_wide_intervals_is_too_noisy_to_pass(tmp_path, us, opt
     result = compare("--fail-on", *options.split(), sides=sides)
     reason = "1 too noisy to judge of 2 shape(s): gemm m=2 (+81.0%, but the intervals overlap"
     assert (result.exit_code, reason in result.stderr) == (status, bool(status))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "verdict"),
+    [
+        ("ok wrong", "ok", "unfinished"),
+        ("ok wrong", "wrong", "failed"),
+        ("ok wrong", "", "missing"),
+        ("", "ok wrong", "new"),
+    ],
+)
+def test_an_unfinished_search_on_either_side_fails_whatever_its_verdict(tmp_path, before, after, verdict):
+    sides = searched(tmp_path / "a.db", before), searched(tmp_path / "b.db", after)
+    result = compare("--fail-on", "unfinished", sides=sides)
+    assert (result.exit_code, f"| {verdict} |" in result.stdout) == (1, True)
+    assert "1 unfinished of 2 shape(s): gemm m=2" in result.stderr
+    result = compare("--fail-on", "slower", sides=sides)
+    assert (result.exit_code, f"search in {sides[not before]} is unfinished" in result.stderr) == (0, True)
+
+
+# Whatever it prints must not pass for the search's JSON.
+MATMUL = """
+import torch
+from tuner_kernels import Template
+
+print("imported")
+
+def launch(config, x):
+    print("launched", flush=True)
+    if len(x) == 2:
+        {second_shape}
+    return x + 1
+
+matmul = Template(
+    name="matmul", shape=dict(n=int), space=dict(B=[1]), default=dict(B=1), launch=launch, reference=lambda x: x + 1,
+    inputs=lambda shape, device: (torch.ones(shape["n"], device=device),),
+)
+"""
+
+
+@pytest.mark.service
+@pytest.mark.parametrize(
+    ("on_main", "compared"), [("raise OSError(28, 'No space left on device')", False), ("return x", True)]
+)
+def test_the_recipe_compares_only_searches_that_ran_to_their_end(tmp_path, monkeypatch, on_main, compared):
+    (recipe,) = re.findall(r"## Slower kernels.*?```sh\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    Path("shapes.csv").write_text("n\n1\n2\n")
+    Path("matmul.py").write_text(MATMUL.format(second_shape=on_main))
+    commit = "git init -q && git add . && git update-ref refs/remotes/origin/main $(git write-tree)"
+    subprocess.run(commit, shell=True, check=True)
+    Path("matmul.py").write_text(MATMUL.format(second_shape="pass"))
+    # The times of so small a function are noise.
+    done = subprocess.run(["sh", "-ec", recipe.replace("--slack 5", "--slack 1e6")], capture_output=True, text=True)
+    assert (done.returncode == 0, "| mended |" in done.stdout, bool(done.stdout)) == (compared,) * 3, done.stderr
+    assert ("No space left on device" in done.stderr) != compared
 
 
 def test_fail_on_needs_a_comparison():
