@@ -2,6 +2,7 @@
 
 summary     one row of figures per shape
 details     one shape's trials, knob importance and failures
+reproduce   the `tuner run` command for a failed trial
 workloads   a program's or a model's shapes, with their call counts and times
 comparison  what changed between two sets of results
 page_data   collects those for the dashboard, with a lasting link for each shape

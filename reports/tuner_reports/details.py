@@ -2,12 +2,12 @@
 
 import itertools
 import math
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tuner_db import Finalist, Screened, Screening, Study, Trial, canonical, format_kv, summarize_error
+from tuner_reports import reproduce
 from tuner_reports.codegen import literal, triton_config
 
 _MAX_EXAMPLES = 20
@@ -45,6 +45,7 @@ def of_study(study: Study) -> dict[str, Any]:
         "grf": grf_pairs((trial.config, trial.outcome.us) for trial in trials),
         "pinned": _config_source(winner) if winner else "",
         "failures": [_failure(study, group) for group in study.failures],
+        "no_command": reproduce.why_no_command(study),
     }
 
 
@@ -94,18 +95,6 @@ def grf_pairs(figures: Iterable[tuple[dict[str, Any], float | None]]) -> list[li
     return [[each["label"], each["128"], each["256"]] for each in by_tiles.values() if {"128", "256"} <= each.keys()]
 
 
-def reproduce_command(study: Study, trial: Trial) -> str:
-    """Returns the `tuner run` command that reproduces a trial."""
-    source, outcome = study.key_rules.get("source", study.setup.kernel), trial.outcome
-    # A value that contains a comma needs JSON, since name=value pairs are split on commas.
-    config = canonical(trial.config) if "," in "".join(map(str, trial.config.values())) else format_kv(trial.config)
-    words = ["tuner", "run", "--kernel", source, "--shape", format_kv(study.shape), "--config", config]
-    words += ["--device", "cpu"] * study.setup.interpreted
-    words += ["--seed", str(outcome.kernel_metadata["seed"])] if outcome.kernel_metadata.get("seed") else []
-    words += ["--timeout", f"{outcome.timeout_s:g}"] if outcome.status == "timeout" and outcome.timeout_s else []
-    return shlex.join(words)
-
-
 def _is_correct(study: Study, finalist: Finalist) -> bool:
     return (trial := study.trial(finalist.config)) is not None and trial.outcome.status == "ok"
 
@@ -147,6 +136,6 @@ def _failure(study: Study, trials: Sequence[Trial]) -> dict[str, Any]:
         "summary": summarize_error(first.message),
         "count": len(trials),
         "examples": [
-            [format_kv(t.config), t.outcome.message, reproduce_command(study, t)] for t in trials[:_MAX_EXAMPLES]
+            [format_kv(t.config), t.outcome.message, reproduce.command(study, t)] for t in trials[:_MAX_EXAMPLES]
         ],
     }

@@ -55,21 +55,31 @@ def ratio(theirs: Finalist, ours: Finalist) -> dict[str, Any]:
 
 
 def peers(study: StudySummary) -> list[dict[str, Any]]:
-    """Returns the baselines' times, fastest first, provided that they were measured beside the current winner."""
+    """Returns the peers' times, if they were measured beside the current winner. The fastest baseline is first."""
     measured, best = study.peer_times, study.best
     if not (measured and best and measured.ours.config == best.config):
         return []
-    # The "copy" baseline is only a lower bound and computes nothing, so it is ranked last.
-    ranked = sorted(measured.peers.items(), key=lambda peer: (peer[0] == "copy", peer[1].us))
+    ranked = sorted(measured.peers.items(), key=lambda peer: (not _is_baseline(peer[0]), peer[1].us))
     return [
         {
             "name": name,
+            "is_baseline": _is_baseline(name),
             "time": time_interval(peer),
             "ours": time_interval(measured.ours),
             "ratio": ratio(peer, measured.ours),
         }
         for name, peer in ranked
     ]
+
+
+def fastest_baseline(study: StudySummary) -> dict[str, Any] | None:
+    """Returns the entry of `peers` for the fastest baseline, or None if no peer is a baseline."""
+    return next((each for each in peers(study) if each["is_baseline"]), None)
+
+
+def _is_baseline(peer: str) -> bool:
+    # "copy" computes nothing and is only a lower bound. A name such as "tuner, bf16 cache" is one of our own kernels.
+    return peer != "copy" and not peer.startswith("tuner,")
 
 
 def _rates(study: StudySummary) -> dict[str, Any] | None:

@@ -22,14 +22,14 @@ def tabulate(studies: Sequence[StudySummary], form: str, comparison: Comparison 
     if comparison:
         table = [_COMPARISON_COLUMNS, *map(_comparison_cells, comparison.rows())]
     else:
-        table = [_SUMMARY_COLUMNS, *(_summary_cells(summary.row(study)) for study in studies)]
+        table = [_SUMMARY_COLUMNS, *map(_summary_cells, studies)]
     if form == "json":
         return _json(table, comparison)
     return _csv(table) if form == "csv" else _markdown(table)
 
 
-def _summary_cells(row: dict[str, Any]) -> list[Any]:
-    peer, trials = next(iter(row["peers"]), None), sum(row["counts"].values())
+def _summary_cells(study: StudySummary) -> list[Any]:
+    row, peer, trials = summary.row(study), summary.fastest_baseline(study), sum(study.counts.values())
     peer_cells = (
         [peer["name"], _us(peer["time"]), _us(peer["ours"]), _ratio(peer["ratio"], "level")] if peer else [None] * 4
     )

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tuner_db import Finalist, ShapeCalls, Study, StudySummary, canonical, format_kv
+from tuner_db import Finalist, ShapeCalls, Study, StudySummary, canonical, format_kv, summarize_error
 from tuner_reports import summary
+from tuner_reports.comparison import is_unfinished
 
 
 def study_finder(studies: Sequence[StudySummary]) -> Callable[[str, ShapeCalls], int | None]:
@@ -38,6 +39,7 @@ def row(calls: ShapeCalls, study: Study | None = None) -> dict[str, Any]:
         "shape": format_kv(study.short_shape if study else calls.shape),
         "calls": calls.count,
         "wrong": len(wrong),
+        "untuned": _why_untuned(study) if calls.template and not (study and study.best) else "",
         "own_wrong": [
             format_kv({name: value for name, value in config.items() if value is not None})
             for config in wrong
@@ -50,6 +52,16 @@ def row(calls: ShapeCalls, study: Study | None = None) -> dict[str, Any]:
     if before and (before.us < best.us or not summary.ratio(before, best)["significant"]):
         before = best
     return found | {"before": before and before.us, "after": best.us, "baseline": _baseline(study, best)}
+
+
+def _why_untuned(study: Study | None) -> str:
+    """Returns why a captured shape has no winner."""
+    if not study:
+        # A search stores nothing for a shape whose configs it cannot check.
+        return "no majority of its configs agrees on a nonzero output, or the search stopped before it"
+    if is_unfinished(study):
+        return "its search has not finished"
+    return summarize_error(study.failures[0][0].outcome.message)
 
 
 def _fastest_of(study: Study, best: Finalist, configs: set[str]) -> Finalist | None:
@@ -70,7 +82,7 @@ def _fastest_of(study: Study, best: Finalist, configs: set[str]) -> Finalist | N
 
 def _baseline(study: Study, best: Finalist) -> dict[str, Any] | None:
     """Returns the fastest baseline's name, and its `lead` per call in microseconds, which is 0 unless it is ahead."""
-    if not (fastest := next((each for each in summary.peers(study) if each["name"] != "copy"), None)):
+    if not (fastest := summary.fastest_baseline(study)):
         return None
     ratio = fastest["ratio"]
     return {"name": fastest["name"], "lead": max(1 - ratio["value"], 0) * best.us if ratio["significant"] else 0}

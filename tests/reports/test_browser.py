@@ -3,12 +3,13 @@
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.reports.support import HOSTILE, called, fill, hostile, rated, timed
-from tests.support import NO_RULES, SETUP, store_winner, tuner
+from tests.support import NO_RULES, ROOT, SETUP, store_winner, tuner
 from tuner_db import Outcome, Rebenchmark, Store
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -174,6 +175,7 @@ def test_the_example_database_opens_with_its_headline(opened, tmp_path):
         "of all; at most 1.96x). The winners run at 1.13x the speed of the fastest baseline, on 173 shapes: ahead on "
         "121, behind on 24."
     )
+    assert "tuner, bf16 cache" not in page.text_content("#summary")
     for width in (1024, 1366):
         page.set_viewport_size({"width": width, "height": 768})
         assert page.evaluate("byId('summary').scrollWidth <= byId('summary').clientWidth")
@@ -286,6 +288,42 @@ def test_a_link_outlasts_new_results_and_never_opens_another_shape(opened, tmp_p
     page.get_by_text("device Card C").wait_for()
     assert page.get_by_role("alert").inner_text().endswith("device Card C; shape gemm m=9 on Card B.")
     assert not page.is_visible("#pinned") and page.input_value("#shape") == ""
+
+
+@pytest.mark.parametrize("link", ["shape=gemm+m=64&on=Card+A&setup=abcdef", "shape=gemm+m=9", "screening=gone"])
+@pytest.mark.usefixtures("no_charts")
+def test_the_warning_of_a_broken_link_is_in_view(opened, tmp_path, link):
+    def assert_in_view():
+        page.get_by_role("alert").wait_for(timeout=5000)
+        box = page.get_by_role("alert").bounding_box()
+        assert 0 <= box["y"] < 200
+        assert page.evaluate("([x, y]) => document.elementFromPoint(x + 5, y + 5).id", [box["x"], box["y"]]) == "absent"
+
+    db = called(fill(tmp_path / "t.db"))
+    page = opened(db, fragment=f"#{link}")
+    assert_in_view()
+    page = opened(db)
+    page.evaluate(f"scrollTo(0, document.body.scrollHeight); location.hash = '{link}'")
+    assert page.evaluate("scrollY") > 200
+    assert_in_view()
+
+
+@pytest.mark.usefixtures("no_charts")
+def test_a_captured_program_shows_what_was_left_to_its_autotuner_and_no_command(opened, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(os.path.abspath, filter(None, sys.path))))
+    program = sys.executable, ROOT / "tests/capture/census.py", "dissenters", "workspace_and_best_config"
+    assert tuner("capture", "--out", "capture", "--", *program).exit_code == 0
+    assert tuner("search", "--capture", "capture", "--db", "t.db").exit_code == 0
+    page = opened("t.db")
+    *_, finding, shape = page.inner_text("#ran-findings").splitlines()
+    assert finding == "1 shape has no result, and is left to the program's own autotuner."
+    assert shape.startswith("__main__.workspace_kernel n=128") and "no majority of its configs" in shape
+    (marked,) = [row[0] for row in cells(page, "ran-shapes") if row[0].endswith("own autotuner")]
+    assert "workspace_kernel" in marked
+    failures = page.text_content("#failures")
+    assert "2 wrong" in failures and "A captured kernel has no command" in failures and "tuner run" not in failures
+    assert not page.locator("#failures button").count()
 
 
 @pytest.mark.usefixtures("no_charts")

@@ -8,11 +8,15 @@ import shlex
 import pytest
 
 from tests.reports.support import HOSTILE, fill, hostile, rated, tiles, timed
-from tests.support import NO_RULES, SETUP, store_winner, tuner, tuner_json
+from tests.support import DOUBLE, NO_RULES, SETUP, store_winner, tuner, tuner_json
 from tests.tuner.test_search import FAULTY, SMALL
+from tuner import templates
 from tuner.dashboard import render_report
+from tuner.search.scheduler import begin_study
+from tuner.workloads import shapes
 from tuner_db import Outcome, PeerTimes, ShapeCalls, Store, Trial
-from tuner_reports import Served, details, summary, workloads
+from tuner_kernels.version import template_version
+from tuner_reports import Served, details, reproduce, summary, workloads
 from tuner_reports.page_data import page_data
 
 
@@ -49,6 +53,15 @@ def test_a_copy_is_not_the_fastest_peer(db):
             1, PeerTimes(store.study(1).best, {"copy": timed(4), "eager": timed(12), "oneDNN": timed(8)})
         )
         assert [peer["name"] for peer in summary.row(store.study(1))["peers"]] == ["oneDNN", "eager", "copy"]
+
+
+@pytest.mark.parametrize("other", ["copy", "tuner, bf16 cache", "tuner, two calls"])
+@pytest.mark.parametrize("baselines", [{"cuDNN": timed(8)}, {}])
+def test_neither_a_copy_nor_our_own_kernel_is_a_baseline(db, other, baselines):
+    with Store(str(db)) as store:
+        store.record_peer_times(1, PeerTimes(store.study(1).best, {other: timed(4)} | baselines))
+        found = workloads.row(ShapeCalls("gemm", {"m": 64}, 1), store.study(1))["baseline"]
+    assert [row["peer"] for row in rows(db) if row["peer"]] == ([found["name"]] if found else []) == list(baselines)
 
 
 def test_peer_times_of_an_earlier_winner_are_not_shown(db):
@@ -111,6 +124,20 @@ def test_a_saving_is_counted_from_the_programs_fastest_correct_config(db, own, b
     with Store(str(db)) as store:
         row = workloads.row(ShapeCalls("gemm", {"m": 64}, 5, own), store.study(1))
     assert (row["before"], row["after"]) == (before, 10)
+
+
+@pytest.mark.parametrize(
+    ("statuses", "reason"),
+    [(["wrong", "wrong"], "no majority agrees"), (["ok", "wrong"], "its search has not finished")],
+)
+def test_a_captured_shape_with_no_winner_has_the_stored_reason(tmp_path, statuses, reason):
+    with Store(str(tmp_path / "t.db"), create=True) as store:
+        study_id = store.begin_study(SETUP, NO_RULES, {"m": 1})
+        for block, status in enumerate(statuses):
+            store.record(study_id, {"B": block}, Outcome(status, "run", "no majority agrees"))
+        study = store.study(study_id)
+    assert workloads.row(ShapeCalls("gemm", {"m": 1}, 5, template=SETUP.template), study)["untuned"] == reason
+    assert workloads.row(ShapeCalls("gemm", {"m": 1}, 5), study)["untuned"] == ""
 
 
 def test_two_programs_with_kernels_of_one_name_each_get_their_own_result(tmp_path):
@@ -189,6 +216,35 @@ def test_comparing_devices_versions_and_databases_puts_regressions_first(db, tmp
 def test_bad_requests(db, options, words):
     result = tuner("report", "--db", db, *options)
     assert (result.exit_code, words in result.stderr) == (2, True), result.stderr
+
+
+def command_for(db, spec, template, shape, backend="cuda"):
+    """Returns the command and the reason for none, for a study that is stored as a search stores it."""
+    setup = dataclasses.replace(SETUP, kernel=template.name, template=template_version(template, backend))
+    with Store(str(db), create=True) as store:
+        study = store.study(begin_study(store, setup, template, spec, shape))
+    return reproduce.command(study, Trial({"B": 1}, Outcome("wrong", "run"), 0)), reproduce.why_no_command(study)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+def test_every_built_in_kernel_has_a_command_with_its_shape(tmp_path, backend):
+    for name, template in templates.BUILT_IN.items():
+        if template.external_version:
+            template = dataclasses.replace(template, external_version=lambda: "0123456789abcdef")
+        shape = shapes.complete(template, template.example)
+        command, reason = command_for(tmp_path / "t.db", name, template, shape, backend)
+        words = shlex.split(command)
+        assert (words[3], shapes.parse(template, words[5]), reason) == (name, shape, "")
+
+
+def test_a_users_template_has_a_command_only_if_one_can_name_it_and_its_shape(tmp_path):
+    db, template = tmp_path / "t.db", templates.load(DOUBLE)
+    assert command_for(db, DOUBLE, template, {"n": 8}) == (f"tuner run --kernel {DOUBLE} --shape n=8 --config B=1", "")
+    command, reason = command_for(db, templates.spec_of(template), template, {"n": 8})
+    assert (command, "Python object" in reason) == ("", True)
+    for text in ("a b", "a,b", ""):
+        command, reason = command_for(db, DOUBLE, template, {"n": 8, "layout": text})
+        assert (command, "--shape takes no" in reason) == ("", True)
 
 
 @pytest.mark.service

@@ -45,6 +45,8 @@ function drawView() {
   setOptions("workload", workloads.map((each) => [each.label, each.label]), workload?.label);
   show("workload-menu", workloads.length > 1);
   if (view.workload && !DATA.workloads.some((each) => each.label === view.workload)) absent.push(`workload ${view.workload}`);
+  if (view.screening && !DATA.screenings.some((each) => each.label === view.screening)) absent.push(`screening ${view.screening}`);
+  // The warning is in the header, which stays in view wherever the page is scrolled to.
   if (show("absent", absent.length)) fill("absent", `The link names what this report does not have: ${absent.join("; ")}.`);
 
   drawIfChanged("workload", [kernel, workload?.label], () => showWorkload(workload, kernel));

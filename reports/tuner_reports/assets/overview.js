@@ -15,8 +15,7 @@ const gainOf = (ratio) => (ratio.significant ? ratio.value : 1);
 const failedIn = (row) => sum(Object.values(row.counts)) - row.counts.ok;
 const inProgress = (row) => row.marks.includes("in progress");
 const hasRates = (row) => row.rates && !row.marks.includes("interpreter");
-// The fastest baseline. The one named "copy" computes nothing, and is only a lower bound.
-const baselineOf = (row) => row.peers.find((each) => each.name !== "copy");
+const baselineOf = (row) => row.peers.find((each) => each.is_baseline);
 const shapeLink = (row) => [studyLink(row, breakable(nameOf(row))), marks(row)];
 const deviceColumn = (rows) => unique(rows.map((row) => row.device)).length > 1 &&
   { head: "Device", key: (row) => row.device, cell: (row) => row.device, style: "device" };
@@ -39,7 +38,9 @@ function showHeadline(rows) {
     if (rows.some(inProgress)) return fill("answer", "No search has finished yet. The server is working on it.");
     const unfinished = rows.some((row) => row.counts.ok || !failedIn(row));
     return fill("answer", unfinished ? "No search has finished. If one was stopped, run the same command again to resume it." : [
-      "No config was correct. Reproduce a failure below with its ", code("tuner run"), " command, fix the cause, and search again with ",
+      "No config was correct. ",
+      rows.some((row) => row.details.no_command) ? "Read the errors below" : ["Reproduce a failure below with its ", code("tuner run"), " command"],
+      ", fix the cause, and search again with ",
       element("code", { style: "white-space: nowrap" }, "--retry failed"), ".",
     ]);
   }

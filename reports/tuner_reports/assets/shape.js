@@ -17,7 +17,7 @@ function showStudy(row) {
   fill("pinned", row.best && copyable(details.pinned));
   if (show("converged", timed.length)) drawConvergence(row, trials, timed);
   if (show("why", row.best)) drawKnobCharts(row, timed);
-  showFailures(details.failures);
+  showFailures(details);
 }
 
 function verdictOf(row) {
@@ -149,12 +149,13 @@ function drawParallel(row, timed) {
   });
 }
 
-function showFailures(failures) {
+function showFailures({ failures, no_command: noCommand }) {
   const cause = ({ count, kind, summary, examples }) => element("details", {},
     element("summary", {}, element("b", {}, `${count} ${kind}`), `: ${truncate(summary, 200)}`),
-    examples.map(([config, message, command]) => element("div", {}, code(config), element("pre", {}, message), copyable(command))),
+    examples.map(([config, message, command]) => element("div", {}, code(config), element("pre", {}, message), command ? copyable(command) : null)),
     count > examples.length ? element("div", { className: "hint" }, `And ${count - examples.length} more like these.`) : null);
-  fill("failures", element("h3", {}, "What failed here?"), failures.length ? failures.map(cause) : element("p", {}, "Nothing."));
+  fill("failures", element("h3", {}, "What failed here?"), failures.map(cause),
+    !failures.length ? element("p", {}, "Nothing.") : noCommand ? element("p", { className: "hint" }, noCommand) : null);
 }
 
 function showScreening(screening) {

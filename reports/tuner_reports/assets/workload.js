@@ -41,7 +41,7 @@ function showWorkload(workload, kernel) {
   fill("ran-answer", total.timed.length ? savingOf(total, subject)
     : [subject, `: ${plural(total.calls, "call")} of ${plural(shapes.length, "shape")}. `,
       interpreted ? "Interpreter times say nothing about a GPU, so they are not added up." : "None of them has a current winner."]);
-  fill("ran-findings", [wrongFinding(total, workload.kind), baselineFinding(total)].filter(Boolean).map((parts) => element("li", {}, parts)));
+  fill("ran-findings", [wrongFinding(total, workload.kind), untunedFinding(total), baselineFinding(total)].filter(Boolean).map((parts) => element("li", {}, parts)));
 
   const untimed = shapes.length - total.timed.length, noBefore = total.timed.filter((row) => !row.before).length;
   fill("ran-note", total.timed.length ? [
@@ -57,8 +57,9 @@ function showWorkload(workload, kernel) {
     { head: "Kernel", key: (row) => row.name, cell: (row) => row.name, style: "name" },
     numberColumn("Shapes", (row) => row.shapes.length, (row) => fixed(row.shapes.length, 0)), ...figures,
   ], kernels, sort);
+  const shapeCell = ({ shapes: [row] }) => [workloadShape(row), row.untuned ? element("mark", {}, "own autotuner") : null];
   table("ran-shapes", [
-    { head: "Kernel and shape", key: (row) => nameOf(row.shapes[0]), cell: (row) => workloadShape(row.shapes[0]), style: "name" }, ...figures,
+    { head: "Kernel and shape", key: (row) => nameOf(row.shapes[0]), cell: shapeCell, style: "name" }, ...figures,
   ], shapes.map((row) => ({ id: row.id, ...totalOf([row]) })), sort);
   fill("ran-count", scrollHint("ran-shapes", shapes.length));
 }
@@ -76,6 +77,13 @@ function savingOf(total, subject) {
 const someShapes = (rows, remark) => element("ul", {},
   rows.slice(0, MAX_LISTED).map((row) => element("li", {}, workloadShape(row), ": ", remark(row))),
   rows.length > MAX_LISTED ? element("li", {}, `And ${plural(rows.length - MAX_LISTED, "more shape")}, in the table below.`) : null);
+
+function untunedFinding({ shapes }) {
+  const untuned = shapes.filter((row) => row.untuned).sort((a, b) => b.calls - a.calls);
+  if (!untuned.length) return null;
+  return [`${plural(untuned.length, "shape")} ${untuned.length === 1 ? "has no result, and is" : "have no result, and are"} left to the program's own autotuner.`,
+    someShapes(untuned, (row) => truncate(row.untuned, 200))];
+}
 
 function baselineFinding({ compared, behind, lead }) {
   if (!compared.length) return null;
