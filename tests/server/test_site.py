@@ -155,6 +155,23 @@ def test_a_queued_and_a_running_job_are_cancelled(site, page):
     assert site.service.job(running).state == "cancelled"
 
 
+def test_a_cancelled_job_offers_the_winners_that_it_has(site, page):
+    (site.folder / "21").touch()
+    # The larger count is searched first. The second shape is held, so the job never reaches the other kernel.
+    shapes = [{"kernel": "gated", "shape": {"n": n}, "count": count} for n, count in ((21, 9), (22, 1))]
+    shapes.append({"kernel": "gemm", "shape": "16x16x16"})
+    job = Client(site.url).call("POST", "/v1/jobs", {"shapes": shapes, "trials": 4})["id"]
+    page.goto(f"/queue/{job}")
+    expect(page.locator("#progress")).to_contain_text("gated n=222 of 4 trials")
+    assert not page.get_by_role("button", name="Download").count()
+    site.service.cancel(job)
+    table = json.loads(download(page, page.get_by_role("button", name="table.json")).path().read_text())
+    assert {row["shape"]["n"] for row in table["rows"]} & {21, 22} == {21}
+    page.goto("/queue")
+    file = download(page, page.get_by_title(f"Download table.py for job {job}"))
+    assert {"n": 21} in [row["shape"] for row in runpy.run_path(file.path())["ROWS"]]
+
+
 def test_the_list_has_pages_shows_errors_as_text_and_says_when_it_is_out_of_date(site, page):
     request = {"shapes": [{"kernel": MARKUP, "shape": {"n": MARKUP}, "count": 1}]}
     jobs = site.service.jobs

@@ -43,7 +43,7 @@ function stateNote(job) {
 }
 
 async function showJob() {
-  const job = await callServer(`v1/jobs/${JOB_ID}`);
+  const job = await fetchJob(JOB_ID);
   const section = (id, title, shown, body) => element("section", { id }, shown ? [element("h2", {}, title), body()] : null);
   const requested = job.shapes.map(shapeName).join("\n");
   document.title = `Job ${job.id}: ${job.state}`;
@@ -52,7 +52,7 @@ async function showJob() {
     element("p", {}, `Submitted ${dateOf(job.submitted_at)}. `, job.started_at && `It ${durationOf(job)}. `, stateNote(job)),
     element("div", { className: "actions" },
       isOpen(job) ? cancelButton(job) : null,
-      hasWinner(job) ? ["py", "json"].map((format) => downloadButton(job, format, `Download table.${format}`)) : null,
+      job.downloadable.length ? ["py", "json"].map((format) => downloadButton(job, format, `Download table.${format}`)) : null,
       job.progress.length ? element("a", { href: dashboardUrl(job) }, "View in the dashboard") : null),
     section("error", "Error", job.error, () => element("pre", {}, job.error)),
     section("warnings", "Warnings", job.notes.length, () => job.notes.map((note) => element("pre", {}, note))),

@@ -3,7 +3,6 @@
 const POLL_MS = 1000;
 
 const isOpen = (job) => job.state === "queued" || job.state === "running";
-const hasWinner = (job) => job.results?.some((result) => result.best);
 const isInterpreted = (job) => job.results?.some((result) => result.timing === "interpreter") ?? job.device === "cpu";
 const keyValues = (values) => Object.entries(values).map(([name, value]) => `${name}=${value}`).join(",");
 const shapeName = (entry) => `${entry.kernel} ${keyValues(entry.shape)}`;
@@ -11,6 +10,34 @@ const stateOf = (job) => element("span", { className: job.state === "failed" ? "
 const dateOf = (unixTime) => new Date(1000 * unixTime).toLocaleString("en", { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
 const trialCount = (shape) => (shape.total === null ? "starting" : `${shape.done} of ${plural(shape.total, "trial")}`);
 const progressBar = (shape) => element("progress", shape.total ? { max: shape.total, value: shape.done } : {});
+
+// Returns a job, with the kernels that its Download exports as `downloadable`. There are none until it ends with a winner.
+async function fetchJob(id) {
+  const job = await callServer(`v1/jobs/${id}`);
+  if (job.results) return { ...job, downloadable: job.results.some((result) => result.best) ? job.kernels : [] };
+  // A job that was cancelled, or stopped by an error, has no results. The shapes that it finished are stored all the same.
+  const downloadable = [];
+  for (const kernel of isOpen(job) ? [] : job.kernels) {
+    if (await hasStoredWinner(job, kernel)) downloadable.push(kernel);
+  }
+  return { ...job, downloadable };
+}
+
+async function hasStoredWinner(job, kernel) {
+  for (const { label, done, best_us } of job.progress) {
+    if (!label.startsWith(`${kernel} `) || (done && best_us === null)) continue;
+    // A label cuts short only the values that describe test inputs, and a lookup ignores those.
+    const shape = label.slice(kernel.length + 1).split(",").filter((part) => !part.endsWith("...")).join(",");
+    try {
+      await callServer(`v1/best?${new URLSearchParams({ kernel, shape, device: job.device })}`);
+      return true;
+    } catch (error) {
+      // 404 means that it has no winner, and 400 that this server does not offer the kernel.
+      if (![400, 404].includes(error.status)) throw error;
+    }
+  }
+  return false;
+}
 
 function durationOf(job) {
   if (!job.started_at) return null;
@@ -81,12 +108,12 @@ const downloadButton = (job, format, label) => actionButton(label, `Download tab
   const name = `table.${format}`;
   showOutcome(`Building ${name}…`);
   // Checking the rows on the device would have to wait for the running job.
-  const request = { format, kernel: job.kernels, device: "none", allow_interpreter: isInterpreted(job) };
+  const request = { format, kernel: job.downloadable, device: "none", allow_interpreter: isInterpreted(job) };
   const { table, rows, unchecked, remarks, notes } = await callServer("v1/table", request);
   const href = URL.createObjectURL(new Blob([table]));
   element("a", { href, download: name }).click();
   URL.revokeObjectURL(href);
   const check = [`Not checked on nearby shapes: ${plural(unchecked, "row")}. `, code("tuner export --server URL"), " checks them on a GPU."];
-  showOutcome(`Downloaded ${name}: ${plural(rows, "row")}, from all current results of ${job.kernels.join(", ")}.`,
+  showOutcome(`Downloaded ${name}: ${plural(rows, "row")}, from all current results of ${job.downloadable.join(", ")}.`,
     [...(unchecked ? [check] : []), ...remarks, ...notes]);
 });

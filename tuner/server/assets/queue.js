@@ -6,7 +6,7 @@ const fetched = new Map();
 
 // Returns the whole job for an entry of the list. Only a running job changes without changing its state.
 async function wholeJob({ id, state }) {
-  if (state === "running" || fetched.get(id)?.state !== state) fetched.set(id, await callServer(`v1/jobs/${id}`));
+  if (state === "running" || fetched.get(id)?.state !== state) fetched.set(id, await fetchJob(id));
   return fetched.get(id);
 }
 
@@ -39,7 +39,7 @@ function progressOf(job) {
   return job.state === "running" ? line(progressBar(shape), place, trialCount(shape)) : line("stopped at ", place, trialCount(shape));
 }
 
-const actionsOf = (job) => (isOpen(job) ? cancelButton(job) : hasWinner(job) ? downloadButton(job, "py", "Download") : null);
+const actionsOf = (job) => (isOpen(job) ? cancelButton(job) : job.downloadable.length ? downloadButton(job, "py", "Download") : null);
 
 const COLUMNS = [
   { head: "Job", width: 76, cell: (job) => element("a", { href: `queue/${job.id}` }, `Job ${job.id}`) },
