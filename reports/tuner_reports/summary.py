@@ -59,11 +59,11 @@ def peers(study: StudySummary) -> list[dict[str, Any]]:
     measured, best = study.peer_times, study.best
     if not (measured and best and measured.ours.config == best.config):
         return []
-    ranked = sorted(measured.peers.items(), key=lambda peer: (not _is_baseline(peer[0]), peer[1].us))
+    ranked = sorted(measured.peers.items(), key=lambda peer: (not is_baseline(peer[0]), peer[1].us))
     return [
         {
             "name": name,
-            "is_baseline": _is_baseline(name),
+            "is_baseline": is_baseline(name),
             "time": time_interval(peer),
             "ours": time_interval(measured.ours),
             "ratio": ratio(peer, measured.ours),
@@ -77,7 +77,8 @@ def fastest_baseline(study: StudySummary) -> dict[str, Any] | None:
     return next((each for each in peers(study) if each["is_baseline"]), None)
 
 
-def _is_baseline(peer: str) -> bool:
+def is_baseline(peer: str) -> bool:
+    """Returns whether a peer is another library's kernel for the same work."""
     # "copy" computes nothing and is only a lower bound. A name such as "tuner, bf16 cache" is one of our own kernels.
     return peer != "copy" and not peer.startswith("tuner,")
 

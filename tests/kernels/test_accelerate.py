@@ -391,6 +391,7 @@ FUSED = "n=20,k=16,bias=1,act=swiglu,dtype=fp32"
     ("peers", "timed_config", "ratios", "expected"),
     [
         ({"eager": 1.2, "other": 9}, None, (1.2, None), GATED[:1]),
+        ({"eager": 1.2, "copy": 0.5, "tuner, two calls": 0.9}, None, (1.2, None), GATED[:1]),
         ({"eager": 0.9, "other": 9}, None, (0.9, None), []),
         ({"eager": 1.2, "other": 0.9}, None, (0.9, 1.2), GATED[:1]),
         ({"eager": 1.2}, {"other": 1}, (None, None), []),

@@ -20,6 +20,7 @@ from tuner.search.options import ProgressFactory, no_progress
 from tuner.tables import python_format, select, vllm_format
 from tuner.tables.select import Selection
 from tuner_db import Store, StudySummary
+from tuner_reports.summary import is_baseline
 
 if TYPE_CHECKING:
     from tuner.benchmark.local import SharedWorkers
@@ -183,8 +184,7 @@ def _ratios(selected: Selection) -> dict[str, float]:
     times = selected.study.peer_times
     if times is None or times.ours.config != selected.trial.config or selected.study.setup.interpreted:
         return {}
-    # A copy of the same bytes shows the memory's limit, and computes nothing.
-    if not (ratios := {name: round(p.us / times.ours.us, 3) for name, p in times.peers.items() if name != "copy"}):
+    if not (ratios := {name: round(p.us / times.ours.us, 3) for name, p in times.peers.items() if is_baseline(name)}):
         return {}
     fastest, eager = min(ratios.values()), ratios.get("eager") or ratios.get("SDPA") or 0
     return {"ratio": fastest} | ({"eager_ratio": eager} if eager > fastest else {})
