@@ -23,7 +23,7 @@ from tuner.tables import select
 from tuner.tables.select import Selection
 from tuner.templates import TemplateSpec
 from tuner.workloads import shapes
-from tuner_db import Outcome, Setup, Store, canonical, format_kv, summarize_error
+from tuner_db import Outcome, Store, canonical, format_kv, summarize_error
 from tuner_kernels.runtime.row_index import MAX_FACTOR
 from tuner_kernels.template import Config, Shape, Template
 from tuner_kernels.version import is_builtin_result
@@ -45,17 +45,15 @@ def validate_rows(
     progress: ProgressFactory = no_progress,
 ) -> None:
     """Check the rows of one kernel that were measured on this device."""
+    # A bare name can be loaded only if it is a built-in's, and the stored versions say whether it is.
+    given = None if isinstance(spec, str) and ":" not in spec else templates.load(spec)
     with Store(db) as store:
-
-        def current_setups(kernel: str) -> set[Setup]:
-            return {study.setup for study in store.summaries(kernel, counted=False) if not study.stale}
-
-        is_name = isinstance(spec, str) and ":" not in spec
-        if is_name and not any(is_builtin_result(each.kernel, each.template) for each in current_setups(str(spec))):
+        studies = store.summaries(given.name if given else str(spec), counted=False)
+        setups = {study.setup for study in studies if not study.stale}
+        if not (given or any(is_builtin_result(setup.kernel, setup.template) for setup in setups)):
             log.warning("The rows of %s are not checked on nearby shapes: pass --kernel FILE.py:NAME.", spec)
             return
-        template = templates.load(spec)
-        setups = current_setups(template.name)
+        template = given or templates.load(spec)
         # New times are stored beside the search's, so they must come from its timer. Models may differ in that.
         for timer in sorted({setup.timer for setup in setups if setup.timing == device.timing}):
             with workers.session(spec, backends.with_timer(device, timer)) as session:
