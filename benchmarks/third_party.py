@@ -55,7 +55,10 @@ def make_step(name: str) -> Callable[[], Any]:
 
 
 def program(name: str, outputs: str | None = None) -> None:
-    """Run the first step. With a file for its outputs, print its times, and then a round's for each line of input."""
+    """Run the first step. If `outputs` names a file, save the results there and print the step's times.
+
+    After that, each line on stdin makes it time one round of steady steps, and print those times.
+    """
     import torch
 
     def timed(steps: int) -> tuple[dict[str, float], Any]:

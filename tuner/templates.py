@@ -112,7 +112,8 @@ def is_built_in(template: Template) -> bool:
 
 
 def _check_name(template: Template) -> None:
-    # Only a source hash as its version tells a template's rows from those of the built-in with its name.
+    # Rows of the same name are told apart by version: a user's has a source hash, and a built-in's has a number.
+    # That fails for the reserved names, whose versions are hashes too, and for a renamed copy of a built-in.
     ambiguous = template.name in RESERVED_NAMES or has_builtin_launch(template)
     if ambiguous and template.name in BUILT_IN and not is_built_in(template):
         raise BadInput(

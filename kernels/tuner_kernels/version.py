@@ -18,7 +18,7 @@ _VERSION_1 = {
     "attn-sparse": ("baab4283eb46b7c6", "821d3c49e6c27659", "61745035da5fe168"),
     "gemm": ("de17d436775e34e2", "6c44416ddf9c7895", "a2ae88d7c4a0383c"),
 }
-# A user's template may have any other built-in's name, since it may be older than that built-in.
+# A user's template cannot have these names. It may share a later built-in's, since the user may have had it first.
 RESERVED_NAMES = frozenset(_VERSION_1)
 _SOURCE_HASH = re.compile("[0-9a-f]{16}")
 

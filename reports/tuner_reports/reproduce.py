@@ -6,6 +6,7 @@ import shlex
 from tuner_db import StudySummary, Trial, canonical, format_kv
 
 # The version of a user's template is a hash of its source. Of the built-ins, only these have had such a version.
+# This repeats `tuner_kernels.version.is_builtin_result`, because importing that would import torch.
 _SOURCE_HASH = re.compile("[0-9a-f]{16}")
 _HASHED_BUILT_INS = ("attn", "attn-varlen", "attn-decode", "attn-sparse", "gemm")
 

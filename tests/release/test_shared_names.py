@@ -27,7 +27,6 @@ pytestmark = pytest.mark.filterwarnings("error:The table")
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TUNER_DB", "tuner.db")
 
 
 def renamed(name, original=DOUBLE):
